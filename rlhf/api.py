@@ -10,10 +10,10 @@ from rlhf import cli
 from rlhf.config.keys import flatten
 from rlhf.config.loader import compose_config
 from rlhf.config.schema import Config
-from rlhf.plugins import provided
+from rlhf.utils.plugins import provided
 
 if TYPE_CHECKING:
-    from rlhf.choices.networks import ChoicePolicy
+    from rlhf.classic.networks import ChoicePolicy
 
 
 @dataclass
@@ -62,7 +62,7 @@ def fit(
     config = compose_config({"recipe": str(recipe), **keys, **own})
     with provided(objects):
         cli.run(lambda config, world: cli.train(config, world, on_step), config)
-    from rlhf.runtime.run_folder import read_log
+    from rlhf.checkpoint.run_folder import read_log
 
     path = Path(config.run.dir or "")
     return Result(path, [] if config.run.dry else list(read_log(path / "metrics.jsonl")), config)
@@ -70,6 +70,6 @@ def fit(
 
 def load_choice_policy(folder: str | Path, trust_remote_code: bool = False) -> "ChoicePolicy":
     """From a run's `final/`. Its `probabilities(state, choices)` gives one for each choice."""
-    from rlhf.choices.storage import load_policy
+    from rlhf.classic.storage import load_policy
 
     return load_policy(folder, trust_remote_code)

@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any
 from rlhf.config.loader import load_config
 from rlhf.config.recipes import algorithm_files, recipe_files
 from rlhf.config.schema import Config
+from rlhf.distributed.launch import apply_launcher
 from rlhf.errors import RunError
-from rlhf.runtime.launch import apply_launcher
 from rlhf.tracking.console import Handler, printable
 
 if TYPE_CHECKING:
-    from rlhf.runtime.world import World
+    from rlhf.distributed.world import World
 
 logger = logging.getLogger("rlhf")
 
@@ -40,9 +40,9 @@ def main(job: Callable[[Config, "World"], None], overrides: Sequence[str]) -> in
 
 
 def train(config: Config, world: "World", on_step: Callable[[dict[str, Any]], object] | None = None) -> None:
-    from rlhf.build.dry_run import describe_run
-    from rlhf.build.runs import open_trainer
-    from rlhf.runtime.signals import deferred_signals
+    from rlhf.builders.dry_run import describe_run
+    from rlhf.builders.runs import open_trainer
+    from rlhf.training.signals import deferred_signals
 
     if config.run.dry:
         describe_run(config, world)
@@ -71,8 +71,8 @@ def run(job: Callable[[Config, "World"], None], config: Config) -> None:
     import torch
     import transformers
 
-    from rlhf.runtime.memory import OutOfMemory, keep_freed_memory
-    from rlhf.runtime.world import World
+    from rlhf.distributed.world import World
+    from rlhf.utils.memory import OutOfMemory, keep_freed_memory
 
     # Our messages say what matters of theirs, such as missing weights.
     transformers.logging.set_verbosity_error()
@@ -108,7 +108,7 @@ def _import_libraries() -> None:
     was_enabled = gc.isenabled()
     gc.disable()
     try:
-        importlib.import_module("rlhf.build.runs")
+        importlib.import_module("rlhf.builders.runs")
     finally:
         if was_enabled:
             gc.enable()

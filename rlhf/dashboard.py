@@ -7,8 +7,8 @@ from typing import Any
 
 from rlhf import cli
 from rlhf.errors import RunError, UserError, first_line
-from rlhf.plugins import require_package
 from rlhf.tracking.wandb_log import is_logged_in
+from rlhf.utils.plugins import require_package
 
 # Each inner list is one panel.
 SECTIONS = {

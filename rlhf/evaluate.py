@@ -9,11 +9,11 @@ from rlhf import cli
 from rlhf.config.schema import Config
 
 if TYPE_CHECKING:
-    from rlhf.runtime.world import World
+    from rlhf.distributed.world import World
 
 
 def _evaluate(config: Config, world: "World") -> None:
-    from rlhf.build.runs import open_evaluator
+    from rlhf.builders.runs import open_evaluator
 
     with open_evaluator(config, world) as evaluator:
         metrics, _ = evaluator.evaluate()

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rlhf import cli
-from rlhf.runtime.files import write_text
 from rlhf.tracking.html_report import render_report
+from rlhf.utils.files import write_text
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

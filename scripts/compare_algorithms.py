@@ -14,9 +14,9 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from rlhf.checkpoint.run_folder import read_log
 from rlhf.config.loader import load_config
 from rlhf.config.recipes import algorithm_files
-from rlhf.runtime.run_folder import read_log
 
 Rows = list[dict[str, Any]]
 RESPONSES_A_STEP = 32

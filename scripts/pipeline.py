@@ -13,8 +13,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from rlhf.data.generated import review_openings
-from rlhf.runtime.run_folder import read_log
+from rlhf.checkpoint.run_folder import read_log
+from rlhf.tasks.datasets import review_openings
 
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 CLEAR_GAP = 0.5  # between the classifier's probabilities; a closer pair says little

@@ -16,8 +16,8 @@ os.environ.update(
 
 import pytest
 
-from tests import tiny
-from tests.running import Runs
+from tests.helpers import tiny
+from tests.helpers.running import Runs
 
 gc.freeze()  # or every full collection would walk through all that the libraries have imported
 

@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 
 from tests import conftest, launching, tiny  # noqa: F401  (conftest keeps the processes offline)
-from tests.launching import TRAIN
-from tests.running import Run
+from tests.helpers.launching import TRAIN
+from tests.helpers.running import Run
 
 OPTIONS = ["kl.coef=0.1", "kl.target=0.05", "kl.horizon=50", "optim.schedule=cosine", "update.minibatches=2"]
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import torch
 
-from tests import tiny
-from tests.running import trainer_for
+from tests.helpers import tiny
+from tests.helpers.running import trainer_for
 
 METHODS = {
     "M2PO": ["algorithm=m2po"],

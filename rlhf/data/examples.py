@@ -7,9 +7,9 @@ from transformers import PreTrainedTokenizerBase
 
 from rlhf.config.schema import DataConfig
 from rlhf.data.chat import as_text, encode_chats, encode_texts, render_chats
+from rlhf.data.episode import Episode, common_length
 from rlhf.data.prompts import as_chat, with_template
 from rlhf.data.schemas import Content, Fields, Messages
-from rlhf.episode import Episode, common_length
 
 
 @dataclass(frozen=True)

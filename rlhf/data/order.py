@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from rlhf.seeding import derive_seed
+from rlhf.utils.seeding import derive_seed
 
 _ROUND = 1000
 

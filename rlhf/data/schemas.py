@@ -10,9 +10,9 @@ from decimal import Decimal
 from typing import Any
 
 from rlhf.config.schema import DataConfig
+from rlhf.data.episode import common_length
 from rlhf.data.tables import Row
 from rlhf.data.text_formats import plain_name
-from rlhf.episode import common_length
 from rlhf.errors import UserError, suggest
 
 Messages = list[dict[str, Any]]

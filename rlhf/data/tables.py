@@ -14,11 +14,11 @@ from typing import Any, NamedTuple, Protocol
 
 import datasets
 
-from rlhf.data.generated import GENERATED
 from rlhf.data.text_formats import read_delimited, read_json
 from rlhf.errors import UserError, first_line
-from rlhf.plugins import load_named, provided_object
-from rlhf.runtime.hub import is_local
+from rlhf.tasks.datasets import GENERATED
+from rlhf.utils.hub import is_local
+from rlhf.utils.plugins import load_named, provided_object
 
 _READERS = {
     ".jsonl": read_json,

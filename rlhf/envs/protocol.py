@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from rlhf.errors import UserError, describe
-from rlhf.runtime.threads import awaited
+from rlhf.utils.threads import awaited
 
 
 @dataclass

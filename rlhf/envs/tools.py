@@ -11,7 +11,7 @@ from transformers.utils import get_json_schema
 
 from rlhf.envs.protocol import Feedback
 from rlhf.errors import UserError, first_line
-from rlhf.runtime.threads import awaited, in_background
+from rlhf.utils.threads import awaited, in_background
 
 MOST_CALLS = 8  # in one turn
 _TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|$)", re.DOTALL)

@@ -9,11 +9,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from rlhf.distributed.world import World, whole
 from rlhf.models.inference_copy import InferenceCopy
 from rlhf.models.loading import Pretrained
 from rlhf.models.lora import ADAPTER
-from rlhf.runtime.files import new_folder
-from rlhf.runtime.world import World, whole
+from rlhf.utils.files import new_folder
 
 
 @dataclass

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from rlhf.models.cpu_head import sliced_logprobs
-from rlhf.models.cpu_linear import is_sped_up
+from rlhf.kernels.cpu.head import sliced_logprobs
+from rlhf.kernels.cpu.linear import is_sped_up
 
 
 def output_logits(model: PreTrainedModel, hidden: Tensor) -> Tensor:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from rlhf.models.cpu_linear import LINEAR_LAYERS, prepacked_forward
+from rlhf.distributed.world import World, local
+from rlhf.kernels.cpu.linear import LINEAR_LAYERS, prepacked_forward
 from rlhf.models.lora import adapter_factors, base_parameter, merged_parameter
-from rlhf.runtime.world import World, local
 
 
 def _set_adapter(layer: Any, down: Tensor, up: Tensor) -> None:

@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
+from rlhf.distributed.world import World
 from rlhf.errors import UserError, first_line
-from rlhf.models.cpu_fused import fuse_layers
-from rlhf.models.cpu_linear import LINEAR_LAYERS, speed_up_linears
-from rlhf.runtime.hub import is_local
-from rlhf.runtime.world import World
+from rlhf.kernels.cpu.fused import fuse_layers
+from rlhf.kernels.cpu.linear import LINEAR_LAYERS, speed_up_linears
+from rlhf.utils.hub import is_local
 
 
 @dataclass

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rlhf.config import schema
+from rlhf.distributed.world import whole
 from rlhf.errors import UserError
-from rlhf.models.cpu_linear import LINEAR_LAYERS
-from rlhf.runtime.world import whole
+from rlhf.kernels.cpu.linear import LINEAR_LAYERS
 
 ADAPTER = "default"
 

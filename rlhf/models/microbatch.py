@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rlhf.episode import Episode
+from rlhf.data.episode import Episode
 from rlhf.models.packing import Pack, to_device
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rlhf.episode import common_length
+from rlhf.data.episode import common_length
 from rlhf.models.attention import Layer, visibility_bias, weigh_values
 
 # A shared run gets a segment of its own only if that saves this many tokens: each segment costs an attention call.

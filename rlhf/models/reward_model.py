@@ -5,9 +5,9 @@ import itertools
 import torch
 from transformers import AutoModelForSequenceClassification
 
+from rlhf.distributed.world import World
 from rlhf.errors import UserError
 from rlhf.models.loading import Pretrained, suit_to_device, transformer_layers
-from rlhf.runtime.world import World
 
 # A row is padded by at most this share of the batch's width.
 _MAX_PADDING = 0.15

@@ -7,14 +7,14 @@ from torch import nn
 from transformers import AutoModelForSequenceClassification, PreTrainedTokenizerBase
 
 from rlhf.config.schema import Config
+from rlhf.distributed.world import World
 from rlhf.errors import UserError
 from rlhf.models.assembly import make_trainable
 from rlhf.models.fast_path import enable_fast_path
 from rlhf.models.inference_copy import InferenceCopy
 from rlhf.models.loading import Pretrained, transformer_layers
 from rlhf.models.networks import Critic, ValueHead
-from rlhf.runtime.world import World
-from rlhf.seeding import derive_seed
+from rlhf.utils.seeding import derive_seed
 
 
 @dataclass

@@ -5,8 +5,8 @@ import numbers
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from rlhf.data.episode import Episode
 from rlhf.data.prompts import Prompt
-from rlhf.episode import Episode
 from rlhf.errors import UserError
 
 

@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any
 
 from rlhf.errors import UserError
-from rlhf.plugins import require_package
 from rlhf.rewards import gsm8k
 from rlhf.rewards.gsm8k import completion_text
+from rlhf.utils.plugins import require_package
 
 Log = Callable[[str, list[bool]], None]
 

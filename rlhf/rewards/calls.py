@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 from rlhf.config.schema import RewardConfig
 from rlhf.errors import RunError, UserError, describe
 from rlhf.rewards.base import Verdict
-from rlhf.runtime.threads import event_loop, in_background
+from rlhf.utils.threads import event_loop, in_background
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.05

@@ -10,16 +10,16 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from rlhf.data.episode import Episode
 from rlhf.data.prompts import Prompt
 from rlhf.data.text_formats import plain_name
-from rlhf.episode import Episode
+from rlhf.distributed.world import World
 from rlhf.errors import UserError
-from rlhf.plugins import load_named, load_object
 from rlhf.rewards import openrlhf
 from rlhf.rewards.base import BadReply, Verdict, as_score, one_each
 from rlhf.rewards.builtin import BUILT_IN
 from rlhf.rewards.calls import Caller, spread
-from rlhf.runtime.world import World
+from rlhf.utils.plugins import load_named, load_object
 
 _TRL = ("prompts", "completions", "completion_ids", "finished", "trainer_state", "log_extra", "log_metric")
 _VERL = ("data_source", "solution_str", "ground_truth", "extra_info")

@@ -3,12 +3,12 @@
 import math
 
 from rlhf.data.chat import encode_chats, encode_texts
+from rlhf.data.episode import Episode
 from rlhf.data.prompts import Prompt
-from rlhf.episode import Episode
+from rlhf.distributed.world import World
 from rlhf.errors import UserError
 from rlhf.models.reward_model import RewardModel
 from rlhf.rewards.base import Verdict
-from rlhf.runtime.world import World
 
 
 class ModelScorer:

@@ -4,9 +4,9 @@ import logging
 from collections.abc import Callable, Collection
 from typing import Any
 
+from rlhf.data.episode import Episode
 from rlhf.data.prompts import Prompt
 from rlhf.data.text_formats import plain_name
-from rlhf.episode import Episode
 from rlhf.rewards.base import BadReply, Verdict, as_score, one_each
 
 logger = logging.getLogger(__name__)

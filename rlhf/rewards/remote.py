@@ -9,14 +9,14 @@ import requests
 
 from rlhf.config.entries import read_key
 from rlhf.config.schema import RewardSource
+from rlhf.data.episode import Episode
 from rlhf.data.prompts import Prompt
 from rlhf.data.schemas import PLACEHOLDER, fill
-from rlhf.episode import Episode
+from rlhf.distributed.world import World
 from rlhf.errors import UserError
 from rlhf.rewards import openrlhf
 from rlhf.rewards.base import BadReply, Verdict
 from rlhf.rewards.calls import Caller, CallFailed, spread
-from rlhf.runtime.world import World
 
 _MOST_BYTES = 2**24
 # These would fail for every response, so no policy for failures applies.

@@ -4,11 +4,11 @@ import logging
 from dataclasses import dataclass
 
 from rlhf.config.schema import RewardConfig
+from rlhf.data.episode import Episode
 from rlhf.data.prompts import Prompt
-from rlhf.episode import Episode
+from rlhf.distributed.world import World
 from rlhf.errors import UserError
 from rlhf.rewards.base import Scorer, Verdict
-from rlhf.runtime.world import World
 
 logger = logging.getLogger(__name__)
 

@@ -11,14 +11,14 @@ from pathlib import Path
 import torch
 
 from rlhf.algorithms.regression import OptimalAdvantage, optimal_value
+from rlhf.checkpoint.manager import RunState
 from rlhf.config.schema import Config
 from rlhf.data.prompts import PromptSet
 from rlhf.errors import UserError
-from rlhf.rollout.generator import Draw
+from rlhf.rollout.collector import Draw
 from rlhf.rollout.sources import PromptSource, Rollout, penalized_scores
-from rlhf.runtime.files import writing
-from rlhf.runtime.store import RunState
-from rlhf.seeding import derive_seed
+from rlhf.utils.files import writing
+from rlhf.utils.seeding import derive_seed
 
 logger = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from rlhf.rollout.generator import Generator
+from rlhf.kernels.cpu.openmp import release_workers
+from rlhf.rollout.collector import Generator
 from rlhf.rollout.sources import Rollout, RolloutSource
-from rlhf.runtime.openmp import release_workers
 
 
 class Prefetcher:

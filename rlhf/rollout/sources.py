@@ -8,11 +8,11 @@ import torch
 
 from rlhf.algorithms.shaping import Moments, penalize
 from rlhf.config.schema import Config, RolloutConfig
+from rlhf.data.episode import Episode
 from rlhf.data.prompts import PromptSet
-from rlhf.episode import Episode
 from rlhf.errors import RunError
-from rlhf.rollout.generator import Draw, Generator
-from rlhf.seeding import derive_seed
+from rlhf.rollout.collector import Draw, Generator
+from rlhf.utils.seeding import derive_seed
 
 
 @dataclass

@@ -12,9 +12,9 @@ import yaml
 from jinja2 import Environment, PackageLoader, Template
 from plotly.offline import get_plotlyjs
 
+from rlhf.checkpoint.run_folder import read_log
 from rlhf.config.keys import flatten
 from rlhf.errors import UserError
-from rlhf.runtime.run_folder import read_log
 
 Row = dict[str, Any]
 

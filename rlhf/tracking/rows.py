@@ -8,7 +8,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 from rlhf.algorithms import Batch
-from rlhf.episode import Episode
+from rlhf.data.episode import Episode
 
 logger = logging.getLogger(__name__)
 

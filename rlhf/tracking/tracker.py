@@ -5,17 +5,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from rlhf.checkpoint.manager import Store
+from rlhf.checkpoint.run_folder import read_log
 from rlhf.config.schema import Config
 from rlhf.errors import RunError
-from rlhf.runtime.files import write_text
-from rlhf.runtime.run_folder import read_log
-from rlhf.runtime.store import Store
 from rlhf.tracking import console
 from rlhf.tracking.diagnosis import Diagnostician
 from rlhf.tracking.html_report import render_report
 from rlhf.tracking.progress import Progress
 from rlhf.tracking.rows import json_safe
 from rlhf.tracking.wandb_log import WandbLog
+from rlhf.utils.files import write_text
 
 logger = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
 
+from rlhf.checkpoint.run_folder import read_log
 from rlhf.config.schema import Config
 from rlhf.errors import UserError, first_line
-from rlhf.runtime.run_folder import read_log
 from rlhf.tracking.rows import is_showcased
 
 logger = logging.getLogger(__name__)

@@ -8,8 +8,8 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
+from rlhf.checkpoint.run_folder import read_log
 from rlhf.config.loader import load_config
-from rlhf.runtime.run_folder import read_log
 from scripts.benchmark.environments import python_for
 
 

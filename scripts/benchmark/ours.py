@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from rlhf.build.runs import open_trainer
+from rlhf.builders.runs import open_trainer
 from rlhf.config.loader import load_config
-from rlhf.rollout.sampling import Response
-from rlhf.runtime.launch import apply_launcher
-from rlhf.runtime.memory import keep_freed_memory
-from rlhf.runtime.world import World
+from rlhf.distributed.launch import apply_launcher
+from rlhf.distributed.world import World
+from rlhf.inference.sampling import Response
+from rlhf.utils.memory import keep_freed_memory
 from scripts.benchmark.workload import Recorder, Result, Workload, run_worker
 
 _PHASES = {"sample": "sampling", "reward": "scoring", "reference": "scoring", "critic": "scoring", "policy": "scoring"}

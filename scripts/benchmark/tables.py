@@ -7,7 +7,7 @@ from statistics import fmean
 import torch
 import torch.nn.functional as F
 
-from rlhf.models import cpu_linear
+from rlhf.kernels.cpu import linear as cpu_linear
 from scripts.benchmark.workload import Result, Workload
 
 PHASES = ("sampling", "scoring", "update")

@@ -1,0 +1,44 @@
+"""Assemble a trainer or an evaluator. What can be checked without weights is checked before any are loaded."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from types import ModuleType
+
+from rlhf.builders.reinforcement import reinforcement_evaluator, reinforcement_trainer
+from rlhf.builders.run_context import Session
+from rlhf.builders.supervised import supervised_evaluator, supervised_trainer
+from rlhf.config.schema import Config
+from rlhf.distributed.world import World
+from rlhf.errors import UserError
+from rlhf.tracking.progress import Progress
+from rlhf.training.loop import Evaluation, Loop
+from rlhf.utils.plugins import require_package
+
+
+@contextmanager
+def open_evaluator(config: Config, world: World) -> Iterator[Evaluation]:
+    """Collective."""
+    with closing(Progress(world.is_main)) as progress:
+        if config.model.kind == "choice":
+            yield choice_builders().choice_evaluator(config, world, progress)
+        else:
+            yield (reinforcement_evaluator if config.stage == "rl" else supervised_evaluator)(config, world, progress)
+
+
+@contextmanager
+def open_trainer(config: Config, world: World) -> Iterator[Loop]:
+    """Collective: a trainer at step 0, or at the checkpoint to resume from. It holds the run folder's lock."""
+    if config.model.attention == "flex" and world.device.type == "cpu":
+        raise UserError("model.attention=flex has no backward pass on a CPU. Set model.attention=sdpa.")
+    with Session(config, world) as session:
+        if config.model.kind == "choice":
+            yield choice_builders().choice_trainer(session)
+        else:
+            yield (reinforcement_trainer if config.stage == "rl" else supervised_trainer)(session)
+
+
+def choice_builders() -> ModuleType:
+    require_package("gymnasium", "model.kind=choice")
+    from rlhf.builders import classic as choices
+
+    return choices

@@ -1,0 +1,1 @@
+"""Ranks, their collectives, and the placement of models on them."""

@@ -1,0 +1,1 @@
+"""Device-specific code. No other package uses private torch operators or ctypes."""

@@ -1,1 +1,0 @@
-"""Devices, ranks, run folders and checkpoints."""

@@ -1,0 +1,1 @@
+"""The toy data sets and environments that a config names as `builtin:NAME`."""

@@ -1,0 +1,120 @@
+"""Recipes, presets, algorithm files and overrides, and the order in which they win."""
+
+import itertools
+import zipfile
+from dataclasses import asdict
+
+import pytest
+
+from rlhf.config.loader import load_config
+from rlhf.config.recipes import algorithm_files, recipe_files
+from rlhf.errors import UserError
+from rlhf.training.objective import Objective
+from scripts import write_configuration
+from tests.helpers import launching
+from tests.helpers.running import ROOT
+
+
+def config_of(*overrides):
+    return load_config(["hardware=cpu", *overrides])
+
+
+@pytest.mark.parametrize("recipe", recipe_files())
+def test_algorithms_swap_in_over_every_rl_recipe_of_a_language_model(recipe):
+    own = config_of(f"+recipe={recipe}")
+    if own.stage != "rl":
+        with pytest.raises(UserError, match="RL recipes only"):
+            config_of(f"+recipe={recipe}", "algorithm=grpo")
+    elif own.model.kind == "language":
+        # All twelve meet the recipe that sets the most, and three meet each other one.
+        names = list(algorithm_files())[:: 1 if recipe == "gsm8k_dapo" else 5]
+        for name, hardware in zip(names, itertools.cycle(["cpu", "gpu"])):
+            config = config_of(f"+recipe={recipe}", f"algorithm={name}", f"hardware={hardware}")
+            assert Objective.from_config(config).config.algorithm.name == name
+
+
+def test_there_are_twelve_algorithms():
+    names = "ppo grpo dr_grpo dapo rloo reinforce_pp remax gspo cispo m2po apo rebel"
+    assert set(algorithm_files()) == set(names.split())
+
+
+def test_the_gpu_preset_of_gsm8k_has_the_published_settings():
+    config = config_of("+recipe=gsm8k_ppo", "hardware=gpu")
+    assert config.model.name == "Qwen/Qwen2.5-0.5B-Instruct"
+    assert (config.rollout.prompts, config.update.minibatches, config.run.steps) == (256, 4, 435)
+    assert (config.optim.lr, config.critic.lr, config.critic.kind) == (1e-6, 1e-5, "separate")
+    assert (config.kl.coef, config.kl.placement, config.algorithm.advantage["lam"]) == (0.001, "reward", 1.0)
+    assert not config.reward.kwargs
+
+
+def test_a_swapped_algorithm_leaves_nothing_of_the_old_one():
+    config = config_of("+recipe=gsm8k_dapo", "algorithm=rloo", "hardware=gpu")
+    assert asdict(config.algorithm) == asdict(config_of("+recipe=quickstart", "algorithm=rloo").algorithm)
+    assert (config.reward.overlong_buffer, config.rollout.samples, config.kl.placement) == (0, 4, "reward")
+    assert config_of("+recipe=gsm8k_ppo", "algorithm=grpo", "hardware=gpu").algorithm.entropy_coef == 0
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_the_command_line_wins_in_any_order(step):
+    overrides = ["rollout.samples=3", "algorithm.loss.clip_high=0.5", "algorithm=dapo", "+recipe=gsm8k_ppo"]
+    config = config_of(*overrides[::step], "rollout.max_new_tokens=50")
+    assert (config.rollout.samples, config.algorithm.loss["clip_high"], config.reward.overlong_buffer) == (3, 0.5, 10)
+
+
+def test_another_reward_replaces_the_recipes_with_its_options():
+    reward = config_of("+recipe=gsm8k_ppo", "reward.model=some/model").reward
+    assert (reward.function, reward.kwargs) == (None, {})
+    reward = config_of("+recipe=sentiment_ppo", "reward.function=f.py:g").reward
+    assert (reward.model, reward.label) == (None, None)
+
+
+def test_a_users_recipe_inherits_from_ours_beside_a_malformed_one(tmp_path):
+    (tmp_path / "mine.yaml").write_text("defaults: [quickstart]\nrun: {steps: 3}\n")
+    (tmp_path / "broken.yaml").write_text("run: [")
+    config = config_of(f"+recipe={tmp_path}/mine.yaml")
+    assert (config.run.steps, config.data.path) == (3, "builtin:word_problems")
+
+
+def test_a_recipe_beats_its_parents_presets_and_swaps_their_algorithm(tmp_path):
+    (tmp_path / "mine.yaml").write_text("defaults: [gsm8k_ppo]\nalgorithm: dapo\nrun: {steps: 3}\n")
+    expected = config_of("+recipe=gsm8k_ppo", "algorithm=dapo", "run.steps=3", "hardware=gpu")
+    assert config_of(f"+recipe={tmp_path}/mine.yaml", "hardware=gpu") == expected
+
+
+def test_a_recipes_reward_and_data_replace_those_of_its_parent(tmp_path):
+    (tmp_path / "mine.yaml").write_text("defaults: [gsm8k_ppo]\nreward: {model: a/b}\ndata: {path: c/d}\n")
+    config = config_of(f"+recipe={tmp_path}/mine.yaml")
+    assert (config.reward.function, config.reward.kwargs, config.data.subset) == (None, {}, None)
+
+
+def test_home_folders_and_line_breaks_can_be_typed(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    config = config_of("+recipe=quickstart", "run.dir=~/run", r'rollout.stop=["\n\n",END]')
+    assert (config.run.dir, config.rollout.stop) == ("/home/me/run", ["\n\n", "END"])
+
+
+def test_the_saved_config_repeats_the_run(runs):
+    first = runs.train("algorithm=dapo", r"data.template={prompt} a, b: ${run.seed} \${y} \\\${z}")
+    assert first.samples[0]["prompt"].endswith(r" a, b: 0 ${y} \${z}")
+    runs.train(f"+recipe={first.path}/config.yaml").assert_identical(first)
+
+
+def test_the_wheel_carries_every_recipe_and_trains_outside_the_checkout(runs, tmp_path):
+    launching.run(["-m", "hatchling", "build", "--target=wheel", f"--directory={tmp_path}"])
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
+    (tmp_path / "score.py").write_text("def score(completions):\n    return [len(c) for c in completions]\n")
+    arguments, path = runs.arguments("reward.function=score.py:score", "algorithm=grpo")
+    program = f"""
+import runpy, rlhf
+from rlhf.config.loader import load_config
+assert rlhf.__file__.startswith({str(tmp_path)!r})
+for name in {[file.stem for file in ROOT.glob("recipes/*.yaml")]}:
+    load_config(["+recipe=" + name])
+runpy.run_module("rlhf.train", run_name="__main__")
+"""
+    launching.run(["-c", program, *arguments], cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))
+    assert (path / "report.html").exists()
+
+
+def test_the_manuals_table_of_keys_is_that_of_the_schema():
+    assert write_configuration.PAGE.read_text("utf-8") == write_configuration.page()

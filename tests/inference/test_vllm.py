@@ -1,0 +1,105 @@
+"""The vLLM sampler against a loopback server. `scripts.check_vllm` does the same with a real one."""
+
+import time
+
+import pytest
+
+from tests.helpers import launching, tiny
+from tests.helpers.fake_vllm import FakeVllm
+from tests.helpers.launching import TRAIN
+from tests.helpers.running import Run
+
+LORA = "model.lora.rank=2"
+MOVING = ["optim.lr=2e-2", "rollout.temperature=0.7", "run.steps=3", "eval.every=0", "rollout.max_new_tokens=5"]
+
+
+@pytest.fixture
+def serve(toy):
+    servers = []
+
+    def serve(folder=None):
+        servers.append(FakeVllm(folder or toy[0].removeprefix("+recipe=").replace("toy.yaml", "model")))
+        return servers[-1]
+
+    yield serve
+    for server in servers:
+        server.stop()
+
+
+def urls(*servers):
+    return f"vllm.urls=[{','.join(server.url for server in servers)}]"
+
+
+@pytest.mark.parametrize("weights", [LORA, "model.lora.rank=0"])
+def test_every_server_samples_from_each_new_version(runs, serve, weights):
+    servers = serve(), serve()
+    run = runs.train(urls(*servers), weights, *MOVING, "eval.every=3")
+    assert max(run.column("policy/logprob_gap")) < 1e-4 < 1e-2 < abs(run.column("kl/ref")[-1])
+    assert not list(run.path.glob("*served"))
+    for server in servers:
+        assert list(server.models) == ["base"]
+        names = list(dict.fromkeys(request["model"] for request in server.sampling_requests()))
+        assert [name.rpartition("-")[2] for name in names] == (["0", "1", "2", "3"] if weights == LORA else ["base"])
+
+
+def test_a_request_holds_token_ids_and_every_setting_and_old_adapters_are_unloaded(runs, serve):
+    server, held = serve(), []
+    server.interfere = lambda *_: held.append(len(server.models))
+    runs.train(urls(server), LORA, *MOVING)
+    request = server.sampling_requests()[0]
+    assert request["prompt"][0][:2] == [tiny.BOS, len(tiny.SPECIAL) + 1]
+    plain = {"top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1, "min_tokens": 0, "temperature": 0.7}
+    assert request == request | plain | {"stop_token_ids": [tiny.EOS], "max_tokens": 5}
+    assert max(held) == 2
+
+
+@pytest.mark.parametrize("weights", [LORA, "model.lora.rank=0"])
+def test_weights_that_did_not_take_effect_stop_the_run(runs, serve, weights):
+    server = serve()
+    server.takes_effect = False
+    assert "still serves old weights" in runs.refusal(urls(server), weights, *MOVING)
+
+
+def test_untempered_logprobs_and_another_model_are_named(runs, serve, tmp_path):
+    server = serve()
+    server.tempers = False
+    assert "--logprobs-mode processed_logprobs" in runs.refusal(urls(server), LORA, *MOVING)
+    other = serve(tiny.save_model(tmp_path / "other", seed=3))
+    assert "serves another model" in runs.refusal(urls(other), LORA, *MOVING)
+
+
+@pytest.mark.parametrize("weights", [LORA, "model.lora.rank=0"])
+def test_a_server_that_restarts_gets_the_weights_again(runs, serve, weights):
+    options = [weights, *MOVING, "rollout.max_rows=1"]
+    server = serve()
+
+    def restart_in_the_second_step(route, body):
+        if body.get("logprobs") == 0 and len(server.sampling_requests()) == 8:
+            server.restart()
+            return "hang up"
+        return None
+
+    server.interfere = restart_in_the_second_step
+    runs.train(urls(server), *options).assert_identical(runs.train(urls(serve()), *options))
+
+
+def test_a_hang_and_an_error_are_tried_again_and_a_dead_server_stops_the_run(runs, serve):
+    server = serve()
+    faults = [lambda: time.sleep(1.5), lambda: (500, "busy")]
+    server.interfere = lambda _, body: faults.pop()() if faults and body.get("logprobs") == 0 else None
+    options = [urls(server), LORA, *MOVING, "vllm.timeout_seconds=1", "vllm.retries=2"]
+    assert runs.train(*options, name="run").column("step") == [1, 2, 3]
+    server.interfere = lambda _, body: "hang up" if body.get("logprobs") == 0 else None
+    failed = runs.train(*options, "run.steps=5", "rollout.max_staleness=1", name="run", status=1)
+    assert f"{server.url} could not be reached" in failed.output
+    assert failed.checkpoints[-1].name == "step-000003"
+    assert "Start vLLM first" in runs.refusal(f"vllm.urls=[http://127.0.0.1:{launching.free_port()}]")
+
+
+def test_two_sharded_ranks_run_ahead_on_a_server(runs, serve):
+    server = serve()
+    options = [urls(server), LORA, *MOVING, "run.steps=5", "eval.every=2", "rollout.max_staleness=2"]
+    arguments, path = runs.arguments(*options, "parallel.mode=fsdp2")
+    launching.run_ranks(2, [*TRAIN, *arguments])
+    assert 0 < max(Run(path).column("rollout/staleness")) <= 2
+    assert list(server.models) == ["base"]

@@ -1,0 +1,61 @@
+"""Each diagnosis fires, once, on a run that is broken in its way."""
+
+import pytest
+
+from rlhf.checkpoint.run_folder import read_log
+from rlhf.inference import engine as fast_sampler
+
+HERE = "reward.function=tests.tracking.test_diagnosis"
+LEARNS = [
+    "reward.function=tests.helpers.tiny:share_of_a",
+    "rollout.prompts=8",
+    "rollout.max_new_tokens=6",
+    "eval.every=0",
+]
+GAMED = ["algorithm=rloo", "kl.coef=0", "optim.lr=4e-3", "run.steps=15", "eval.every=5", "eval.temperature=1"]
+BROKEN = {
+    "kl_runaway": [*LEARNS, "kl.coef=1e-6", "optim.lr=2e-2", "run.steps=12"],
+    "kl_negative": [*LEARNS, "rollout.max_staleness=8", "update.epochs=6", "optim.lr=2e-2", "run.steps=9"],
+    "entropy_collapse": [*LEARNS, "kl.coef=0", "optim.lr=2e-2", "run.steps=15"],
+    "cut_off": ["rollout.max_new_tokens=1", "reward.unfinished_score=0", "run.steps=6"],
+    "equal_rewards": [f"{HERE}:nothing", "run.steps=6"],
+    "useless_critic": [*LEARNS, "critic.lr=0", "run.steps=30", "rollout.max_new_tokens=3"],
+    "heavy_clipping": ["update.epochs=6", "optim.lr=1e-2", "run.steps=4"],
+    "reward_hacking": [*GAMED, f"{HERE}:pays_for_one_word"],
+}
+
+
+def nothing(completions):
+    return [0.0] * len(completions)
+
+
+def pays_for_one_word(completions, log_extra):
+    log_extra("accuracy", [text.split() == ["b"] for text in completions])
+    return [text.split().count("a") for text in completions]
+
+
+def findings(run):
+    return list(read_log(run.path / "diagnoses.jsonl"))
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_broken_run_is_told_what_is_wrong(runs, name):
+    run = runs.train(*BROKEN[name])
+    (message,) = [finding["message"] for finding in findings(run) if finding["name"] == name]
+    assert run.output.count(message) == 1
+    assert message[:40] in (run.path / "report.html").read_text()
+
+
+def test_a_sampler_at_the_wrong_temperature_is_noticed_and_a_resume_does_not_repeat_it(runs, monkeypatch):
+    choose = fast_sampler.choose_tokens
+    monkeypatch.setattr(fast_sampler, "choose_tokens", lambda logits, uniforms, _: choose(logits, uniforms, 0.8))
+    assert "The sampler and the trainer disagree" in runs.train(name="run").output
+    resumed = runs.train("run.steps=4", name="run")
+    assert "disagree" not in resumed.output
+    assert [(finding["step"], finding["name"]) for finding in findings(resumed)] == [(1, "sampler_mismatch")]
+
+
+def test_a_healthy_run_is_told_nothing(runs):
+    run = runs.train(*LEARNS, "kl.coef=0.1", "run.steps=20", "eval.every=5", "update.minibatches=2")
+    assert run.column("reward/mean")[-1] > run.column("reward/mean")[0]
+    assert not findings(run)
