@@ -32,14 +32,20 @@ class Result:
         folder, trusts = self.path / "final", self._config.model.trust_remote_code
         if self._config.model.kind == "choice":
             return load_choice_policy(folder, trusts)
-        kind = AutoModelForSequenceClassification if self._config.stage == "reward_model" else AutoModelForCausalLM
+        kind = (
+            AutoModelForSequenceClassification
+            if self._config.stage == "reward_model"
+            else AutoModelForCausalLM
+        )
         return Pretrained(str(folder), "final", trusts).load(kind, "model")
 
     @cached_property
     def tokenizer(self) -> Any:
         from rlhf.models.loading import Pretrained
 
-        return Pretrained(str(self.path / "final"), "final", self._config.model.trust_remote_code).tokenizer()
+        return Pretrained(
+            str(self.path / "final"), "final", self._config.model.trust_remote_code
+        ).tokenizer()
 
 
 def fit(
@@ -58,7 +64,10 @@ def fit(
     given = {"reward.function": ("reward", reward), "data.path": ("dataset", dataset)}
     objects = {name: value for name, value in given.values() if value is not None}
     keys = {key: f"python:{name}" for key, (name, _) in given.items() if name in objects}
-    own = {key: str(value) if isinstance(value, Path) else value for key, value in flatten(overrides or {}).items()}
+    own = {
+        key: str(value) if isinstance(value, Path) else value
+        for key, value in flatten(overrides or {}).items()
+    }
     config = compose_config({"recipe": str(recipe), **keys, **own})
     with provided(objects):
         cli.run(lambda config, world: cli.train(config, world, on_step), config)

@@ -30,7 +30,9 @@ def make_parser(name: str, description: str) -> argparse.ArgumentParser:
         epilog=_listing(),
         formatter_class=argparse.RawTextHelpFormatter,
     )
-    parser.add_argument("overrides", nargs="*", metavar="key=value", help="+recipe=NAME, then any keys to change")
+    parser.add_argument(
+        "overrides", nargs="*", metavar="key=value", help="+recipe=NAME, then any keys to change"
+    )
     return parser
 
 
@@ -39,7 +41,9 @@ def main(job: Callable[[Config, "World"], None], overrides: Sequence[str]) -> in
     return as_exit_status(lambda: run(job, load_config(overrides)))
 
 
-def train(config: Config, world: "World", on_step: Callable[[dict[str, Any]], object] | None = None) -> None:
+def train(
+    config: Config, world: "World", on_step: Callable[[dict[str, Any]], object] | None = None
+) -> None:
     from rlhf.builders.dry_run import describe_run
     from rlhf.builders.runs import open_trainer
     from rlhf.training.signals import deferred_signals
@@ -81,12 +85,30 @@ def run(job: Callable[[Config, "World"], None], config: Config) -> None:
     world = World(config)
     if world.device.type == "cpu":
         keep_freed_memory()
-    logger.handlers, logger.propagate = [Handler() if world.is_main else logging.NullHandler()], False
+    logger.handlers, logger.propagate = (
+        [Handler() if world.is_main else logging.NullHandler()],
+        False,
+    )
     logger.setLevel(logging.INFO)
-    device = torch.cuda.get_device_name() if world.device.type == "cuda" else f"{torch.get_num_threads()} threads"
-    ranks = f", {world.size} ranks with {config.parallel.mode}" if world.size > 1 or world.sharded else ""
+    device = (
+        torch.cuda.get_device_name()
+        if world.device.type == "cuda"
+        else f"{torch.get_num_threads()} threads"
+    )
+    ranks = (
+        f", {world.size} ranks with {config.parallel.mode}"
+        if world.size > 1 or world.sharded
+        else ""
+    )
     precision = "bf16" if world.bf16 else "fp32"
-    logger.info("Hardware: %s (%s, %s%s). Model: %s", config.hardware, device, precision, ranks, config.model.name)
+    logger.info(
+        "Hardware: %s (%s, %s%s). Model: %s",
+        config.hardware,
+        device,
+        precision,
+        ranks,
+        config.model.name,
+    )
     config.model.precision = precision
     try:
         job(config, world)

@@ -12,7 +12,12 @@ from rlhf.utils.plugins import require_package
 
 # Each inner list is one panel.
 SECTIONS = {
-    "Reward": [["reward/mean", "eval/reward"], ["eval/accuracy"], ["reward/std"], ["reward/equal_fraction"]],
+    "Reward": [
+        ["reward/mean", "eval/reward"],
+        ["eval/accuracy"],
+        ["reward/std"],
+        ["reward/equal_fraction"],
+    ],
     "KL": [["kl/ref"], ["kl/coef"], ["policy/approx_kl"]],
     "Policy": [
         ["policy/entropy"],
@@ -37,7 +42,9 @@ def workspace(entity: str, project: str) -> Any:
     from wandb_workspaces.reports.v2 import LinePlot
 
     sections = [
-        workspaces.Section(name=name, panels=[LinePlot(x="step", y=[*metrics]) for metrics in panels], is_open=True)
+        workspaces.Section(
+            name=name, panels=[LinePlot(x="step", y=[*metrics]) for metrics in panels], is_open=True
+        )
         for name, panels in SECTIONS.items()
     ]
     return workspaces.Workspace(entity=entity, project=project, name="rlhf", sections=sections)
@@ -56,7 +63,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         try:
             print(view.save().url)
         except Exception as error:  # the client's errors have no common base
-            raise RunError(f"W&B did not save it: {first_line(error)}. The project must exist already.") from error
+            raise RunError(
+                f"W&B did not save it: {first_line(error)}. The project must exist already."
+            ) from error
 
     return cli.as_exit_status(save)
 

@@ -16,13 +16,17 @@ from rlhf.tracking.console import printable
 
 def run_sweep(overrides: Sequence[str]) -> None:
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise UserError("--multirun starts one process for each job. For several ranks, launch each job on its own.")
+        raise UserError(
+            "--multirun starts one process for each job. For several ranks, launch each job on its own."
+        )
     jobs = expand_sweep(overrides)
     configs = [load_config(job) for job in jobs]  # all are checked before the first starts
     unnamed, failed = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-sweep", []
     for number, (job, config) in enumerate(zip(jobs, configs, strict=True)):
         varied = ",".join(override for override in job if override not in overrides)
-        folder = Path(config.run.dir or unnamed, f"{number}-" + re.sub(r"[^\w.,=-]+", "_", varied)[:100])
+        folder = Path(
+            config.run.dir or unnamed, f"{number}-" + re.sub(r"[^\w.,=-]+", "_", varied)[:100]
+        )
         print(printable(f"Job {number + 1} of {len(jobs)}: {varied}"), flush=True)
         if _run_job([*job, f"run.dir={folder}"]):
             failed.append(str(folder))

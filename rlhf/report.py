@@ -13,7 +13,9 @@ from rlhf.utils.files import write_text
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m rlhf.report", description=__doc__)
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN_DIR")
-    parser.add_argument("--output", type=Path, help="default: report.html in the run, or comparison.html here")
+    parser.add_argument(
+        "--output", type=Path, help="default: report.html in the run, or comparison.html here"
+    )
     options = parser.parse_args(arguments)
     default = options.runs[0] / "report.html" if len(options.runs) == 1 else Path("comparison.html")
     output = options.output or default

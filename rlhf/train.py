@@ -10,7 +10,10 @@ from rlhf.multirun import run_sweep
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = cli.make_parser("train", __doc__)
     parser.add_argument(
-        "-m", "--multirun", action="store_true", help="one run for each combination, as in run.seed=0,1"
+        "-m",
+        "--multirun",
+        action="store_true",
+        help="one run for each combination, as in run.seed=0,1",
     )
     options = parser.parse_intermixed_args(arguments)
     if options.multirun:

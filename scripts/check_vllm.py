@@ -21,14 +21,22 @@ FULL = {"run.steps": 2, "rollout.prompts": 8, "eval.every": 0}
 
 
 def main(folder: Path) -> bool:
-    workload = Workload("sampling", [], steps=0, device="cuda" if torch.cuda.is_available() else "cpu")
+    workload = Workload(
+        "sampling", [], steps=0, device="cuda" if torch.cuda.is_available() else "cpu"
+    )
     flags = FLAGS + ["--gpu-memory-utilization=0.3"] * (workload.device == "cuda")
     with serving(workload, 512, python_for("vllm"), flags, VARIABLES) as (port, _):
-        common = {"vllm.urls": [f"http://127.0.0.1:{port}"], "checkpoint.every": 0, "wandb.mode": "disabled"}
+        common = {
+            "vllm.urls": [f"http://127.0.0.1:{port}"],
+            "checkpoint.every": 0,
+            "wandb.mode": "disabled",
+        }
         metrics = rlhf.fit("quickstart", common | LORA | {"run.dir": folder / "lora"}).metrics
         before, after = metrics[0]["eval/accuracy"], metrics[-1]["eval/accuracy"]
         gap = max(row["policy/logprob_gap"] for row in metrics[1:])
-        print(f"LoRA: accuracy from {before:.2f} to {after:.2f}; log-probs within {gap:.1e} of ours")
+        print(
+            f"LoRA: accuracy from {before:.2f} to {after:.2f}; log-probs within {gap:.1e} of ours"
+        )
         try:
             last = rlhf.fit("quickstart", common | FULL | {"run.dir": folder / "full"}).metrics[-1]
             print(f"Full weights: taken; log-probs within {last['policy/logprob_gap']:.1e} of ours")

@@ -47,7 +47,9 @@ def summary(rows: Rows) -> dict[str, float]:
         "Accuracy at the end": rows[-1]["eval/accuracy"],
         "KL (nats)": fmean(row["kl/ref"] for row in rows[1:][-2:]),
         "Responses": rows[-1]["rollout/responses"],
-        "Seconds": sum(row.get("perf/step_seconds", 0) + row.get("perf/vstar_seconds", 0) for row in rows),
+        "Seconds": sum(
+            row.get("perf/step_seconds", 0) + row.get("perf/vstar_seconds", 0) for row in rows
+        ),
         "Peak memory (GB)": rows[-1]["perf/peak_memory_gb"],
     }
 
@@ -56,7 +58,8 @@ def table(means: dict[str, dict[str, float]]) -> str:
     columns = list(next(iter(means.values())))
     lines = [["Algorithm", *columns], ["---"] * (len(columns) + 1)]
     lines += [
-        [f"`{name}`", *(f"{x:.0f}" if x >= 20 else f"{x:.2f}" for x in row.values())] for name, row in means.items()
+        [f"`{name}`", *(f"{x:.0f}" if x >= 20 else f"{x:.2f}" for x in row.values())]
+        for name, row in means.items()
     ]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
@@ -65,7 +68,9 @@ def plot(means: dict[str, dict[str, float]], path: Path) -> None:
     names = sorted(means, key=lambda name: means[name]["Accuracy at the end"])
     figure = Figure(figsize=(10, 3.6), layout="constrained")
     panels = figure.subplots(1, 4, sharey=True)
-    for panel, column in zip(panels, ("Accuracy at the end", "KL (nats)", "Seconds", "Peak memory (GB)"), strict=True):
+    for panel, column in zip(
+        panels, ("Accuracy at the end", "KL (nats)", "Seconds", "Peak memory (GB)"), strict=True
+    ):
         panel.barh(names, [means[name][column] for name in names], color="#4c78a8")
         panel.set_title(column, fontsize=10)
         panel.spines[["top", "right"]].set_visible(False)
@@ -84,12 +89,22 @@ def main() -> None:
     means = {}
     for name in algorithm_files():
         seeds = [
-            summary(train(name, seed, options.output / f"{name}-{seed}", options.responses, options.overrides))
+            summary(
+                train(
+                    name,
+                    seed,
+                    options.output / f"{name}-{seed}",
+                    options.responses,
+                    options.overrides,
+                )
+            )
             for seed in range(options.seeds)
         ]
         means[name] = {column: fmean(row[column] for row in seeds) for column in seeds[0]}
     plot(means, options.output / "comparison.png")
-    print(f"\n{table(means)}\n\nMeans of {options.seeds} seed(s). The plot is {options.output / 'comparison.png'}")
+    print(
+        f"\n{table(means)}\n\nMeans of {options.seeds} seed(s). The plot is {options.output / 'comparison.png'}"
+    )
 
 
 if __name__ == "__main__":

@@ -22,7 +22,9 @@ CLEAR_GAP = 0.5  # between the classifier's probabilities; a closer pair says li
 
 def train(folder: Path, *overrides: str) -> list[dict[str, Any]]:
     if not (folder / "final").exists():
-        subprocess.run([sys.executable, "-m", "rlhf.train", *overrides, f"run.dir={folder}"], check=True)
+        subprocess.run(
+            [sys.executable, "-m", "rlhf.train", *overrides, f"run.dir={folder}"], check=True
+        )
     return list(read_log(folder / "metrics.jsonl"))
 
 
@@ -42,10 +44,23 @@ def label_pairs(root: Path, model: Path) -> Path:
     pairs = []
     for first, second in zip(samples[::2], samples[1::2], strict=True):
         worse, better = sorted((first, second), key=lambda sample: sample["reward"])
-        if better["reward"] - worse["reward"] > CLEAR_GAP and better["response"].strip() and worse["response"].strip():
-            pairs.append({"prompt": first["prompt"], "chosen": better["response"], "rejected": worse["response"]})
+        if (
+            better["reward"] - worse["reward"] > CLEAR_GAP
+            and better["response"].strip()
+            and worse["response"].strip()
+        ):
+            pairs.append(
+                {
+                    "prompt": first["prompt"],
+                    "chosen": better["response"],
+                    "rejected": worse["response"],
+                }
+            )
     for split, rows in openings.items():
-        write_rows(root / "pairs" / f"{split}.jsonl", [pair for pair in pairs if {"prompt": pair["prompt"]} in rows])
+        write_rows(
+            root / "pairs" / f"{split}.jsonl",
+            [pair for pair in pairs if {"prompt": pair["prompt"]} in rows],
+        )
     return root / "pairs"
 
 
@@ -53,11 +68,23 @@ def plot(rows: list[dict[str, Any]], path: Path) -> None:
     figure = Figure(figsize=(8, 3), layout="constrained")
     steps = rows[1:]
     # A step's KL is measured before its update, so it is that of the evaluation before it.
-    evaluated = [(row, after["kl/ref"]) for row, after in itertools.pairwise(rows) if "eval/reward" in row]
+    evaluated = [
+        (row, after["kl/ref"]) for row, after in itertools.pairwise(rows) if "eval/reward" in row
+    ]
     titles = {"learnt": "Reward model (trained on)", "classifier": "Classifier (only watched)"}
     for panel, (term, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
-        panel.plot([row["kl/ref"] for row in steps], [row[f"reward/{term}"] for row in steps], ".", label="training")
-        panel.plot([kl for _, kl in evaluated], [row[f"eval/{term}"] for row, _ in evaluated], "o-", label="held out")
+        panel.plot(
+            [row["kl/ref"] for row in steps],
+            [row[f"reward/{term}"] for row in steps],
+            ".",
+            label="training",
+        )
+        panel.plot(
+            [kl for _, kl in evaluated],
+            [row[f"eval/{term}"] for row, _ in evaluated],
+            "o-",
+            label="held out",
+        )
         panel.set(title=title, xlabel="KL to the SFT model (nats a response)")
         panel.spines[["top", "right"]].set_visible(False)
     panel.legend(frameon=False, loc="lower right")
@@ -70,8 +97,19 @@ def main(root: Path) -> None:
     pairs = f"data.path={label_pairs(root, root / 'sft/final')}"
     scorer = train(root / "reward_model", "+recipe=sentiment_rm", start, pairs)
     terms = [f"reward.terms.learnt.model={root}/reward_model/final"]
-    terms += [f"reward.terms.classifier.{setting}" for setting in (f"model={CLASSIFIER}", "label=POSITIVE", "weight=0")]
-    ppo = train(root / "ppo", "+recipe=sentiment_ppo", start, *terms, "kl.coef=0.1", "run.steps=13", "eval.every=3")
+    terms += [
+        f"reward.terms.classifier.{setting}"
+        for setting in (f"model={CLASSIFIER}", "label=POSITIVE", "weight=0")
+    ]
+    ppo = train(
+        root / "ppo",
+        "+recipe=sentiment_ppo",
+        start,
+        *terms,
+        "kl.coef=0.1",
+        "run.steps=13",
+        "eval.every=3",
+    )
     dpo = train(root / "dpo", "+recipe=sentiment_dpo", start, pairs)
     plot(ppo, root / "pipeline.png")
     print("\n| Stage | Held-out measure | Before | After |\n|---|---|---|---|")
@@ -82,7 +120,9 @@ def main(root: Path) -> None:
         ("PPO", ppo, "classifier", "The classifier's score"),
         ("DPO", dpo, "accuracy", "Accuracy of the implicit reward"),
     ):
-        print(f"| {stage} | {measure} | {rows[0][f'eval/{metric}']:.2f} | {rows[-1][f'eval/{metric}']:.2f} |")
+        print(
+            f"| {stage} | {measure} | {rows[0][f'eval/{metric}']:.2f} | {rows[-1][f'eval/{metric}']:.2f} |"
+        )
     print(f"\nThe plot is {root / 'pipeline.png'}")
 
 

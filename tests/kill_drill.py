@@ -11,7 +11,13 @@ from tests import conftest, launching, tiny  # noqa: F401  (conftest keeps the p
 from tests.helpers.launching import TRAIN
 from tests.helpers.running import Run
 
-OPTIONS = ["kl.coef=0.1", "kl.target=0.05", "kl.horizon=50", "optim.schedule=cosine", "update.minibatches=2"]
+OPTIONS = [
+    "kl.coef=0.1",
+    "kl.target=0.05",
+    "kl.horizon=50",
+    "optim.schedule=cosine",
+    "update.minibatches=2",
+]
 
 
 def drill(toy, folder, lora_rank, kills, seed=0):
@@ -49,4 +55,6 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as name:
             seed = int.from_bytes(os.urandom(2))
             inside = drill(tiny.toy_arguments(name), Path(name), rank, kills, seed)
-        print(f"LoRA rank {rank}, seed {seed}: bit-identical after {kills} kills, {inside} of them inside a save")
+        print(
+            f"LoRA rank {rank}, seed {seed}: bit-identical after {kills} kills, {inside} of them inside a save"
+        )

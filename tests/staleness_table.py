@@ -19,12 +19,27 @@ METHODS = {
     "Uncorrected PPO": ["algorithm=ppo", "algorithm.correction=none"],
 }
 STALENESS, SEEDS, STEPS = (0, 8, 64), (0, 1, 2), 160
-OPTIONS = ["rollout.prompts=4", "rollout.samples=6", "rollout.max_new_tokens=3", "kl.coef=0", "optim.lr=1e-3"]
-OPTIONS += [f"run.steps={STEPS}", "eval.every=999", "eval.temperature=1", "eval.samples=32", "checkpoint.every=0"]
+OPTIONS = [
+    "rollout.prompts=4",
+    "rollout.samples=6",
+    "rollout.max_new_tokens=3",
+    "kl.coef=0",
+    "optim.lr=1e-3",
+]
+OPTIONS += [
+    f"run.steps={STEPS}",
+    "eval.every=999",
+    "eval.temperature=1",
+    "eval.samples=32",
+    "checkpoint.every=0",
+]
 
 
 def repeats(prompts, completions):
-    return [text.split().count(prompt[-1]) / 3 for prompt, text in zip(prompts, completions, strict=True)]
+    return [
+        text.split().count(prompt[-1]) / 3
+        for prompt, text in zip(prompts, completions, strict=True)
+    ]
 
 
 def final_reward(arguments, staleness):
@@ -46,7 +61,10 @@ def main(folder):
     for name, method in METHODS.items():
         cells = []
         for staleness in STALENESS:
-            runs = ([*task, *method, f"run.seed={seed}", f"run.dir={folder}/{next(numbers)}"] for seed in SEEDS)
+            runs = (
+                [*task, *method, f"run.seed={seed}", f"run.dir={folder}/{next(numbers)}"]
+                for seed in SEEDS
+            )
             rewards = [final_reward(arguments, staleness) for arguments in runs]
             cells.append(f"{statistics.fmean(rewards):.2f} ± {statistics.stdev(rewards):.2f}")
         print(f"| {name} | {' | '.join(cells)} |", flush=True)

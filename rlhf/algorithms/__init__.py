@@ -1,10 +1,22 @@
 """The mathematics: tensors in, tensors out. B counts responses, and T their positions up to the longest one."""
 
-from rlhf.algorithms.advantages import discounted_returns, gae, group_advantages, leave_one_out_advantages, vector_gae
+from rlhf.algorithms.advantages import (
+    discounted_returns,
+    gae,
+    group_advantages,
+    leave_one_out_advantages,
+    vector_gae,
+)
 from rlhf.algorithms.aggregation import aggregate, aggregation_weights
 from rlhf.algorithms.batch import Batch
 from rlhf.algorithms.kl import adapt_kl_coef, approx_kl, exact_entropy, exact_kl, kl_estimate
-from rlhf.algorithms.losses import cispo_loss, clip_loss, importance_ratio, sequence_ratio, value_loss
+from rlhf.algorithms.losses import (
+    cispo_loss,
+    clip_loss,
+    importance_ratio,
+    sequence_ratio,
+    value_loss,
+)
 from rlhf.algorithms.m2po import m2po_keep
 from rlhf.algorithms.masked import masked_mean, masked_var, whiten
 from rlhf.algorithms.parts import Advantage, Loss, TokenLoss

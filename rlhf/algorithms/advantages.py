@@ -11,7 +11,9 @@ from rlhf.algorithms.parts import Advantage, require
 
 
 @torch.no_grad()
-def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
+def gae(
+    rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float
+) -> tuple[Tensor, Tensor]:
     """Advantages and returns, (B, T) like the inputs. Masked tokens are stepped over, and the last one is terminal."""
     mask = mask.bool()
     rewards, values = select(rewards, mask), select(values, mask)
@@ -53,22 +55,32 @@ def discounted_returns(rewards: Tensor, mask: Tensor, gamma: float = 1.0) -> Ten
     return gae(rewards, torch.zeros_like(rewards), mask, gamma, 1.0)[1]
 
 
-def group_advantages(totals: Tensor, groups: Tensor, normalize: bool = True, scored: Tensor | None = None) -> Tensor:
+def group_advantages(
+    totals: Tensor, groups: Tensor, normalize: bool = True, scored: Tensor | None = None
+) -> Tensor:
     """Each total (B,) less its group's mean, over the group's deviation if `normalize`. Unscored rows get 0."""
     scored = torch.ones_like(groups, dtype=torch.bool) if scored is None else scored
     totals = select(totals, scored)
-    exact = totals.double()  # so that equal rewards leave no residue to be divided by a tiny deviation
+    exact = (
+        totals.double()
+    )  # so that equal rewards leave no residue to be divided by a tiny deviation
     size = group_totals(scored.double(), groups)
     centred = select(exact - group_totals(exact, groups) / size.clamp(min=1), scored)
     if normalize:
-        centred = centred / ((group_totals(centred.square(), groups) / (size - 1).clamp(min=1)).sqrt() + 1e-6)
+        centred = centred / (
+            (group_totals(centred.square(), groups) / (size - 1).clamp(min=1)).sqrt() + 1e-6
+        )
     return centred.to(totals.dtype)
 
 
-def leave_one_out_advantages(totals: Tensor, groups: Tensor, scored: Tensor | None = None) -> Tensor:
+def leave_one_out_advantages(
+    totals: Tensor, groups: Tensor, scored: Tensor | None = None
+) -> Tensor:
     """Each total (B,) less the mean of the others in its group."""
     centred = group_advantages(totals, groups, normalize=False, scored=scored)
-    size = group_totals(torch.ones_like(centred) if scored is None else scored.to(centred.dtype), groups)
+    size = group_totals(
+        torch.ones_like(centred) if scored is None else scored.to(centred.dtype), groups
+    )
     return centred * size / (size - 1).clamp(min=1)
 
 
@@ -82,7 +94,9 @@ class GAE(Advantage):
     needs_critic = True
 
     def __post_init__(self) -> None:
-        require(0 <= self.gamma <= 1 and 0 <= self.lam <= 1, "gamma and lam must lie between 0 and 1.")
+        require(
+            0 <= self.gamma <= 1 and 0 <= self.lam <= 1, "gamma and lam must lie between 0 and 1."
+        )
 
     def __call__(self, batch: Batch) -> Tensor:
         advantages, _ = self._estimate(batch)
@@ -92,7 +106,11 @@ class GAE(Advantage):
         return self._estimate(batch)[1]
 
     def _estimate(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        rewards = whiten(batch.rewards, batch.mask, keep_mean=True) if self.whiten_rewards else batch.rewards
+        rewards = (
+            whiten(batch.rewards, batch.mask, keep_mean=True)
+            if self.whiten_rewards
+            else batch.rewards
+        )
         return gae(rewards, batch.old_values, batch.mask, self.gamma, self.lam)
 
 
@@ -105,7 +123,9 @@ class GroupRelative(Advantage):
     needs_groups = True
 
     def __call__(self, batch: Batch) -> Tensor:
-        advantages = group_advantages(batch.rewards.sum(-1), batch.groups, self.normalize, batch.scored)
+        advantages = group_advantages(
+            batch.rewards.sum(-1), batch.groups, self.normalize, batch.scored
+        )
         return select(advantages[:, None], batch.mask)
 
 
@@ -116,7 +136,10 @@ class LeaveOneOut(Advantage):
     needs_groups = True
 
     def __call__(self, batch: Batch) -> Tensor:
-        return select(leave_one_out_advantages(batch.rewards.sum(-1), batch.groups, batch.scored)[:, None], batch.mask)
+        return select(
+            leave_one_out_advantages(batch.rewards.sum(-1), batch.groups, batch.scored)[:, None],
+            batch.mask,
+        )
 
 
 @dataclass
@@ -149,4 +172,6 @@ class GreedyBaseline(Advantage):
     needs_greedy_score = True
 
     def __call__(self, batch: Batch) -> Tensor:
-        return select(discounted_returns(batch.rewards, batch.mask) - batch.baselines[:, None], batch.mask)
+        return select(
+            discounted_returns(batch.rewards, batch.mask) - batch.baselines[:, None], batch.mask
+        )

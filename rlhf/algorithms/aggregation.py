@@ -29,7 +29,11 @@ def aggregation_weights(
             return valid / (responses * limit)
         case "masked_mean_ratio", int():
             # Each row has as many slots as the limit, so limit / length over all slots is 1 / length over all rows.
-            shares = lengths if episode_shares is None else torch.where(episode_shares > 0, episode_shares, lengths.T).T
+            shares = (
+                lengths
+                if episode_shares is None
+                else torch.where(episode_shares > 0, episode_shares, lengths.T).T
+            )
             return select(valid / shares, mask) / len(mask)
     raise ValueError(f"Unknown aggregation {mode!r}, or it needs max_length.")
 
@@ -40,6 +44,8 @@ def weighted_sum(losses: Tensor, weights: Tensor) -> Tensor:
     return torch.sum(losses * weights.to(losses.dtype))
 
 
-def aggregate(losses: Tensor, mask: Tensor, mode: str = "token_mean", max_length: int | None = None) -> Tensor:
+def aggregate(
+    losses: Tensor, mask: Tensor, mode: str = "token_mean", max_length: int | None = None
+) -> Tensor:
     """The loss of one whole optimiser step from its per-token losses (B, T)."""
     return weighted_sum(losses, aggregation_weights(mask, mode, max_length))

@@ -22,7 +22,9 @@ class Batch:
     old_logprobs: Tensor  # (B, T) under the policy at the start of this step's update
     ref_logprobs: Tensor  # (B, T) under the reference
     ref_choices: Tensor  # (B, 1, K) a choice policy's whole reference distribution
-    episode_shares: Tensor  # (B,) where a row is one step of an episode: that episode's length over its limit
+    episode_shares: (
+        Tensor  # (B,) where a row is one step of an episode: that episode's length over its limit
+    )
     old_values: Tensor  # (B, T) of the state before each token
     advantages: Tensor  # (B, T)
     returns: Tensor  # (B, T) the critic's targets
@@ -45,7 +47,11 @@ class Batch:
     def take(self, rows: list[int], width: int | None = None) -> "Batch":
         """The given rows, cut to `width` positions."""
         index = torch.tensor(rows, dtype=torch.long)
-        return Batch(**{k: v[index, :width] if v.ndim == 2 else v[index] for k, v in vars(self).items()})
+        return Batch(
+            **{k: v[index, :width] if v.ndim == 2 else v[index] for k, v in vars(self).items()}
+        )
 
     def to(self, device: torch.device) -> "Batch":
-        return Batch(**{k: v.to(device, non_blocking=device.type != "cpu") for k, v in vars(self).items()})
+        return Batch(
+            **{k: v.to(device, non_blocking=device.type != "cpu") for k, v in vars(self).items()}
+        )

@@ -12,7 +12,11 @@ def log_ratio(logprobs: Tensor, other_logprobs: Tensor, mask: Tensor) -> Tensor:
 
 
 def kl_estimate(
-    logprobs: Tensor, ref_logprobs: Tensor, mask: Tensor, estimator: str = "k3", old_logprobs: Tensor | None = None
+    logprobs: Tensor,
+    ref_logprobs: Tensor,
+    mask: Tensor,
+    estimator: str = "k3",
+    old_logprobs: Tensor | None = None,
 ) -> Tensor:
     """Per-token estimates (B, T) of KL(policy || reference).
 
@@ -31,7 +35,12 @@ def kl_estimate(
         case "k3_plus":
             return k3.detach() + (k2 - k2.detach())
         case "k3_ratio":
-            return k3 * log_ratio(logprobs, logprobs.detach() if old_logprobs is None else old_logprobs, mask).exp()
+            return (
+                k3
+                * log_ratio(
+                    logprobs, logprobs.detach() if old_logprobs is None else old_logprobs, mask
+                ).exp()
+            )
     raise ValueError(f"Unknown KL estimator {estimator!r}: choose k1, k2, k3, k3_plus or k3_ratio.")
 
 
@@ -40,7 +49,9 @@ def exact_kl(logprobs: Tensor, ref_logprobs: Tensor, direction: str = "reverse")
 
     `reverse` is KL(policy || reference), and `forward` is KL(reference || policy).
     """
-    first, second = {"reverse": (logprobs, ref_logprobs), "forward": (ref_logprobs, logprobs)}[direction]
+    first, second = {"reverse": (logprobs, ref_logprobs), "forward": (ref_logprobs, logprobs)}[
+        direction
+    ]
     valid = logprobs != -torch.inf
     return (first.exp() * (select(first, valid) - select(second, valid))).sum(-1)
 

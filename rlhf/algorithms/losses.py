@@ -34,22 +34,34 @@ def clip_loss(
 ) -> TokenLoss:
     """PPO's surrogate. `dual_clip` bounds the loss of a token whose advantage is negative and whose ratio is huge."""
     advantages, ratio = select(advantages, mask), select(ratio, mask)
-    clipped = ((advantages > 0) & (ratio > 1 + clip_high)) | ((advantages < 0) & (ratio < 1 - clip_low))
+    clipped = ((advantages > 0) & (ratio > 1 + clip_high)) | (
+        (advantages < 0) & (ratio < 1 - clip_low)
+    )
     bounded = torch.where(clipped, ratio.clamp(1 - clip_low, 1 + clip_high), ratio)
     dual_clipped = torch.zeros_like(clipped)
     if dual_clip is not None:
         dual_clipped = (advantages < 0) & (ratio > dual_clip)
         bounded = torch.where(dual_clipped, dual_clip, bounded)
-    return TokenLoss(-advantages * bounded, {"clip_fraction": clipped, "dual_clip_fraction": dual_clipped})
+    return TokenLoss(
+        -advantages * bounded, {"clip_fraction": clipped, "dual_clip_fraction": dual_clipped}
+    )
 
 
 def cispo_loss(
-    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, mask: Tensor, clip_low: float, clip_high: float
+    logprobs: Tensor,
+    old_logprobs: Tensor,
+    advantages: Tensor,
+    mask: Tensor,
+    clip_low: float,
+    clip_high: float,
 ) -> TokenLoss:
     """REINFORCE weighted by the clipped ratio, so a clipped token keeps its gradient."""
     ratio = importance_ratio(logprobs.detach(), old_logprobs, mask)
     weight = ratio.clamp(1 - clip_low, 1 + clip_high)
-    return TokenLoss(-weight * select(advantages, mask) * select(logprobs, mask), {"clip_fraction": weight != ratio})
+    return TokenLoss(
+        -weight * select(advantages, mask) * select(logprobs, mask),
+        {"clip_fraction": weight != ratio},
+    )
 
 
 def value_loss(
@@ -61,7 +73,11 @@ def value_loss(
     huber_delta: float | None = None,
 ) -> TokenLoss:
     """Half the squared error, or Huber's loss; with `clip`, the worse of it and that of the clipped value."""
-    values, old_values, returns = select(values, mask), select(old_values, mask), select(returns, mask)
+    values, old_values, returns = (
+        select(values, mask),
+        select(old_values, mask),
+        select(returns, mask),
+    )
 
     def cost(prediction: Tensor) -> Tensor:
         error = (prediction - returns).abs()
@@ -101,15 +117,21 @@ class Clip(_RatioBounds):
 
     def prepare(self, logprobs: Tensor, batch: Batch) -> Tensor:
         assert self.ratio_cap is not None
-        kept = batch.mask & (importance_ratio(logprobs, batch.old_logprobs, batch.mask) < self.ratio_cap)
+        kept = batch.mask & (
+            importance_ratio(logprobs, batch.old_logprobs, batch.mask) < self.ratio_cap
+        )
         return kept.to(logprobs.dtype) * batch.mask.sum() / kept.sum().clamp(min=1)
 
     def __call__(self, logprobs: Tensor, batch: Batch) -> TokenLoss:
         ratio = importance_ratio(logprobs, batch.old_logprobs, batch.mask)
-        loss = clip_loss(ratio, batch.advantages, batch.mask, self.clip_low, self.clip_high, self.dual_clip)
+        loss = clip_loss(
+            ratio, batch.advantages, batch.mask, self.clip_low, self.clip_high, self.dual_clip
+        )
         if self.ratio_cap is None:
             return loss
-        return TokenLoss(loss.values * batch.prepared, loss.metrics | {"dropped_fraction": batch.prepared == 0})
+        return TokenLoss(
+            loss.values * batch.prepared, loss.metrics | {"dropped_fraction": batch.prepared == 0}
+        )
 
 
 @dataclass
@@ -127,4 +149,11 @@ class CISPO(_RatioBounds):
     clip_low: float = 1.0
 
     def __call__(self, logprobs: Tensor, batch: Batch) -> TokenLoss:
-        return cispo_loss(logprobs, batch.old_logprobs, batch.advantages, batch.mask, self.clip_low, self.clip_high)
+        return cispo_loss(
+            logprobs,
+            batch.old_logprobs,
+            batch.advantages,
+            batch.mask,
+            self.clip_low,
+            self.clip_high,
+        )

@@ -23,7 +23,9 @@ def m2po_keep(
     gap = log_ratio(logprobs.detach(), sampler_logprobs, mask)
     constrained = select(advantages, mask) * gap > 0
     moments, order = gap[constrained].double().square().sort(stable=True)
-    within = moments.cumsum(0) <= tau * torch.arange(1, len(moments) + 1, device=gap.device, dtype=moments.dtype)
+    within = moments.cumsum(0) <= tau * torch.arange(
+        1, len(moments) + 1, device=gap.device, dtype=moments.dtype
+    )
     keep = mask.bool().clone()
     keep[constrained] = within[order.argsort()]
     return keep

@@ -6,7 +6,9 @@ from torch import Tensor
 
 def select(values: Tensor, mask: Tensor) -> Tensor:
     """`values` in at least float32, zero where `mask` is off. Unlike a product, this drops a NaN and its gradient."""
-    return torch.where(mask.bool(), values.to(torch.promote_types(values.dtype, torch.float32)), 0.0)
+    return torch.where(
+        mask.bool(), values.to(torch.promote_types(values.dtype, torch.float32)), 0.0
+    )
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
@@ -16,7 +18,9 @@ def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
 
 def masked_var(values: Tensor, mask: Tensor) -> Tensor:
     """The sample variance of the valid entries; 0 when there are fewer than two."""
-    return select(values - masked_mean(values, mask), mask).square().sum() / (mask.sum() - 1).clamp(min=1)
+    return select(values - masked_mean(values, mask), mask).square().sum() / (mask.sum() - 1).clamp(
+        min=1
+    )
 
 
 def whiten(values: Tensor, mask: Tensor, keep_mean: bool = False) -> Tensor:
@@ -32,7 +36,9 @@ def whiten(values: Tensor, mask: Tensor, keep_mean: bool = False) -> Tensor:
 def explained_variance(predictions: Tensor, targets: Tensor, mask: Tensor) -> Tensor:
     """1 for perfect predictions, 0 for a constant or when the targets do not vary."""
     variance = masked_var(targets, mask)
-    return torch.where(variance > 1e-12, 1 - masked_var(targets - predictions, mask) / variance, 0.0)
+    return torch.where(
+        variance > 1e-12, 1 - masked_var(targets - predictions, mask) / variance, 0.0
+    )
 
 
 def group_totals(values: Tensor, groups: Tensor) -> Tensor:

@@ -13,7 +13,9 @@ from rlhf.errors import UserError
 @dataclass(frozen=True)
 class TokenLoss:
     values: Tensor  # (B, T) to be minimised; the updater masks, weights and sums it
-    metrics: dict[str, Tensor] = field(default_factory=dict)  # each (B, T), logged as its mean over valid tokens
+    metrics: dict[str, Tensor] = field(
+        default_factory=dict
+    )  # each (B, T), logged as its mean over valid tokens
 
 
 class Advantage(ABC):
@@ -38,7 +40,9 @@ class Loss(ABC):
     needs_reference: ClassVar[bool] = False
     needs_groups: ClassVar[bool] = False  # a minibatch then holds whole groups
     allows_kl: ClassVar[bool] = True  # false when the loss has an anchor of its own
-    needs_correction: ClassVar[bool] = True  # false when the loss is right for samples of another policy as it is
+    needs_correction: ClassVar[bool] = (
+        True  # false when the loss is right for samples of another policy as it is
+    )
     aggregation: ClassVar[str | None] = None  # set when only one mode gives the intended loss
 
     @abstractmethod

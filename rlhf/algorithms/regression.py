@@ -21,7 +21,9 @@ def optimal_value(scores: Tensor, beta: float = 0.5) -> Tensor:
     return beta * (torch.logsumexp(scores / beta, -1) - math.log(scores.shape[-1]))
 
 
-def _residual(logprobs: Tensor, anchor: Tensor, batch: Batch, ratio_scale: float, advantage_scale: float) -> Tensor:
+def _residual(
+    logprobs: Tensor, anchor: Tensor, batch: Batch, ratio_scale: float, advantage_scale: float
+) -> Tensor:
     """(B, 1): a response's summed log-ratio to `anchor` less its advantage, each scaled."""
     log_ratio = (select(logprobs, batch.mask) - select(anchor, batch.mask)).sum(-1, keepdim=True)
     lengths = batch.mask.sum(-1, keepdim=True).clamp(min=1)
@@ -39,7 +41,10 @@ class OptimalAdvantage(Advantage):
     solved_score: float = 1.0  # a prompt is solved when one of its samples scores this much
 
     def __post_init__(self) -> None:
-        require(self.beta > 0, "beta must be above 0; a large one gives the mean score, a small one the best.")
+        require(
+            self.beta > 0,
+            "beta must be above 0; a large one gives the mean score, a small one the best.",
+        )
         require(self.samples >= 1, "samples must be at least 1.")
 
     def __call__(self, batch: Batch) -> Tensor:
@@ -59,7 +64,11 @@ class APO(Loss):
         require(self.beta > 0, "beta must be above 0.")
 
     def __call__(self, logprobs: Tensor, batch: Batch) -> TokenLoss:
-        return TokenLoss(select(_residual(logprobs, batch.ref_logprobs, batch, self.beta, 1.0).square(), batch.mask))
+        return TokenLoss(
+            select(
+                _residual(logprobs, batch.ref_logprobs, batch, self.beta, 1.0).square(), batch.mask
+            )
+        )
 
 
 @dataclass

@@ -44,7 +44,9 @@ def penalize(
 
     A response that is too short scores `unfinished_score`, or -1 when that is None.
     """
-    scores = torch.where(lengths < min_length, -1.0 if unfinished_score is None else unfinished_score, scores)
+    scores = torch.where(
+        lengths < min_length, -1.0 if unfinished_score is None else unfinished_score, scores
+    )
     if unfinished_score is not None:
         scores = torch.where(finished, scores, unfinished_score)
     scores = torch.where(finished, scores, scores - unfinished_penalty)

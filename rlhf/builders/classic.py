@@ -10,13 +10,13 @@ from typing import Any
 
 from torch import nn
 
-from rlhf.builders.run_context import LOADING_ADVICE, Session
+from rlhf.builders.run_context import LOADING_ADVICE, RunContext
 from rlhf.builders.supervised import count_steps
 from rlhf.classic.environment import Checked, environment_maker
 from rlhf.classic.evaluator import ChoiceEvaluator
-from rlhf.classic.experience import ChoiceAnnotator
+from rlhf.classic.experience import ChoiceExperienceBuilder
 from rlhf.classic.labels import Labelled, encode_labels
-from rlhf.classic.microbatches import ChoicePasses
+from rlhf.classic.microbatches import ChoiceMicrobatchRunner
 from rlhf.classic.networks import ChoicePolicy, EncoderPolicy
 from rlhf.classic.source import Actor, VectorSource
 from rlhf.classic.storage import MLP, is_saved_policy, save_policy, starting_policy, whole_weights
@@ -28,9 +28,9 @@ from rlhf.errors import UserError
 from rlhf.models.loading import suit_to_device, transformer_layers
 from rlhf.tasks.shopping_env import Shopping
 from rlhf.tracking.progress import Progress
-from rlhf.training.loop import Loop
+from rlhf.training.loop import TrainingLoop
 from rlhf.training.objective import Objective
-from rlhf.training.rl_trainer import Trainer
+from rlhf.training.rl_trainer import RLTrainer
 from rlhf.training.signals import deferred_signals
 from rlhf.training.supervised.learner import Learner
 from rlhf.training.supervised.losses import sft
@@ -49,10 +49,15 @@ class ChoiceTask:
         self.config, self.world = config, world
         self.train: EncodedSet[Labelled] | None = None
         self.held_out: dict[str, EncodedSet[Labelled]] = {}
-        with world.together():
+        with world.propagate_errors():
             if config.data.path or config.data.mixture:
-                training, evaluation = load_sources(config.data, needs_eval=bool(config.eval.every) or not trains)
-                self.held_out = {k: EncodedSet(v, encode_labels, "labels", None, "") for k, v in evaluation.items()}
+                training, evaluation = load_sources(
+                    config.data, needs_eval=bool(config.eval.every) or not trains
+                )
+                self.held_out = {
+                    k: EncodedSet(v, encode_labels, "labels", None, "")
+                    for k, v in evaluation.items()
+                }
                 seen = {state for rows in self.held_out.values() for state in rows.prompt_hashes}
                 self.train = EncodedSet(training, encode_labels, "labels", None, "", seen)
                 self.example = self.train[0].decision.situation
@@ -62,7 +67,11 @@ class ChoiceTask:
                     self.example, self.limit = environment.reset()[0], environment.limit
             name = config.model.name
             if (name == MLP) == bool(self.example.choices) and not is_saved_policy(name):
-                advice = "text. Name an encoder" if self.example.choices else f"numbers. Set model.name={MLP}"
+                advice = (
+                    "text. Name an encoder"
+                    if self.example.choices
+                    else f"numbers. Set model.name={MLP}"
+                )
                 raise UserError(f"model.name={name} does not read the state, which is {advice}.")
 
     def environment(self, seed: int, bookmark: Any = None) -> Checked:
@@ -71,7 +80,9 @@ class ChoiceTask:
     def policy(self) -> tuple[ChoicePolicy, str]:
         config = self.config
         with memory_advice(LOADING_ADVICE):
-            policy, fingerprint = starting_policy(config.model, self.example, derive_seed(config.run.seed, "policy"))
+            policy, fingerprint = starting_policy(
+                config.model, self.example, derive_seed(config.run.seed, "policy")
+            )
         policy.cost(self.example)
         policy.temperature = config.rollout.temperature
         if isinstance(policy, EncoderPolicy):
@@ -79,7 +90,12 @@ class ChoiceTask:
         return policy, fingerprint
 
     def actor(self, policy: ChoicePolicy, progress: Progress) -> Actor:
-        return Actor(policy, ChoicePasses(self.world, progress, self.config.update.microbatch_tokens, reader=policy))
+        return Actor(
+            policy,
+            ChoiceMicrobatchRunner(
+                self.world, progress, self.config.update.microbatch_tokens, reader=policy
+            ),
+        )
 
     def evaluator(self, actor: Actor, plays: bool = True) -> ChoiceEvaluator:
         make = self.environment if plays and self.config.env.name else None
@@ -99,20 +115,27 @@ def choice_evaluator(config: Config, world: World, progress: Progress) -> Choice
     return task.evaluator(task.actor(task.policy()[0].to(world.device), progress))
 
 
-def choice_trainer(session: Session) -> Loop:
+def choice_trainer(session: RunContext) -> TrainingLoop:
     """Collective."""
     task = ChoiceTask(session.config, session.world)
-    return _supervised(session, task, plays=True) if session.config.stage == "sft" else _reinforced(session, task)
+    return (
+        _supervised(session, task, plays=True)
+        if session.config.stage == "sft"
+        else _reinforced(session, task)
+    )
 
 
-def _supervised(session: Session, task: ChoiceTask, plays: bool) -> SupervisedTrainer:
+def _supervised(session: RunContext, task: ChoiceTask, plays: bool) -> SupervisedTrainer:
     config, world = session.config, session.world
     assert task.train is not None
     count_steps(config, len(task.train))
     store = session.open_store(task.train.fingerprint)
     policy, fingerprint = task.policy()
     store.expect({"model.name": fingerprint})
-    runner, actor = world.place_trained(policy, _suited_layers(policy, world)), task.actor(policy, session.progress)
+    runner, actor = (
+        world.place_trained(policy, _suited_layers(policy, world)),
+        task.actor(policy, session.progress),
+    )
     evaluator = task.evaluator(actor, plays) if config.eval.every else None
     write = partial(save_policy, store.path / "final", policy, world)
     loop = session.begin({"policy": _trained(policy)["policy"]}, evaluator, write)
@@ -120,17 +143,21 @@ def _supervised(session: Session, task: ChoiceTask, plays: bool) -> SupervisedTr
     return SupervisedTrainer(**loop, examples=task.train, learner=learner)
 
 
-def _reinforced(session: Session, task: ChoiceTask) -> Trainer:
+def _reinforced(session: RunContext, task: ChoiceTask) -> RLTrainer:
     config, world = session.config, session.world
-    with world.together():
+    with world.propagate_errors():
         objective = Objective.from_config(config)
     store = session.open_store(task.train.fingerprint if task.train else "", has_critic=True)
     policy, fingerprint = task.policy()
     options = config.supervised
-    anchor = str([options.start_epochs, options.start_lr, options.batch_size]) if options.start_epochs else ""
+    anchor = (
+        str([options.start_epochs, options.start_lr, options.batch_size])
+        if options.start_epochs
+        else ""
+    )
     store.expect({"model.name": fingerprint, "supervised.start_epochs": anchor})
     if options.start_epochs:
-        with Session(_start_config(config, str(store.path / "start")), world) as inner:
+        with RunContext(_start_config(config, str(store.path / "start")), world) as inner:
             start = _supervised(inner, task, plays=False)
             with deferred_signals(world):
                 start.run()
@@ -150,12 +177,18 @@ def _reinforced(session: Session, task: ChoiceTask) -> Trainer:
     models = _Models(policy, world.place_trained(policy, _suited_layers(policy, world)))
     actor = task.actor(policy, session.progress)
     write = partial(save_policy, store.path / "final", policy, world)
-    loop = session.begin(_trained(policy), task.evaluator(actor) if config.eval.every else None, write)
-    source = VectorSource(task.environment, actor, config.env, config.run.seed, loop["state"].bookmarks)
+    loop = session.begin(
+        _trained(policy), task.evaluator(actor) if config.eval.every else None, write
+    )
+    source = VectorSource(
+        task.environment, actor, config.env, config.run.seed, loop["state"].bookmarks
+    )
     session.callback(source.close)
-    annotator = ChoiceAnnotator(None if frozen is None else reference, actor.passes, objective, task.limit)
+    annotator = ChoiceExperienceBuilder(
+        None if frozen is None else reference, actor.passes, objective, task.limit
+    )
     updater = Updater(models, loop["optimizer"], actor.passes, objective)
-    return Trainer(**loop, source=source, publisher=source, annotator=annotator, updater=updater)
+    return RLTrainer(**loop, source=source, publisher=source, annotator=annotator, updater=updater)
 
 
 def _start_config(config: Config, folder: str) -> Config:
@@ -163,10 +196,14 @@ def _start_config(config: Config, folder: str) -> Config:
     start = copy.deepcopy(config)
     start.stage, start.wandb.mode = "sft", "disabled"
     start.run = replace(start.run, dir=folder, resume="auto", max_responses=None)
-    start.optim = replace(start.optim, lr=config.supervised.start_lr, schedule="linear", warmup_steps=0)
+    start.optim = replace(
+        start.optim, lr=config.supervised.start_lr, schedule="linear", warmup_steps=0
+    )
     start.supervised.epochs = config.supervised.start_epochs
     start.eval.every = 10**6 if config.eval.every else 0
-    start.checkpoint = replace(start.checkpoint, every=config.checkpoint.every or 10**6, keep=1, best=None)
+    start.checkpoint = replace(
+        start.checkpoint, every=config.checkpoint.every or 10**6, keep=1, best=None
+    )
     return start
 
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from statistics import fmean
 
 from rlhf.builders.footprint import Shape, estimate
-from rlhf.builders.reinforcement import Plan
+from rlhf.builders.reinforcement import RLSetup
 from rlhf.builders.runs import choice_builders
-from rlhf.builders.supervised import Stage
+from rlhf.builders.supervised import SupervisedSetup
 from rlhf.config.entries import reward_entries
 from rlhf.config.schema import Config
 from rlhf.data.episode import Episode
@@ -24,10 +24,14 @@ _TRIAL_RESPONSE = "The answer is 4."
 
 def describe_run(config: Config, world: World) -> float | None:
     """Collective. Returns the estimate of a rank's peak memory in bytes, where there is one."""
-    describe: Callable[[Config, World], dict[str, float]] = _reinforcement if config.stage == "rl" else _supervised
+    describe: Callable[[Config, World], dict[str, float]] = (
+        _reinforcement if config.stage == "rl" else _supervised
+    )
     parts = (_choices if config.model.kind == "choice" else describe)(config, world)
     if parts:
-        listing = ", ".join(f"{size / 1e9:.1f} for {purpose}" for purpose, size in parts.items() if size)
+        listing = ", ".join(
+            f"{size / 1e9:.1f} for {purpose}" for purpose, size in parts.items() if size
+        )
         logger.info("Memory: about %.1f GB a rank (%s).", sum(parts.values()) / 1e9, listing)
     logger.info("This was a dry run: nothing was trained or written.")
     return sum(parts.values()) or None
@@ -42,17 +46,21 @@ def _updates(config: Config, rows: int, kind: str) -> str:
 
 
 def _reinforcement(config: Config, world: World) -> dict[str, float]:
-    plan, rollout = Plan(config, world), config.rollout
+    plan, rollout = RLSetup(config, world), config.rollout
     sampling, tokenizer = plan.sampling, plan.task.tokenizer
     prompts = [plan.prompts[index] for index in plan.prompts.first(_MEASURED_ROWS)]
-    logger.info("The first prompt, as the model sees it:\n\n%s\n", tokenizer.decode(prompts[0].tokens))
+    logger.info(
+        "The first prompt, as the model sees it:\n\n%s\n", tokenizer.decode(prompts[0].tokens)
+    )
     if sampling.rules is not None:
-        with world.together():
+        with world.propagate_errors():
             sampling.rules.host.reset(prompts[0].columns, config.run.seed)
     if config.reward.is_set:
         reply = tokenizer.encode(_TRIAL_RESPONSE, add_special_tokens=False)
         actions = [False] * prompts[0].size + [True] * len(reply)
-        trial = Episode(prompts[0].tokens + reply, actions, [0.0] * len(reply), response=_TRIAL_RESPONSE)
+        trial = Episode(
+            prompts[0].tokens + reply, actions, [0.0] * len(reply), response=_TRIAL_RESPONSE
+        )
         sampling.load_reward().score(prompts[:1], [trial], 0)
         logger.info("The reward of the response %r to it is %s.", _TRIAL_RESPONSE, trial.reward)
 
@@ -68,21 +76,36 @@ def _reinforcement(config: Config, world: World) -> dict[str, float]:
     )
     policy = Shape.of(plan.task.policy)
     scorers = [source.model for source, _ in reward_entries(config.reward).values() if source.model]
-    frozen = [Shape.of(Pretrained(name, "reward.model", config.model.trust_remote_code)) for name in scorers]
+    frozen = [
+        Shape.of(Pretrained(name, "reward.model", config.model.trust_remote_code))
+        for name in scorers
+    ]
     frozen += [policy] * (plan.objective.needs_reference and not config.model.lora.rank)
-    rows = 0 if config.vllm.urls else min(rollout.max_rows, math.ceil(rollout.prompts / world.size) * rollout.samples)
+    rows = (
+        0
+        if config.vllm.urls
+        else min(rollout.max_rows, math.ceil(rollout.prompts / world.size) * rollout.samples)
+    )
     longest = max(prompt.size for prompt in prompts) + rollout.max_new_tokens
     trained = [policy, *([Shape.of(plan.critic)] if plan.critic else [])]
-    return estimate(config, world, trained, frozen, longest, tokens / config.update.minibatches, rows)
+    return estimate(
+        config, world, trained, frozen, longest, tokens / config.update.minibatches, rows
+    )
 
 
 def _supervised(config: Config, world: World) -> dict[str, float]:
-    stage, size = Stage(config, world, trains=True), config.supervised.batch_size
+    stage, size = SupervisedSetup(config, world, trains=True), config.supervised.batch_size
     assert stage.train is not None
     examples = [stage.train[index] for index in stage.train.first(_MEASURED_ROWS)]
     first = examples[0].episodes[0].tokens[: -1 if config.stage == "reward_model" else None]
-    logger.info("The first example, as the model sees it:\n\n%s\n", stage.task.tokenizer.decode(first))
-    tokens = size * fmean(sum(len(episode.tokens) for episode in e.episodes) for e in examples) / world.size
+    logger.info(
+        "The first example, as the model sees it:\n\n%s\n", stage.task.tokenizer.decode(first)
+    )
+    tokens = (
+        size
+        * fmean(sum(len(episode.tokens) for episode in e.episodes) for e in examples)
+        / world.size
+    )
     logger.info(
         f"A step is one update on {size} examples: about {tokens:,.0f} tokens on each of {world.size} rank(s). "
         f"{config.run.steps} steps use the {len(stage.train):,} examples "
@@ -90,12 +113,18 @@ def _supervised(config: Config, world: World) -> dict[str, float]:
     )
     policy = Shape.of(stage.task.policy)
     frozen = [policy] * (config.stage == "dpo" and not config.model.lora.rank)
-    return estimate(config, world, [policy], frozen, max(example.size for example in examples), tokens, 0)
+    return estimate(
+        config, world, [policy], frozen, max(example.size for example in examples), tokens, 0
+    )
 
 
 def _choices(config: Config, world: World) -> dict[str, float]:
     example, env = choice_builders().ChoiceTask(config, world).example, config.env
-    logger.info("The first state: %s\nIts choices: %s", example.text, "; ".join(example.choices) or len(example.valid))
+    logger.info(
+        "The first state: %s\nIts choices: %s",
+        example.text,
+        "; ".join(example.choices) or len(example.valid),
+    )
     decisions = env.count * env.steps
     if config.stage == "rl":
         Objective.from_config(config)

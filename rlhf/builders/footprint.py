@@ -31,10 +31,21 @@ class Shape:
         with torch.device("meta"):
             trunk = AutoModel.from_config(source.config, trust_remote_code=source.trust_remote_code)
         config: Any = source.config.get_text_config()
-        matrices = [module.weight for module in trunk.modules() if isinstance(module, LINEAR_LAYERS)]
-        total, embedding = (sum(w.numel() for w in part.parameters()) for part in (trunk, trunk.get_input_embeddings()))
-        total += 0 if source.is_classifier or getattr(config, "tie_word_embeddings", True) else embedding
-        width, layers, heads = config.hidden_size, config.num_hidden_layers, getattr(config, "num_attention_heads", 1)
+        matrices = [
+            module.weight for module in trunk.modules() if isinstance(module, LINEAR_LAYERS)
+        ]
+        total, embedding = (
+            sum(w.numel() for w in part.parameters())
+            for part in (trunk, trunk.get_input_embeddings())
+        )
+        total += (
+            0 if source.is_classifier or getattr(config, "tie_word_embeddings", True) else embedding
+        )
+        width, layers, heads = (
+            config.hidden_size,
+            config.num_hidden_layers,
+            getattr(config, "num_attention_heads", 1),
+        )
         keys = (getattr(config, "num_key_value_heads", None) or heads) * (
             getattr(config, "head_dim", None) or width // heads
         )
@@ -42,7 +53,14 @@ class Shape:
         other, edges = embedding, sum(sum(matrix.shape) for matrix in matrices)
         is_bf16 = getattr(source.config, "dtype", None) == torch.bfloat16
         return cls(
-            total - other, other, edges, layers, 8 * width + 3 * inner, 2 * layers * keys, config.vocab_size, is_bf16
+            total - other,
+            other,
+            edges,
+            layers,
+            8 * width + 3 * inner,
+            2 * layers * keys,
+            config.vocab_size,
+            is_bf16,
         )
 
 
@@ -60,9 +78,14 @@ def estimate(
     shards, width = world.size if world.sharded else 1, 2 if world.bf16 else 4
 
     def fixed(shape: Shape) -> float:
-        return (shape.linear * (2 if world.bf16 or (on_cpu and shape.is_bf16) else 4) + 4 * shape.other) / shards
+        return (
+            shape.linear * (2 if world.bf16 or (on_cpu and shape.is_bf16) else 4) + 4 * shape.other
+        ) / shards
 
-    learning = sum(rank * shape.edges if rank else shape.linear + shape.other for shape in trained) / shards
+    learning = (
+        sum(rank * shape.edges if rank else shape.linear + shape.other for shape in trained)
+        / shards
+    )
     resting = [fixed(shape) for shape in frozen] * (on_cpu or not config.parallel.offload)
     tokens = max(min(config.update.microbatch_tokens, pass_tokens), longest)
     kept = 2 + policy.layers / 10 if config.model.activation_checkpointing else policy.layers
@@ -70,7 +93,11 @@ def estimate(
     updating = 4 * learning + tokens * policy.activations * kept * width + head
     updating += 4 * learning * (world.size > 1 and not world.sharded)  # DDP's buckets
     is_copied = on_cpu or world.bf16 or world.sharded or rank or config.rollout.max_staleness
-    sampling = width * (rows * longest * policy.cache + (policy.linear + policy.other) * bool(is_copied)) * bool(rows)
+    sampling = (
+        width
+        * (rows * longest * policy.cache + (policy.linear + policy.other) * bool(is_copied))
+        * bool(rows)
+    )
     parts = {
         "weights and Adam's state": 12 * learning + sum(map(fixed, trained)) * bool(rank),
         "frozen models": sum(resting),
@@ -82,5 +109,7 @@ def estimate(
     else:
         parts["the update" if updating > sampling else "sampling"] = max(updating, sampling)
     if on_cpu:
-        parts["libraries and allocator"] = _CPU_LIBRARIES + _CPU_SLACK * (_CPU_LIBRARIES + sum(parts.values()))
+        parts["libraries and allocator"] = _CPU_LIBRARIES + _CPU_SLACK * (
+            _CPU_LIBRARIES + sum(parts.values())
+        )
     return parts

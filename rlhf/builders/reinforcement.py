@@ -4,9 +4,9 @@ from contextlib import closing
 from functools import partial
 
 from rlhf.algorithms.regression import OptimalAdvantage
-from rlhf.builders.run_context import LOADING_ADVICE, Session, make_passes
-from rlhf.builders.task import Sampling, Task
-from rlhf.checkpoint.manager import RunState, Store
+from rlhf.builders.run_context import LOADING_ADVICE, RunContext, make_passes
+from rlhf.builders.task import RolloutSetup, TaskData
+from rlhf.checkpoint.manager import CheckpointManager, RunState
 from rlhf.config.entries import read_key
 from rlhf.config.schema import Config
 from rlhf.data.prompts import PromptSet
@@ -19,16 +19,22 @@ from rlhf.models.assembly import load_models, load_policy
 from rlhf.models.export import Exporter
 from rlhf.models.inference_copy import InferenceCopy
 from rlhf.models.loading import Pretrained
-from rlhf.rollout.collector import Generator
+from rlhf.rollout.collector import RolloutCollector
 from rlhf.rollout.optimal_values import OptimalValues, check_column
 from rlhf.rollout.prefetch import Prefetcher
-from rlhf.rollout.sources import DynamicSampling, GreedyBaselines, PromptSource, Publisher, RolloutSource
+from rlhf.rollout.sources import (
+    DynamicSampling,
+    GreedyBaselines,
+    PromptSource,
+    Publisher,
+    RolloutSource,
+)
 from rlhf.tracking.progress import Progress
 from rlhf.tracking.rows import trace_rows
 from rlhf.training.evaluator import Evaluator
-from rlhf.training.experience import Annotator
+from rlhf.training.experience import ExperienceBuilder
 from rlhf.training.objective import Objective
-from rlhf.training.rl_trainer import Trainer
+from rlhf.training.rl_trainer import RLTrainer
 from rlhf.training.updater import Updater
 from rlhf.utils.memory import memory_advice
 
@@ -37,38 +43,50 @@ def reinforcement_evaluator(config: Config, world: World, progress: Progress) ->
     """Collective. Each rank holds the whole policy."""
     if config.vllm.urls:
         raise UserError("rlhf.evaluate samples with the built-in sampler only. Set 'vllm.urls=[]'.")
-    with world.together():
-        task = Task(config, world, trains=False)
-        sampling = Sampling(task, trains=False)
+    with world.propagate_errors():
+        task = TaskData(config, world, trains=False)
+        sampling = RolloutSetup(task, trains=False)
     with memory_advice(LOADING_ADVICE):
-        weights = InferenceCopy(load_policy(task.policy).to(world.device), world, static=config.rollout.compile)
-        return Evaluator(sampling.generator(weights, progress), sampling.eval, config.eval, config.run.seed)
+        weights = InferenceCopy(
+            load_policy(task.policy).to(world.device), world, static=config.rollout.compile
+        )
+        return Evaluator(
+            sampling.generator(weights, progress), sampling.eval, config.eval, config.run.seed
+        )
 
 
-class Plan:
+class RLSetup:
     """All of a run that can be checked without weights. Making one is collective."""
 
     def __init__(self, config: Config, world: World) -> None:
-        with world.together():
+        with world.propagate_errors():
             self.objective, self.critic = Objective.from_config(config), None
             if self.objective.advantage.needs_critic and config.critic.kind == "separate":
                 key = "critic.name" if config.critic.name else "model.name"
-                self.critic = Pretrained(config.critic.name or config.model.name, key, config.model.trust_remote_code)
-            self.task = Task(config, world, trains=True)
-            self.sampling = Sampling(self.task, trains=True, critic=self.critic)
+                self.critic = Pretrained(
+                    config.critic.name or config.model.name, key, config.model.trust_remote_code
+                )
+            self.task = TaskData(config, world, trains=True)
+            self.sampling = RolloutSetup(self.task, trains=True, critic=self.critic)
             assert self.sampling.train is not None
             self.prompts = self.sampling.train
             if isinstance(self.objective.advantage, OptimalAdvantage):
                 check_column(self.prompts, self.objective.advantage)
         reward = config.reward
-        penalizes = reward.unfinished_score is not None or reward.unfinished_penalty or reward.mask_unfinished
-        self.expects_an_end = bool(penalizes or self.prompts[0].messages or "answer" in self.prompts.columns)
+        penalizes = (
+            reward.unfinished_score is not None
+            or reward.unfinished_penalty
+            or reward.mask_unfinished
+        )
+        self.expects_an_end = bool(
+            penalizes or self.prompts[0].messages or "answer" in self.prompts.columns
+        )
 
 
-def reinforcement_trainer(session: Session) -> Trainer:
+def reinforcement_trainer(session: RunContext) -> RLTrainer:
     """Collective."""
     config, world, progress = session.config, session.world, session.progress
-    plan = Plan(config, world)
+    plan = RLSetup(config, world)
     objective, task, sampling, critic = plan.objective, plan.task, plan.sampling, plan.critic
     has_critic = objective.advantage.needs_critic
     store = session.open_store(plan.prompts.fingerprint, has_critic)
@@ -77,38 +95,60 @@ def reinforcement_trainer(session: Session) -> Trainer:
         models = load_models(config, task.policy, world, objective.needs_reference, critic, shared)
         store.expect(models.fingerprints)
         exporter = Exporter(models.inference, models.lora, task.policy, task.tokenizer, world)
-        served = _served_weights(session, store, exporter, plan.prompts) if config.vllm.urls else None
+        served = (
+            _served_weights(session, store, exporter, plan.prompts) if config.vllm.urls else None
+        )
         generator = sampling.generator(served or models.inference, progress)
     passes = make_passes(config, world, progress, models.all_fast)
     if isinstance(objective.advantage, OptimalAdvantage):
         generator.publish(0)
-    source = _rollout_source(config, objective, generator, plan.prompts, task.policy.fingerprint, store.start)
+    source = _rollout_source(
+        config, objective, generator, plan.prompts, task.policy.fingerprint, store.start
+    )
     publisher: Publisher = generator
     if config.rollout.max_staleness:
         prefetcher = Prefetcher(source, generator, config.rollout.max_staleness, config.run.steps)
         source = publisher = session.enter_context(closing(prefetcher))
 
     write = partial(exporter.export, store.path / "final")
-    loop = session.begin(models.trained(), sampling.evaluator(generator), write, plan.expects_an_end)
-    annotator, updater = Annotator(models, passes, objective), Updater(models, loop["optimizer"], passes, objective)
+    loop = session.begin(
+        models.trained(), sampling.evaluator(generator), write, plan.expects_an_end
+    )
+    annotator, updater = (
+        ExperienceBuilder(models, passes, objective),
+        Updater(models, loop["optimizer"], passes, objective),
+    )
     trace = partial(trace_rows, decode=task.tokenizer.decode, has_reference=models.has_reference)
-    return Trainer(**loop, source=source, publisher=publisher, annotator=annotator, updater=updater, trace=trace)
+    return RLTrainer(
+        **loop,
+        source=source,
+        publisher=publisher,
+        annotator=annotator,
+        updater=updater,
+        trace=trace,
+    )
 
 
-def _served_weights(session: Session, store: Store, exporter: Exporter, prompts: PromptSet) -> ServedWeights:
+def _served_weights(
+    session: RunContext, store: CheckpointManager, exporter: Exporter, prompts: PromptSet
+) -> ServedWeights:
     options = session.config.vllm
-    with session.world.together():
+    with session.world.propagate_errors():
         key = read_key(options.key_variable, "vllm.key_variable")
     servers = [Server(url, options.timeout_seconds, key) for url in dict.fromkeys(options.urls)]
-    probe = Probe([prompts[index].tokens for index in prompts.first(4)], session.config.rollout.temperature)
+    probe = Probe(
+        [prompts[index].tokens for index in prompts.first(4)], session.config.rollout.temperature
+    )
     run_id = session.world.on_main(lambda: store.folder.id)
-    return session.enter_context(closing(ServedWeights(servers, options, exporter, probe, store.path, run_id)))
+    return session.enter_context(
+        closing(ServedWeights(servers, options, exporter, probe, store.path, run_id))
+    )
 
 
 def _rollout_source(
     config: Config,
     objective: Objective,
-    generator: Generator,
+    generator: RolloutCollector,
     prompts: PromptSet,
     model_fingerprint: str,
     start: RunState,

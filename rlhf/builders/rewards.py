@@ -36,10 +36,14 @@ def check_reward(
                 )
             model = Pretrained(source.model, "reward.model", config.model.trust_remote_code)
             label = label_index(model, source.label)
-            return lambda: ModelScorer(RewardModel(model, label, config.update.microbatch_tokens, world), world)
+            return lambda: ModelScorer(
+                RewardModel(model, label, config.update.microbatch_tokens, world), world
+            )
         scorer: Scorer
         if source.function:
-            scorer = FunctionScorer(source.function, source.kwargs, columns, config.run.steps, decode, caller, world)
+            scorer = FunctionScorer(
+                source.function, source.kwargs, columns, config.run.steps, decode, caller, world
+            )
         elif source.judge:
             scorer = JudgeScorer(source, decode, caller, world)
         else:
@@ -47,5 +51,10 @@ def check_reward(
             check_labels(columns, scorer.name)
         return lambda: scorer
 
-    terms = [(name, checked(source), weight) for name, (source, weight) in reward_entries(config.reward).items()]
-    return lambda: Reward([Term(name, load(), weight) for name, load, weight in terms], config.reward, world)
+    terms = [
+        (name, checked(source), weight)
+        for name, (source, weight) in reward_entries(config.reward).items()
+    ]
+    return lambda: Reward(
+        [Term(name, load(), weight) for name, load, weight in terms], config.reward, world
+    )

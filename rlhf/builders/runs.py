@@ -5,13 +5,13 @@ from contextlib import closing, contextmanager
 from types import ModuleType
 
 from rlhf.builders.reinforcement import reinforcement_evaluator, reinforcement_trainer
-from rlhf.builders.run_context import Session
+from rlhf.builders.run_context import RunContext
 from rlhf.builders.supervised import supervised_evaluator, supervised_trainer
 from rlhf.config.schema import Config
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
 from rlhf.tracking.progress import Progress
-from rlhf.training.loop import Evaluation, Loop
+from rlhf.training.loop import Evaluation, TrainingLoop
 from rlhf.utils.plugins import require_package
 
 
@@ -22,15 +22,19 @@ def open_evaluator(config: Config, world: World) -> Iterator[Evaluation]:
         if config.model.kind == "choice":
             yield choice_builders().choice_evaluator(config, world, progress)
         else:
-            yield (reinforcement_evaluator if config.stage == "rl" else supervised_evaluator)(config, world, progress)
+            yield (reinforcement_evaluator if config.stage == "rl" else supervised_evaluator)(
+                config, world, progress
+            )
 
 
 @contextmanager
-def open_trainer(config: Config, world: World) -> Iterator[Loop]:
+def open_trainer(config: Config, world: World) -> Iterator[TrainingLoop]:
     """Collective: a trainer at step 0, or at the checkpoint to resume from. It holds the run folder's lock."""
     if config.model.attention == "flex" and world.device.type == "cpu":
-        raise UserError("model.attention=flex has no backward pass on a CPU. Set model.attention=sdpa.")
-    with Session(config, world) as session:
+        raise UserError(
+            "model.attention=flex has no backward pass on a CPU. Set model.attention=sdpa."
+        )
+    with RunContext(config, world) as session:
         if config.model.kind == "choice":
             yield choice_builders().choice_trainer(session)
         else:

@@ -4,8 +4,8 @@ import math
 from dataclasses import replace
 from functools import partial
 
-from rlhf.builders.run_context import LOADING_ADVICE, Session, make_passes
-from rlhf.builders.task import Sampling, Task
+from rlhf.builders.run_context import LOADING_ADVICE, RunContext, make_passes
+from rlhf.builders.task import RolloutSetup, TaskData
 from rlhf.config.schema import Config
 from rlhf.data.examples import ExampleEncoder
 from rlhf.distributed.world import World
@@ -23,23 +23,35 @@ from rlhf.utils.memory import memory_advice
 
 def count_steps(config: Config, examples: int) -> None:
     if config.supervised.epochs is not None:
-        config.run.steps = math.ceil(config.supervised.epochs * examples / config.supervised.batch_size)
+        config.run.steps = math.ceil(
+            config.supervised.epochs * examples / config.supervised.batch_size
+        )
 
 
-class Stage:
+class SupervisedSetup:
     """Making one checks the data. `load` then loads the weights. Both are collective."""
 
     def __init__(self, config: Config, world: World, trains: bool) -> None:
-        with world.together():
-            self.task = task = Task(config, world, trains)
+        with world.propagate_errors():
+            self.task = task = TaskData(config, world, trains)
             encoder = ExampleEncoder(task.tokenizer, task.eos_ids)
-            encode = {"sft": encoder.demonstrations, "dpo": encoder.pairs, "reward_model": encoder.scored_pairs}
+            encode = {
+                "sft": encoder.demonstrations,
+                "dpo": encoder.pairs,
+                "reward_model": encoder.scored_pairs,
+            }
             limit, context = config.supervised.max_tokens, task.policy.context
             if limit and context and limit > context:
-                raise UserError(f"supervised.max_tokens={limit} is beyond the model's context of {context}. Lower it.")
+                raise UserError(
+                    f"supervised.max_tokens={limit} is beyond the model's context of {context}. Lower it."
+                )
             advice = "Raise supervised.max_tokens, or shorten them."
-            self.train, self._sets = task.encoded(encode[config.stage], "examples", limit or context, advice, trains)
-            self._sampling = Sampling(task, trains=False) if config.reward.is_set and self._sets else None
+            self.train, self._sets = task.encoded(
+                encode[config.stage], "examples", limit or context, advice, trains
+            )
+            self._sampling = (
+                RolloutSetup(task, trains=False) if config.reward.is_set and self._sets else None
+            )
         if self.train is not None:
             count_steps(config, len(self.train))
 
@@ -49,7 +61,9 @@ class Stage:
         with progress.phase("load"), memory_advice(LOADING_ADVICE):
             if config.stage == "reward_model":
                 example = (self.train or next(iter(self._sets.values())))[0]
-                scorer = load_scorer(task.policy, config, task.tokenizer, example.episodes[0].tokens[-2], world)
+                scorer = load_scorer(
+                    task.policy, config, task.tokenizer, example.episodes[0].tokens[-2], world
+                )
                 network, runner, self.weights = scorer.network, scorer.runner, scorer.whole
             else:
                 # The reference is the model that training starts from, so evaluating a model alone has none.
@@ -58,8 +72,15 @@ class Stage:
                 # Log-probabilities of written text are never tempered.
                 untempered = replace(config, rollout=replace(config.rollout, temperature=1.0))
                 models = load_models(untempered, task.policy, world, anchored, None, shared=False)
-                network, runner, self.weights = models.policy, models.policy_runner, models.inference  # type: ignore[assignment]
-                self.adapter, reference = models.lora, partial(models.reference, world) if anchored else None
+                network, runner, self.weights = (
+                    models.policy,
+                    models.policy_runner,
+                    models.inference,
+                )  # type: ignore[assignment]
+                self.adapter, reference = (
+                    models.lora,
+                    partial(models.reference, world) if anchored else None,
+                )
             if self._sampling is not None:
                 sampled = self._sampling.evaluator(self._sampling.generator(self.weights, progress))
         passes = make_passes(config, world, progress, is_fast(network.model))
@@ -69,20 +90,26 @@ class Stage:
 
 def supervised_evaluator(config: Config, world: World, progress: Progress) -> SupervisedEvaluator:
     """Collective."""
-    stage = Stage(config, world, trains=False)
+    stage = SupervisedSetup(config, world, trains=False)
     if config.stage == "reward_model" and not stage.task.policy.is_classifier:
-        raise UserError(f"model.name={config.model.name} is not a trained reward model. Name the final/ of such a run.")
+        raise UserError(
+            f"model.name={config.model.name} is not a trained reward model. Name the final/ of such a run."
+        )
     return stage.load(progress)
 
 
-def supervised_trainer(session: Session) -> SupervisedTrainer:
+def supervised_trainer(session: RunContext) -> SupervisedTrainer:
     """Collective."""
-    config, stage = session.config, Stage(session.config, session.world, trains=True)
+    config, stage = session.config, SupervisedSetup(session.config, session.world, trains=True)
     assert stage.train is not None
     store = session.open_store(stage.train.fingerprint)
     evaluator, task = stage.load(session.progress), stage.task
     store.expect({"model.name": task.policy.fingerprint})
-    trained = {name: weight for name, weight in evaluator.learner.model.named_parameters() if weight.requires_grad}
+    trained = {
+        name: weight
+        for name, weight in evaluator.learner.model.named_parameters()
+        if weight.requires_grad
+    }
     exporter = Exporter(stage.weights, stage.adapter, task.policy, task.tokenizer, task.world)
     write = partial(exporter.export, store.path / "final")
     loop = session.begin({"policy": trained}, evaluator if config.eval.every else None, write)

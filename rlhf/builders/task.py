@@ -26,13 +26,13 @@ from rlhf.inference.vllm.weights import ServedWeights
 from rlhf.models.fast_path import is_fast
 from rlhf.models.inference_copy import InferenceCopy
 from rlhf.models.loading import Pretrained
-from rlhf.rollout.collector import Generator
-from rlhf.rollout.multi_turn import Rules
+from rlhf.rollout.collector import RolloutCollector
+from rlhf.rollout.multi_turn import MultiTurnSettings
 from rlhf.tracking.progress import Progress
 from rlhf.training.evaluator import Evaluator
 
 
-class Task:
+class TaskData:
     """The model's source and tokenizer, and the rows. Making one loads no weights."""
 
     def __init__(self, config: Config, world: World, trains: bool) -> None:
@@ -43,9 +43,15 @@ class Task:
         self.tokenizer: PreTrainedTokenizerBase = self.policy.tokenizer()
         self.eos_ids = self.policy.eos_ids(self.tokenizer)
         if config.env.tools:
-            described = config.data.chat_template_kwargs | {"tools": describe_tools(load_tools(config.env))}
-            self.config = config = replace(config, data=replace(config.data, chat_template_kwargs=described))
-        self._training, self._evaluation = load_sources(config.data, bool(config.eval.every) or not trains)
+            described = config.data.chat_template_kwargs | {
+                "tools": describe_tools(load_tools(config.env))
+            }
+            self.config = config = replace(
+                config, data=replace(config.data, chat_template_kwargs=described)
+            )
+        self._training, self._evaluation = load_sources(
+            config.data, bool(config.eval.every) or not trains
+        )
 
     def encoded(
         self,
@@ -63,15 +69,23 @@ class Task:
         # An environment hides the task behind the prompt, so equal prompts are no leak.
         can_leak = self.config.run.steps > 0 and not self.config.env.name
         held_out = {prompt for rows in sets.values() for prompt in rows.prompt_hashes if can_leak}
-        return EncodedSet(self._training, encode, f"training {kind}", limit, advice, held_out) if trains else None, sets
+        return EncodedSet(
+            self._training, encode, f"training {kind}", limit, advice, held_out
+        ) if trains else None, sets
 
 
-class Sampling:
+class RolloutSetup:
     """Prompts, and what samples and scores responses to them. Only `generator` loads weights: the reward models'."""
 
-    def __init__(self, task: Task, trains: bool, critic: Pretrained | None = None) -> None:
-        self.config, self.world, self.tokenizer = config, world, tokenizer = task.config, task.world, task.tokenizer
-        self.stop = StopRule(config.rollout.max_new_tokens, task.eos_ids, config.rollout.stop, tokenizer.decode)
+    def __init__(self, task: TaskData, trains: bool, critic: Pretrained | None = None) -> None:
+        self.config, self.world, self.tokenizer = config, world, tokenizer = (
+            task.config,
+            task.world,
+            task.tokenizer,
+        )
+        self.stop = StopRule(
+            config.rollout.max_new_tokens, task.eos_ids, config.rollout.stop, tokenizer.decode
+        )
         if critic is not None and critic.tokenizer().get_vocab() != tokenizer.get_vocab():
             raise UserError(
                 f"critic.name={critic.name} has another vocabulary than the policy, and a critic reads the policy's "
@@ -79,20 +93,46 @@ class Sampling:
             )
         limit = _prompt_limit(config, [task.policy, *([critic] if critic else [])])
         advice = "Raise data.max_prompt_tokens, or lower rollout.max_new_tokens."
-        self.train, self.eval = task.encoded(partial(encode_prompts, tokenizer), "prompts", limit, advice, trains)
-        columns = {column for prompts in (self.train, *self.eval.values()) if prompts for column in prompts.columns}
+        self.train, self.eval = task.encoded(
+            partial(encode_prompts, tokenizer), "prompts", limit, advice, trains
+        )
+        columns = {
+            column
+            for prompts in (self.train, *self.eval.values())
+            if prompts
+            for column in prompts.columns
+        }
         self.load_reward = check_reward(config, columns, tokenizer, world)
         host = conversation_host(config.env)
-        self.rules = None if host is None else Rules(host, config, tokenizer, task.eos_ids, limit)
+        self.rules = (
+            None
+            if host is None
+            else MultiTurnSettings(host, config, tokenizer, task.eos_ids, limit)
+        )
         if config.env.tools:
-            _check_tools_are_shown(config, tokenizer.decode((self.train or next(iter(self.eval.values())))[0].tokens))
+            _check_tools_are_shown(
+                config, tokenizer.decode((self.train or next(iter(self.eval.values())))[0].tokens)
+            )
 
-    def generator(self, weights: InferenceCopy | ServedWeights, progress: Progress) -> Generator:
+    def generator(
+        self, weights: InferenceCopy | ServedWeights, progress: Progress
+    ) -> RolloutCollector:
         """Collective."""
-        return Generator(self._sampler(weights), self.tokenizer, self.load_reward(), self.world, progress, self.rules)
+        return RolloutCollector(
+            self._sampler(weights),
+            self.tokenizer,
+            self.load_reward(),
+            self.world,
+            progress,
+            self.rules,
+        )
 
-    def evaluator(self, generator: Generator) -> Evaluator | None:
-        return Evaluator(generator, self.eval, self.config.eval, self.config.run.seed) if self.eval else None
+    def evaluator(self, generator: RolloutCollector) -> Evaluator | None:
+        return (
+            Evaluator(generator, self.eval, self.config.eval, self.config.run.seed)
+            if self.eval
+            else None
+        )
 
     def _sampler(self, weights: InferenceCopy | ServedWeights) -> Sampler:
         rollout, device = self.config.rollout, self.world.device
@@ -101,14 +141,25 @@ class Sampling:
         weights.detached = rollout.max_staleness > 0 and self.train is not None
         if not is_fast(weights.model):
             if rollout.compile:
-                raise UserError("rollout.compile needs the fast path, which cannot serve this model. Set it to false.")
+                raise UserError(
+                    "rollout.compile needs the fast path, which cannot serve this model. Set it to false."
+                )
             return PlainSampler(weights, self.stop, device, rollout.max_rows)
         compiled = None
         if rollout.compile:
             compiled = torch.compile(
-                decode_step, mode="reduce-overhead" if device.type == "cuda" else None, dynamic=False
+                decode_step,
+                mode="reduce-overhead" if device.type == "cuda" else None,
+                dynamic=False,
             )
-        return FastSampler(weights, self.stop, device, rollout.max_rows, self.config.update.microbatch_tokens, compiled)
+        return FastSampler(
+            weights,
+            self.stop,
+            device,
+            rollout.max_rows,
+            self.config.update.microbatch_tokens,
+            compiled,
+        )
 
 
 def _check_tools_are_shown(config: Config, prompt: str) -> None:

@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from rlhf.distributed.world import World, whole
+from rlhf.distributed.world import World, full_tensor
 from rlhf.errors import RunError, UserError
 from rlhf.utils.files import partial_name, publish, remove, writing
 
@@ -42,7 +42,9 @@ def prune(run: Path, keep: int, best_step: int | None) -> None:
                 remove(checkpoint_path(run, step))
 
 
-def save(path: Path, state: dict[str, Any], tensors: Iterable[tuple[str, Tensor]], world: World) -> None:
+def save(
+    path: Path, state: dict[str, Any], tensors: Iterable[tuple[str, Tensor]], world: World
+) -> None:
     """Collective."""
     partial = partial_name(path)
     files: dict[str, str] = {}
@@ -57,12 +59,14 @@ def save(path: Path, state: dict[str, Any], tensors: Iterable[tuple[str, Tensor]
     def finish() -> None:
         content = {"format": FORMAT_VERSION, "files": files, "state": state}
         with writing(path):
-            (partial / "state.json").write_text(json.dumps(content | {"sha256": _digest(content)}, indent=1))
+            (partial / "state.json").write_text(
+                json.dumps(content | {"sha256": _digest(content)}, indent=1)
+            )
             publish(path)
 
     try:
         for part in _parts(tensors, world):
-            with world.together():
+            with world.propagate_errors():
                 if world.is_main:
                     write(part)
         world.on_main(finish)
@@ -77,7 +81,9 @@ def verify(path: Path) -> dict[str, Any]:
     try:
         content = json.loads((path / "state.json").read_bytes())
         if content["format"] > FORMAT_VERSION:
-            raise UserError(f"{path} has checkpoint format {content['format']}, from a newer rlhf. Upgrade to open it.")
+            raise UserError(
+                f"{path} has checkpoint format {content['format']}, from a newer rlhf. Upgrade to open it."
+            )
         if content.pop("sha256") != _digest(content):
             raise ValueError("state.json does not match its checksum")
         for name, digest in content["files"].items():
@@ -90,12 +96,21 @@ def verify(path: Path) -> dict[str, Any]:
 
 def load(path: Path, world: World) -> Iterator[tuple[str, Tensor]]:
     """Collective: each tensor of a verified checkpoint, on every rank's host."""
-    for file in world.on_main(lambda: list(json.loads((path / "state.json").read_bytes())["files"])):
+    for file in world.on_main(
+        lambda: list(json.loads((path / "state.json").read_bytes())["files"])
+    ):
         part = load_file(path / file) if world.is_main else {}
-        listing = [(name, list(value.shape), str(value.dtype).removeprefix("torch.")) for name, value in part.items()]
+        listing = [
+            (name, list(value.shape), str(value.dtype).removeprefix("torch."))
+            for name, value in part.items()
+        ]
         for name, shape, dtype in world.gather(listing)[0]:
             # A copy, or the file would stay mapped after the checkpoint is pruned.
-            value = part.pop(name).clone() if world.is_main else torch.empty(shape, dtype=getattr(torch, dtype))
+            value = (
+                part.pop(name).clone()
+                if world.is_main
+                else torch.empty(shape, dtype=getattr(torch, dtype))
+            )
             yield name, world.broadcast(value)
 
 
@@ -107,7 +122,7 @@ def _parts(tensors: Iterable[tuple[str, Tensor]], world: World) -> Iterator[dict
             yield part
             part.clear()
             size = 0
-        tensor = whole(tensor)
+        tensor = full_tensor(tensor)
         size += tensor.nbytes
         if world.is_main:
             part[name] = tensor.cpu().contiguous()

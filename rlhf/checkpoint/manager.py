@@ -30,10 +30,12 @@ class RunState:
     bookmarks: list[Any] = field(default_factory=list)  # of a choice policy's environments
     best_step: int | None = None
     best_score: float | None = None
-    unreported: dict[str, Any] | None = None  # the step's metrics and samples, until they are in the logs
+    unreported: dict[str, Any] | None = (
+        None  # the step's metrics and samples, until they are in the logs
+    )
 
 
-class Store:
+class CheckpointManager:
     """Every method but `close` is collective. Only rank 0 has a `folder`, so nodes need no shared disk."""
 
     def __init__(self, config: Config, world: World, has_critic: bool) -> None:
@@ -55,7 +57,9 @@ class Store:
             self.close()
             raise
         self.path = Path(config.run.dir)
-        self.start = RunState(config.kl.coef) if self._found is None else RunState(**self._found[1]["run"])
+        self.start = (
+            RunState(config.kl.coef) if self._found is None else RunState(**self._found[1]["run"])
+        )
 
     def expect(self, fingerprints: dict[str, str]) -> None:
         """Record what the run is made of, and refuse to resume if that differs. Keys are those of the config."""
@@ -81,7 +85,9 @@ class Store:
             logger.info("Resuming after step %d, from %s", state.step, checkpoint)
 
         def rewind() -> None:
-            resume.rewind(self.folder, checkpoint, state.step, state.step - (state.unreported is not None))
+            resume.rewind(
+                self.folder, checkpoint, state.step, state.step - (state.unreported is not None)
+            )
             self.folder.save_config(config)
 
         self.world.on_main(rewind)
@@ -109,7 +115,9 @@ class Store:
         }
         checkpoints.save(path, content, tensors, self.world)
         self._saved_step = state.step
-        self.world.on_main(lambda: checkpoints.prune(self.path, self.config.checkpoint.keep, state.best_step))
+        self.world.on_main(
+            lambda: checkpoints.prune(self.path, self.config.checkpoint.keep, state.best_step)
+        )
         logger.info("Saved %s", path)
 
     def close(self) -> None:

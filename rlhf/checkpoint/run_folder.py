@@ -30,7 +30,9 @@ def read_log(path: Path, containing: bytes = b"") -> Iterator[dict[str, Any]]:
     """The rows of a log whose lines hold `containing`, less a last line that is not whole."""
     if path.exists():
         with path.open("rb") as lines:
-            yield from (json.loads(line) for line in lines if line.endswith(b"\n") and containing in line)
+            yield from (
+                json.loads(line) for line in lines if line.endswith(b"\n") and containing in line
+            )
 
 
 def _escaped(value: Any) -> Any:
@@ -49,18 +51,26 @@ class RunFolder:
         marker = path / "run.json"
         if path.exists() and not path.is_dir():
             raise UserError(f"run.dir={path} is a file. Choose a new or empty folder.")
-        strangers = sorted(item.name for item in path.glob("*") if item.name not in (".lock", ".run.json.partial"))
+        strangers = sorted(
+            item.name for item in path.glob("*") if item.name not in (".lock", ".run.json.partial")
+        )
         if strangers and not marker.exists():
-            raise UserError(f"run.dir={path} holds something else ({strangers[0]}). Choose a new or empty folder.")
+            raise UserError(
+                f"run.dir={path} holds something else ({strangers[0]}). Choose a new or empty folder."
+            )
         with writing(path):
             path.mkdir(parents=True, exist_ok=True)
             self._lock = FileLock(path / ".lock")
             try:
                 self._lock.acquire(timeout=0)
             except Timeout:
-                raise UserError(f"Another process is training in {path}. Stop it, or choose another run.dir.") from None
+                raise UserError(
+                    f"Another process is training in {path}. Stop it, or choose another run.dir."
+                ) from None
         if not marker.exists():
-            write_text(marker, json.dumps({"rlhf_run_format": FORMAT_VERSION, "id": uuid.uuid4().hex[:12]}))
+            write_text(
+                marker, json.dumps({"rlhf_run_format": FORMAT_VERSION, "id": uuid.uuid4().hex[:12]})
+            )
         self.id = self._read_id(marker)
         for leftover in (*path.glob(".*.partial"), *path.glob("checkpoints/.*.partial")):
             shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
@@ -70,9 +80,13 @@ class RunFolder:
             content = json.loads(marker.read_bytes())
             version, run_id = content["rlhf_run_format"], content["id"]
         except (ValueError, KeyError, TypeError):
-            raise UserError(f"run.dir={self.path} holds something else: its run.json is not ours.") from None
+            raise UserError(
+                f"run.dir={self.path} holds something else: its run.json is not ours."
+            ) from None
         if version > FORMAT_VERSION:
-            raise UserError(f"{self.path} has run format {version}, from a newer rlhf. Upgrade to open it.")
+            raise UserError(
+                f"{self.path} has run format {version}, from a newer rlhf. Upgrade to open it."
+            )
         return str(run_id)
 
     def close(self) -> None:
@@ -101,7 +115,11 @@ class RunFolder:
         for log in LOGS:
             with writing(self.path / log):
                 with partial_name(self.path / log).open("w", encoding="utf-8") as file:
-                    file.writelines(json.dumps(row) + "\n" for row in read_log(source / log) if row["step"] <= step)
+                    file.writelines(
+                        json.dumps(row) + "\n"
+                        for row in read_log(source / log)
+                        if row["step"] <= step
+                    )
                 publish(self.path / log)
 
     def set_aside(self, items: list[Path]) -> Path:

@@ -24,7 +24,9 @@ _BINS = 10
 def calibration_error(confidences: Tensor, right: Tensor) -> float:
     """The expected calibration error, over ten equal bins of the top choice's probability. Both are (N,)."""
     bins = (confidences * _BINS).long().clamp(max=_BINS - 1)
-    return (torch.zeros(_BINS).index_add(0, bins, confidences - right.float()).abs().sum() / len(right)).item()
+    return (
+        torch.zeros(_BINS).index_add(0, bins, confidences - right.float()).abs().sum() / len(right)
+    ).item()
 
 
 @dataclass
@@ -48,17 +50,26 @@ class ChoiceEvaluator:
         world, count = self.actor.passes.world, self.options.limit or _DEFAULT_EPISODES
         temperature = self.options.temperature / self.actor.policy.temperature
         with ExitStack() as stack:
-            with world.together():
-                seeds = [derive_seed(self.seed, "eval", index) for index in range(world.rank, count, world.size)]
+            with world.propagate_errors():
+                seeds = [
+                    derive_seed(self.seed, "eval", index)
+                    for index in range(world.rank, count, world.size)
+                ]
                 mine = [stack.enter_context(closing(make(seed))) for seed in seeds]
                 for env in mine:
                     env.reset()
             step = 0
-            while any(now := interleaved(world, [None if env.ended else env.situation for env in mine])):
-                playing = {index: Situation.restored(fields) for index, fields in enumerate(now) if fields}
+            while any(
+                now := interleaved(world, [None if env.ended else env.situation for env in mine])
+            ):
+                playing = {
+                    index: Situation.restored(fields) for index, fields in enumerate(now) if fields
+                }
                 step += 1
-                taken = self.actor.act(list(playing.values()), derive_seed(self.seed, "eval step", step), temperature)
-                with world.together():
+                taken = self.actor.act(
+                    list(playing.values()), derive_seed(self.seed, "eval step", step), temperature
+                )
+                with world.propagate_errors():
                     for index, decision in zip(playing, taken, strict=True):
                         if index % world.size == world.rank:
                             mine[index // world.size].step(decision.action)
@@ -67,7 +78,9 @@ class ChoiceEvaluator:
 
     def _fit(self, rows: EncodedSet[Labelled]) -> dict[str, float]:
         decisions = [rows[index].decision for index in rows.first(self.options.limit)]
-        logprobs, _ = self.actor.passes.distributions(self.actor.policy, [d.situation for d in decisions])
+        logprobs, _ = self.actor.passes.distributions(
+            self.actor.policy, [d.situation for d in decisions]
+        )
         labels, top = torch.tensor([decision.action for decision in decisions]), logprobs.max(1)
         return {
             "loss": -logprobs.gather(1, labels[:, None]).mean().item(),

@@ -12,7 +12,7 @@ from rlhf.algorithms import Batch, exact_kl, vector_gae, whiten
 from rlhf.algorithms.advantages import GAE
 from rlhf.algorithms.masked import explained_variance
 from rlhf.algorithms.shaping import Moments
-from rlhf.classic.microbatches import ChoicePasses
+from rlhf.classic.microbatches import ChoiceMicrobatchRunner
 from rlhf.classic.networks import ChoicePolicy
 from rlhf.training.objective import Objective
 
@@ -23,9 +23,9 @@ def _column(decisions: Sequence[Any], name: str) -> Tensor:
 
 
 @dataclass
-class ChoiceAnnotator:
+class ChoiceExperienceBuilder:
     reference: Callable[[], AbstractContextManager[ChoicePolicy]] | None
-    passes: ChoicePasses
+    passes: ChoiceMicrobatchRunner
     objective: Objective
     episode_limit: int
 
@@ -42,7 +42,9 @@ class ChoiceAnnotator:
         if self.reference is None:
             return batch, {"policy/logprob_gap": 0.0}
         with self.passes.progress.phase("reference"), self.reference() as reference:
-            anchor, _ = self.passes.distributions(reference, [decision.situation for decision in episodes])
+            anchor, _ = self.passes.distributions(
+                reference, [decision.situation for decision in episodes]
+            )
         chosen = anchor.gather(1, _column(episodes, "action").long())
         batch = replace(batch, ref_choices=anchor[:, None], ref_logprobs=chosen)
         return batch, {"policy/logprob_gap": 0.0, "kl/ref": self._kl(batch, episodes).mean().item()}
@@ -56,7 +58,9 @@ class ChoiceAnnotator:
         rewards = whiten(rewards, batch.mask, keep_mean=True) if options.whiten_rewards else rewards
         more = (_column(episodes, name) for name in ("next_value", "terminated", "truncated"))
         by_time = [part.view(-1, config.env.count) for part in (rewards, batch.old_values, *more)]
-        advantages, returns = (part.view(-1, 1) for part in vector_gae(*by_time, gamma=options.gamma, lam=options.lam))
+        advantages, returns = (
+            part.view(-1, 1) for part in vector_gae(*by_time, gamma=options.gamma, lam=options.lam)
+        )
         advantages = whiten(advantages, batch.mask) if options.whiten else advantages
         explained = explained_variance(batch.old_values, returns, batch.mask).item()
         batch = replace(batch, rewards=rewards, advantages=advantages, returns=returns)

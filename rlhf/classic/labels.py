@@ -28,18 +28,26 @@ def encode_labels(rows: list[Fields], data: DataConfig) -> list[Labelled]:
 
 
 def _decision(row: Fields) -> Decision:
-    values = {plain_name(name): value for name, value in row.values.items() if value not in (None, "")}
+    values = {
+        plain_name(name): value for name, value in row.values.items() if value not in (None, "")
+    }
     if missing := [name for name in ("state", "choices", "label") if name not in values]:
-        raise row.fault(f"a labelled choice needs a {missing[0]}. The row has: {', '.join(values)}.")
+        raise row.fault(
+            f"a labelled choice needs a {missing[0]}. The row has: {', '.join(values)}."
+        )
     choices, label = _from_cell(values["choices"]), values["label"]
     state = _from_cell(values["state"]) if isinstance(choices, int) else values["state"]
     try:
-        situation = Situation.of(state, values.get("question", ""), choices, _from_cell(values.get("mask")))
+        situation = Situation.of(
+            state, values.get("question", ""), choices, _from_cell(values.get("mask"))
+        )
     except ValueError as error:
         raise row.fault(f"{error}.") from None
     action = situation.choices.index(label) if label in situation.choices else _from_cell(label)
     if type(action) is not int or action < 0 or not any(situation.valid[action : action + 1]):
-        raise row.fault(f"the label {label!r} is neither a valid choice nor the index of one, counted from 0.")
+        raise row.fault(
+            f"the label {label!r} is neither a valid choice nor the index of one, counted from 0."
+        )
     return Decision.at(situation, action)
 
 

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from rlhf.classic.networks import ChoiceMicrobatch, ChoicePolicy
 from rlhf.classic.situation import Decision, Situation
-from rlhf.models.microbatch import Scores
-from rlhf.training.microbatches import Passes, share_out
+from rlhf.models.microbatch import ModelOutputs
+from rlhf.training.microbatches import MicrobatchRunner, share_out
 
 
 @dataclass(kw_only=True)
-class ChoicePasses(Passes):
+class ChoiceMicrobatchRunner(MicrobatchRunner):
     reader: ChoicePolicy
 
     def _plan(self, episodes: Sequence[Any], rows: list[int]) -> list[list[list[int]]]:
@@ -35,17 +35,27 @@ class ChoicePasses(Passes):
 
     def _microbatch(self, episodes: Sequence[Any], run: list[int]) -> ChoiceMicrobatch:
         chosen = [episodes[row] for row in run or [0]]
-        return self.reader.read([d.situation for d in chosen], [d.action for d in chosen], self.world.device)
+        return self.reader.read(
+            [d.situation for d in chosen], [d.action for d in chosen], self.world.device
+        )
 
-    def distributions(self, model: Callable[..., Scores], situations: Sequence[Situation]) -> tuple[Tensor, Tensor]:
+    def distributions(
+        self, model: Callable[..., ModelOutputs], situations: Sequence[Situation]
+    ) -> tuple[Tensor, Tensor]:
         """Collective: log-probabilities (N, K), -inf where there is no valid choice, and values (N,), on every host."""
-        decisions = [Decision.at(situation, situation.valid.index(True)) for situation in situations]
+        decisions = [
+            Decision.at(situation, situation.valid.index(True)) for situation in situations
+        ]
         width = max(len(situation.valid) for situation in situations)
         table = torch.zeros(len(situations), 1 + width)
-        for run, scores in self.outputs(model, decisions, list(range(len(decisions))), interruptible=True):
+        for run, scores in self.outputs(
+            model, decisions, list(range(len(decisions))), interruptible=True
+        ):
             assert scores.choices is not None
             assert scores.values is not None
             found = torch.cat([scores.values, scores.choices[:, 0]], 1).to(table)
-            table[run] = torch.nn.functional.pad(found, (0, 1 + width - found.shape[1]), value=-torch.inf)
+            table[run] = torch.nn.functional.pad(
+                found, (0, 1 + width - found.shape[1]), value=-torch.inf
+            )
         table = self.world.sum(table)
         return table[:, 1:], table[:, 0]

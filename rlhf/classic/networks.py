@@ -15,7 +15,7 @@ from rlhf.algorithms.kl import exact_entropy
 from rlhf.classic.situation import Situation
 from rlhf.errors import UserError
 from rlhf.models.head import tempered_logprobs
-from rlhf.models.microbatch import Scores
+from rlhf.models.microbatch import ModelOutputs
 from rlhf.models.networks import ValueHead
 from rlhf.models.packing import to_device
 
@@ -39,33 +39,50 @@ class ChoicePolicy(nn.Module, ABC):
         """In tokens; a numeric state counts as one. Refuses a situation that this policy cannot read."""
 
     @abstractmethod
-    def _inputs(self, situations: Sequence[Situation], device: torch.device) -> dict[str, Tensor]: ...
+    def _inputs(
+        self, situations: Sequence[Situation], device: torch.device
+    ) -> dict[str, Tensor]: ...
 
     @abstractmethod
     def _outputs(self, batch: ChoiceMicrobatch, trains_policy: bool) -> tuple[Tensor, Tensor]:
         """Logits (N, K) and values (N,)."""
 
-    def read(self, situations: Sequence[Situation], actions: list[int], device: torch.device) -> ChoiceMicrobatch:
+    def read(
+        self, situations: Sequence[Situation], actions: list[int], device: torch.device
+    ) -> ChoiceMicrobatch:
         width = max(len(situation.valid) for situation in situations)
-        valid = to_device([[*s.valid, *[False] * (width - len(s.valid))] for s in situations], device).bool()
+        valid = to_device(
+            [[*s.valid, *[False] * (width - len(s.valid))] for s in situations], device
+        ).bool()
         return ChoiceMicrobatch(self._inputs(situations, device), valid, to_device(actions, device))
 
-    def forward(self, batch: ChoiceMicrobatch, logprobs: bool = True, entropy_gradient: bool | None = None) -> Scores:
+    def forward(
+        self, batch: ChoiceMicrobatch, logprobs: bool = True, entropy_gradient: bool | None = None
+    ) -> ModelOutputs:
         """Without `logprobs`, only the critic gets a gradient."""
         logits, values = self._outputs(batch, logprobs)
         if not logprobs:
-            return Scores(values=values[:, None])
+            return ModelOutputs(values=values[:, None])
         choices = tempered_logprobs(logits.masked_fill(~batch.valid, -torch.inf), self.temperature)
         picked = choices.gather(1, batch.actions[:, None])
         entropy = exact_entropy(choices if entropy_gradient else choices.detach())
-        return Scores(picked, entropy[:, None], values[:, None], choices[:, None])
+        return ModelOutputs(picked, entropy[:, None], values[:, None], choices[:, None])
 
     @torch.no_grad()
-    def probabilities(self, state: Any, choices: Any = None, question: str = "", mask: Any = None) -> list[float]:
+    def probabilities(
+        self, state: Any, choices: Any = None, question: str = "", mask: Any = None
+    ) -> list[float]:
         """One for each choice, and 0 where `mask` is false. A numeric state needs no `choices`."""
-        situation = Situation.of(state, question, getattr(self, "actions", None) if choices is None else choices, mask)
+        situation = Situation.of(
+            state, question, getattr(self, "actions", None) if choices is None else choices, mask
+        )
         self.cost(situation)
-        return self(self.read([situation], [0], next(self.parameters()).device)).choices[0, 0].exp().tolist()
+        return (
+            self(self.read([situation], [0], next(self.parameters()).device))
+            .choices[0, 0]
+            .exp()
+            .tolist()
+        )
 
 
 class MlpPolicy(ChoicePolicy):
@@ -77,14 +94,20 @@ class MlpPolicy(ChoicePolicy):
         self.actor, self.value_head = self._network(actions, 0.01), self._network(1, 1.0)
 
     def _network(self, outputs: int, last_gain: float) -> nn.Sequential:
-        linears = [nn.Linear(*sizes) for sizes in itertools.pairwise([self.features, *self.hidden, outputs])]
+        linears = [
+            nn.Linear(*sizes)
+            for sizes in itertools.pairwise([self.features, *self.hidden, outputs])
+        ]
         for linear in linears:
             nn.init.orthogonal_(linear.weight, last_gain if linear is linears[-1] else 2**0.5)
             nn.init.zeros_(linear.bias)
         return nn.Sequential(*[layer for linear in linears for layer in (linear, nn.Tanh())][:-1])
 
     def cost(self, situation: Situation) -> int:
-        if situation.choices or (len(situation.state), len(situation.valid)) != (self.features, self.actions):
+        if situation.choices or (len(situation.state), len(situation.valid)) != (
+            self.features,
+            self.actions,
+        ):
             raise UserError(
                 f"This policy takes {self.features} numbers and has {self.actions} actions, which does not fit the "
                 f"state {situation.text[:80]!r} with {len(situation.valid)}. For text, set model.name to an encoder."
@@ -92,7 +115,11 @@ class MlpPolicy(ChoicePolicy):
         return 1
 
     def _inputs(self, situations: Sequence[Situation], device: torch.device) -> dict[str, Tensor]:
-        return {"states": torch.tensor([s.state for s in situations]).to(device, non_blocking=device.type != "cpu")}
+        return {
+            "states": torch.tensor([s.state for s in situations]).to(
+                device, non_blocking=device.type != "cpu"
+            )
+        }
 
     def _outputs(self, batch: ChoiceMicrobatch, trains_policy: bool) -> tuple[Tensor, Tensor]:
         states = batch.inputs["states"]
@@ -109,15 +136,21 @@ class EncoderPolicy(ChoicePolicy):
     def __init__(self, encoder: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__()
         self.encoder, self.tokenizer, self.critic_trains_trunk = encoder, tokenizer, False
-        self.score_head, self.value_head = (ValueHead(encoder.config.hidden_size, bias) for bias in (False, True))
+        self.score_head, self.value_head = (
+            ValueHead(encoder.config.hidden_size, bias) for bias in (False, True)
+        )
         nn.init.normal_(self.score_head.weight, std=0.02)
         if getattr(encoder, "pooler", None) is not None:
             encoder.pooler.requires_grad_(False)
-        self._limit = min(tokenizer.model_max_length, getattr(encoder.config, "max_position_embeddings", 10**9))
+        self._limit = min(
+            tokenizer.model_max_length, getattr(encoder.config, "max_position_embeddings", 10**9)
+        )
 
     def cost(self, situation: Situation) -> int:
         if not situation.choices:
-            raise UserError("The state is numbers, and an encoder reads text. Set model.name=builtin:mlp.")
+            raise UserError(
+                "The state is numbers, and an encoder reads text. Set model.name=builtin:mlp."
+            )
         sizes = [len(sequence["input_ids"]) for sequence in _encoded(self.tokenizer, situation)]
         if max(sizes) > self._limit:
             raise UserError(
@@ -142,6 +175,14 @@ class EncoderPolicy(ChoicePolicy):
 
 
 @functools.lru_cache(maxsize=4096)
-def _encoded(tokenizer: PreTrainedTokenizerBase, situation: Situation) -> list[dict[str, list[int]]]:
-    pairs = [(situation.text, choice) for choice in itertools.compress(situation.choices, situation.valid)]
-    return [dict(tokenizer(*texts, split_special_tokens=True, verbose=False)) for texts in [(situation.text,), *pairs]]
+def _encoded(
+    tokenizer: PreTrainedTokenizerBase, situation: Situation
+) -> list[dict[str, list[int]]]:
+    pairs = [
+        (situation.text, choice)
+        for choice in itertools.compress(situation.choices, situation.valid)
+    ]
+    return [
+        dict(tokenizer(*texts, split_special_tokens=True, verbose=False))
+        for texts in [(situation.text,), *pairs]
+    ]

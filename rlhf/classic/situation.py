@@ -26,9 +26,14 @@ class Situation(NamedTuple):
             count = len(choices)
         else:
             try:
-                state, count = tuple(map(float, state)), choices if isinstance(choices, int) else len(choices)
+                state, count = (
+                    tuple(map(float, state)),
+                    choices if isinstance(choices, int) else len(choices),
+                )
             except (TypeError, ValueError):
-                raise ValueError("the state must be text or a flat list of numbers, and have choices") from None
+                raise ValueError(
+                    "the state must be text or a flat list of numbers, and have choices"
+                ) from None
             if not all(map(math.isfinite, state)):
                 raise ValueError("the observation is not finite")
             question, choices = "", ()

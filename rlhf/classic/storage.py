@@ -12,7 +12,7 @@ from transformers import AutoModel
 from rlhf.classic.networks import ChoicePolicy, EncoderPolicy, MlpPolicy
 from rlhf.classic.situation import Situation
 from rlhf.config.schema import ModelConfig
-from rlhf.distributed.world import World, whole
+from rlhf.distributed.world import World, full_tensor
 from rlhf.errors import UserError
 from rlhf.models.loading import Pretrained
 from rlhf.utils.files import new_folder
@@ -26,7 +26,9 @@ def is_saved_policy(name: str) -> bool:
     return Path(name, _SETTINGS).exists()
 
 
-def starting_policy(options: ModelConfig, example: Situation, seed: int) -> tuple[ChoicePolicy, str]:
+def starting_policy(
+    options: ModelConfig, example: Situation, seed: int
+) -> tuple[ChoicePolicy, str]:
     """The policy that `model.name` names, and its fingerprint."""
     if is_saved_policy(options.name):
         digest = hashlib.sha256((Path(options.name) / _WEIGHTS).read_bytes()).hexdigest()[:16]
@@ -36,7 +38,9 @@ def starting_policy(options: ModelConfig, example: Situation, seed: int) -> tupl
         if options.name != MLP:
             source = Pretrained(options.name, "model.name", options.trust_remote_code)
             return _with_encoder(source), source.fingerprint
-        return MlpPolicy(len(example.state), len(example.valid), options.hidden), str(options.hidden)
+        return MlpPolicy(len(example.state), len(example.valid), options.hidden), str(
+            options.hidden
+        )
 
 
 def _with_encoder(source: Pretrained) -> EncoderPolicy:
@@ -54,9 +58,13 @@ def load_policy(folder: str | Path, trust_remote_code: bool = False) -> ChoicePo
     try:
         settings = json.loads(Path(folder, _SETTINGS).read_bytes())
     except (OSError, ValueError):
-        raise UserError(f"{folder} holds no choice policy: it has no {_SETTINGS}. Name a run's final/.") from None
+        raise UserError(
+            f"{folder} holds no choice policy: it has no {_SETTINGS}. Name a run's final/."
+        ) from None
     if settings["format"] > FORMAT_VERSION:
-        raise UserError(f"{folder} has format {settings['format']}, from a newer rlhf. Upgrade to open it.")
+        raise UserError(
+            f"{folder} has format {settings['format']}, from a newer rlhf. Upgrade to open it."
+        )
     policy: ChoicePolicy
     if "mlp" in settings:
         policy = MlpPolicy(**settings["mlp"])
@@ -69,7 +77,9 @@ def load_policy(folder: str | Path, trust_remote_code: bool = False) -> ChoicePo
 
 def whole_weights(policy: ChoicePolicy) -> dict[str, Tensor]:
     """Collective."""
-    return {name: whole(value).cpu().contiguous() for name, value in policy.state_dict().items()}
+    return {
+        name: full_tensor(value).cpu().contiguous() for name, value in policy.state_dict().items()
+    }
 
 
 def save_policy(path: Path, policy: ChoicePolicy, world: World) -> None:
@@ -84,7 +94,9 @@ def save_policy(path: Path, policy: ChoicePolicy, world: World) -> None:
                 policy.encoder.save_pretrained(folder, state_dict=own)
                 policy.tokenizer.save_pretrained(folder)
             else:
-                settings["mlp"] = {name: getattr(policy, name) for name in ("features", "actions", "hidden")}
+                settings["mlp"] = {
+                    name: getattr(policy, name) for name in ("features", "actions", "hidden")
+                }
             save_file(tensors, folder / _WEIGHTS)
             (folder / _SETTINGS).write_text(json.dumps(settings))
 

@@ -13,11 +13,29 @@ _SECRET = re.compile(r"(key|token|secret|password|auth|sig|signature)=", re.IGNO
 _VARIABLE = r"[A-Za-z_]\w*"
 _EXACT = ("reverse", "forward")
 _OF_TEXT = (
-    *("reward.", "vllm.", "critic.kind", "critic.name", "model.lora.", "model.attention", "model.activation"),
+    *(
+        "reward.",
+        "vllm.",
+        "critic.kind",
+        "critic.name",
+        "model.lora.",
+        "model.attention",
+        "model.activation",
+    ),
     *("rollout.prompts", "rollout.max_", "rollout.stop", "rollout.compile", "rollout.samples"),
-    *("env.tools", "env.timeout_seconds", "env.max_turn_tokens", "eval.samples", "algorithm.resample_rounds"),
+    *(
+        "env.tools",
+        "env.timeout_seconds",
+        "env.max_turn_tokens",
+        "eval.samples",
+        "algorithm.resample_rounds",
+    ),
 )
-_BOUNDS = (("least", "at least", operator.ge), ("above", "above", operator.gt), ("below", "below", operator.lt))
+_BOUNDS = (
+    ("least", "at least", operator.ge),
+    ("above", "above", operator.gt),
+    ("below", "below", operator.lt),
+)
 
 
 def check_ranges(config: Config) -> None:
@@ -37,15 +55,23 @@ def check_ranges(config: Config) -> None:
 def check_combinations(config: Config) -> None:
     rollout, reward, kl = config.rollout, config.reward, config.kl
     chooses = config.model.kind == "choice"
-    responses = config.env.count * config.env.steps if chooses else rollout.prompts * rollout.samples
+    responses = (
+        config.env.count * config.env.steps if chooses else rollout.prompts * rollout.samples
+    )
     factors = "env.count x env.steps" if chooses else "rollout.prompts x rollout.samples"
     faults = [
-        (not config.model.name, "No model: set model.name, or start from a recipe such as +recipe=quickstart."),
+        (
+            not config.model.name,
+            "No model: set model.name, or start from a recipe such as +recipe=quickstart.",
+        ),
         (
             not (config.data.path or config.data.mixture or chooses),
             "No data: set data.path, or start from a recipe such as +recipe=quickstart.",
         ),
-        (bool(config.data.path and config.data.mixture), "Set data.path or data.mixture, not both."),
+        (
+            bool(config.data.path and config.data.mixture),
+            "Set data.path or data.mixture, not both.",
+        ),
         (
             config.stage == "rl" and not (reward.is_set or config.env.name or chooses),
             "No reward: set one of reward.function, reward.model, reward.url and reward.terms.",
@@ -72,13 +98,19 @@ def check_combinations(config: Config) -> None:
             "reward.min_length and reward.overlong_buffer must not pass "
             f"rollout.max_new_tokens={rollout.max_new_tokens}.",
         ),
-        ("" in rollout.stop, "rollout.stop holds an empty string, which would end every response at once."),
+        (
+            "" in rollout.stop,
+            "rollout.stop holds an empty string, which would end every response at once.",
+        ),
         (
             kl.placement == "loss" and kl.estimator == "k1" and kl.coef > 0,
             "kl.estimator=k1 has no gradient towards the reference, so in the loss it anchors nothing. "
             "Set kl.estimator=k3 (or k2, k3_plus, k3_ratio), or kl.placement=reward.",
         ),
-        (kl.target is not None and kl.coef == 0, "kl.target scales kl.coef, which is 0. Give kl.coef a start above 0."),
+        (
+            kl.target is not None and kl.coef == 0,
+            "kl.target scales kl.coef, which is 0. Give kl.coef a start above 0.",
+        ),
         (
             kl.target is not None and responses >= 5 * kl.horizon,
             f"kl.horizon={kl.horizon} is so short that a step of {responses} responses could make kl.coef negative. "
@@ -124,10 +156,20 @@ def check_combinations(config: Config) -> None:
 
 def _choice_faults(config: Config) -> list[tuple[bool, str]]:
     has_labels, kl, default = bool(config.data.path or config.data.mixture), config.kl, Config()
-    changed = [key for key in OPTIONS if operator.attrgetter(key)(config) != operator.attrgetter(key)(default)]
+    changed = [
+        key
+        for key in OPTIONS
+        if operator.attrgetter(key)(config) != operator.attrgetter(key)(default)
+    ]
     return [
-        (config.stage not in ("rl", "sft"), f"model.kind=choice has no stage={config.stage}. Use rl or sft."),
-        (config.stage == "rl" and not config.env.name, "No environment: set env.name to a Gymnasium id or a class."),
+        (
+            config.stage not in ("rl", "sft"),
+            f"model.kind=choice has no stage={config.stage}. Use rl or sft.",
+        ),
+        (
+            config.stage == "rl" and not config.env.name,
+            "No environment: set env.name to a Gymnasium id or a class.",
+        ),
         (
             (config.stage == "sft" or config.supervised.start_epochs > 0) and not has_labels,
             "No labels to start from: set data.path, or supervised.start_epochs=0.",
@@ -140,9 +182,15 @@ def _choice_faults(config: Config) -> list[tuple[bool, str]]:
             kl.coef > 0 and kl.placement != "loss",
             "The exact KL does not depend on the choice made, so it is no anchor in the reward. Set kl.placement=loss.",
         ),
-        (config.algorithm.advantage.get("name") != "gae", "A choice policy needs ppo: its advantage must be gae."),
+        (
+            config.algorithm.advantage.get("name") != "gae",
+            "A choice policy needs ppo: its advantage must be gae.",
+        ),
         (min(config.model.hidden, default=1) < 1, "model.hidden must list widths of at least 1."),
-        *((key.startswith(_OF_TEXT), f"{key} does not apply to model.kind=choice. Leave it out.") for key in changed),
+        *(
+            (key.startswith(_OF_TEXT), f"{key} does not apply to model.kind=choice. Leave it out.")
+            for key in changed
+        ),
     ]
 
 
@@ -154,7 +202,10 @@ def _check_source(source: RewardSource, key: str) -> None:
                 sum(map(bool, (source.function, source.model, source.url))) != 1,
                 f"Set exactly one of {key}.function, {key}.model and {key}.url.",
             ),
-            (source.label is not None and not source.model, f"{key}.label applies to {key}.model only."),
+            (
+                source.label is not None and not source.model,
+                f"{key}.label applies to {key}.model only.",
+            ),
             (
                 bool(source.kwargs) and not (source.function or source.judge),
                 f"{key}.kwargs applies to a function or a judge only.",
@@ -165,10 +216,14 @@ def _check_source(source: RewardSource, key: str) -> None:
             ),
             (bool(source.rubric) and not source.judge, f"{key}.rubric needs {key}.judge."),
             (source.batch_size < 1, f"{key}.batch_size must be at least 1."),
-            (address is None, f"{key}.url must be an address that starts with http:// or https://."),
+            (
+                address is None,
+                f"{key}.url must be an address that starts with http:// or https://.",
+            ),
             # None of these quotes the value, which may be a secret.
             (
-                address is not None and ("@" in address[1] or bool(_SECRET.search(address[2] or ""))),
+                address is not None
+                and ("@" in address[1] or bool(_SECRET.search(address[2] or ""))),
                 f"{key}.url seems to hold a key, which would be saved with the config. Use {key}.key_variable.",
             ),
             (

@@ -29,7 +29,9 @@ def data_entries(data: DataConfig, section: str) -> dict[str, tuple[DataConfig, 
 def reward_entries(reward: RewardConfig) -> dict[str, tuple[RewardSource, float]]:
     """By name, each term and its weight. A lone reward is the term without a name."""
     known = {f.name: f.type for f in fields(RewardSource)}
-    checked = {name: _checked(entry, known, f"reward.terms.{name}") for name, entry in reward.terms.items()}
+    checked = {
+        name: _checked(entry, known, f"reward.terms.{name}") for name, entry in reward.terms.items()
+    }
     terms = {name: (RewardSource(**own), weight) for name, (own, weight) in checked.items()}
     return terms or ({"": (reward, 1.0)} if reward.is_set else {})
 
@@ -44,16 +46,29 @@ def read_key(variable: str | None, key: str) -> str | None:
 
 def _checked(entry: Any, known: dict[str, Any], key: str) -> tuple[dict[str, Any], float]:
     name = key.split(".", 2)[2]
-    if not re.fullmatch(r"[\w-]+", name) or name in ("mean", "std", "reward", "finished", "failures", "unscored"):
-        raise UserError(f"{key}: {name} cannot name a metric, or names one of ours. Choose another name.")
+    if not re.fullmatch(r"[\w-]+", name) or name in (
+        "mean",
+        "std",
+        "reward",
+        "finished",
+        "failures",
+        "unscored",
+    ):
+        raise UserError(
+            f"{key}: {name} cannot name a metric, or names one of ours. Choose another name."
+        )
     if not isinstance(entry, dict):
         raise UserError(f"{key} is a section. Its keys are: weight, {', '.join(known)}.")
     own, known = dict(entry), known | {"weight": float}
     for option, value in entry.items():
         if option not in known:
-            raise UserError(f"Unknown key {key}.{option}.{suggest(option, known)} The keys are: {', '.join(known)}.")
+            raise UserError(
+                f"Unknown key {key}.{option}.{suggest(option, known)} The keys are: {', '.join(known)}."
+            )
         kinds = (
-            (dict,) if typing.get_origin(known[option]) is dict else typing.get_args(known[option]) or (known[option],)
+            (dict,)
+            if typing.get_origin(known[option]) is dict
+            else typing.get_args(known[option]) or (known[option],)
         )
         if type(value) is int and int not in kinds and (str in kinds or float in kinds):
             own[option] = str(value) if str in kinds else float(value)

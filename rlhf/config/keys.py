@@ -25,7 +25,11 @@ OPEN_SECTIONS = tuple(key + "." for key, entry in OPTIONS.items() if entry.type 
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in nested.items():
-        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {f"{prefix}{name}": value}
+        flat |= (
+            flatten(value, f"{prefix}{name}.")
+            if isinstance(value, Mapping)
+            else {f"{prefix}{name}": value}
+        )
     return flat
 
 
@@ -41,5 +45,9 @@ def check_key(key: str, origin: str) -> None:
     if inside := [known for known in OPTIONS if known.startswith(key + ".")]:
         raise UserError(f"{key} ({origin}) is a section. Set one of its keys: {', '.join(inside)}.")
     siblings = [known for known in OPTIONS if section and known.startswith(section + ".")]
-    listing = f" The keys of {section} are: {', '.join(k.removeprefix(section + '.') for k in siblings)}."
-    raise UserError(f"Unknown key {key} ({origin}).{suggest(key, OPTIONS)}{listing if siblings else ''}")
+    listing = (
+        f" The keys of {section} are: {', '.join(k.removeprefix(section + '.') for k in siblings)}."
+    )
+    raise UserError(
+        f"Unknown key {key} ({origin}).{suggest(key, OPTIONS)}{listing if siblings else ''}"
+    )

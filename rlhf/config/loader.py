@@ -26,7 +26,15 @@ from rlhf.errors import UserError, first_line
 
 Layer = dict[str, Any]
 
-_PATHS = ("run.dir", "run.resume", "model.name", "critic.name", "reward.model", "data.path", "data.eval_path")
+_PATHS = (
+    "run.dir",
+    "run.resume",
+    "model.name",
+    "critic.name",
+    "reward.model",
+    "data.path",
+    "data.eval_path",
+)
 
 OmegaConf.register_new_resolver("floor_divide", lambda a, b: int(a) // int(b), replace=True)
 
@@ -59,12 +67,16 @@ def compose_config(command_line: Layer) -> Config:
     recipe = read_recipe(str(recipe_name)) if recipe_name else {}
     swapped_in = command_line.pop("algorithm", None) or command_line.pop("algorithm.name", None)
     if swapped_in and command_line.get("stage", recipe.get("stage", "rl")) != "rl":
-        raise UserError(f"algorithm={swapped_in} applies to RL recipes only, and this one has a supervised stage.")
+        raise UserError(
+            f"algorithm={swapped_in} applies to RL recipes only, and this one has a supervised stage."
+        )
     for key in command_line:
         check_key(key, "on the command line")
 
     def for_hardware(hardware: str) -> Config:
-        layers = _with_algorithm(_with_preset(recipe, hardware, f"in the recipe {recipe_name}"), swapped_in)
+        layers = _with_algorithm(
+            _with_preset(recipe, hardware, f"in the recipe {recipe_name}"), swapped_in
+        )
         config = _to_config(_merge(*layers, command_line))
         check_ranges(config)
         return config
@@ -89,20 +101,32 @@ def _has_gpu() -> bool:
 def _parse(override: str) -> Layer:
     key, equals, text = override.lstrip("+").partition("=")
     if not equals:
-        raise UserError(f"Cannot read the argument {override!r}: write key=value, or +recipe=NAME for a recipe.")
-    like = re.sub(r"\.(terms|mixture|eval_sets)\.[^.]+\.", ".", key)  # an entry's key is read as its section's
+        raise UserError(
+            f"Cannot read the argument {override!r}: write key=value, or +recipe=NAME for a recipe."
+        )
+    like = re.sub(
+        r"\.(terms|mixture|eval_sets)\.[^.]+\.", ".", key
+    )  # an entry's key is read as its section's
     takes_text = key == "recipe" or (like in OPTIONS and OPTIONS[like].type in (str, str | None))
     is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
     if takes_text and text != "null" and not is_quoted:
-        return {key: text}  # as typed: Hydra's grammar would trip over braces and commas, and retype 007
+        return {
+            key: text
+        }  # as typed: Hydra's grammar would trip over braces and commas, and retype 007
     try:
         parsed = OverridesParser.create().parse_override(f"{key}={text}")
     except HydraException as error:
-        raise UserError(f"Cannot read {override!r}: {first_line(error)}. Put text in quotes: key=\"'...'\".") from error
+        raise UserError(
+            f"Cannot read {override!r}: {first_line(error)}. Put text in quotes: key=\"'...'\"."
+        ) from error
     if parsed.is_sweep_override():
-        raise UserError(f"{override} gives several values. Give one, write a list as [a,b], or add --multirun.")
+        raise UserError(
+            f"{override} gives several values. Give one, write a list as [a,b], or add --multirun."
+        )
     value = parsed.value()
-    if key == "rollout.stop" and isinstance(value, list):  # Hydra's grammar has no way to write a line break
+    if key == "rollout.stop" and isinstance(
+        value, list
+    ):  # Hydra's grammar has no way to write a line break
         value = [str(string).replace("\\n", "\n").replace("\\t", "\t") for string in value]
     return flatten({key: value})
 

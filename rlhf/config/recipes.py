@@ -44,7 +44,10 @@ _OPTIONS_OF = {
     **dict.fromkeys(_REWARD_SOURCES, (*_OF_A_REWARD, "reward.terms.")),
 }
 # An entry in one of these sections replaces the single choice that the section stands in for.
-_IN_PLACE_OF = {"reward.terms.": _OF_A_REWARD, "data.mixture.": ("data.path", "data.subset", "data.split")}
+_IN_PLACE_OF = {
+    "reward.terms.": _OF_A_REWARD,
+    "data.mixture.": ("data.path", "data.subset", "data.split"),
+}
 
 
 def recipe_files() -> dict[str, Path]:
@@ -63,7 +66,9 @@ def algorithm_files() -> dict[str, Path]:
 
 def read_algorithm(name: str) -> dict[str, Any]:
     """The flat keys that an algorithm's file sets; `name` is one of ours or a path."""
-    return {"algorithm.name": Path(name).stem} | _flat(_read(_find(name, algorithm_files(), "algorithm")))
+    return {"algorithm.name": Path(name).stem} | _flat(
+        _read(_find(name, algorithm_files(), "algorithm"))
+    )
 
 
 def read_recipe(name: str) -> dict[str, Any]:
@@ -76,21 +81,41 @@ def read_recipe(name: str) -> dict[str, Any]:
 def algorithm_keys(recipe: dict[str, Any]) -> dict[str, Any]:
     """What the file of the recipe's algorithm sets. A saved config spells its algorithm out, and needs no file."""
     name = recipe.get("algorithm.name", "ppo")
-    return {} if "algorithm.loss.name" in recipe and name not in algorithm_files() else read_algorithm(name)
+    return (
+        {}
+        if "algorithm.loss.name" in recipe and name not in algorithm_files()
+        else read_algorithm(name)
+    )
 
 
 def without_algorithm(recipe: dict[str, Any], successor: str) -> dict[str, Any]:
     """A recipe tunes its own algorithm, so another one takes the place of all that either of the two sets."""
     taken = algorithm_keys(recipe) | read_algorithm(successor)
     bare = {key: split_preset(key)[1] for key in recipe}
-    return {key: recipe[key] for key, name in bare.items() if name not in taken and not name.startswith("algorithm.")}
+    return {
+        key: recipe[key]
+        for key, name in bare.items()
+        if name not in taken and not name.startswith("algorithm.")
+    }
 
 
 def without_replaced(lower: dict[str, Any], upper: dict[str, Any]) -> dict[str, Any]:
     """`lower` without the options of each choice that `upper` makes anew."""
-    replaced = [keys for choice, keys in _OPTIONS_OF.items() if upper.get(choice) not in (None, lower.get(choice))]
-    replaced += [keys for section, keys in _IN_PLACE_OF.items() if any(key.startswith(section) for key in upper)]
-    return {key: value for key, value in lower.items() if not any(map(split_preset(key)[1].startswith, replaced))}
+    replaced = [
+        keys
+        for choice, keys in _OPTIONS_OF.items()
+        if upper.get(choice) not in (None, lower.get(choice))
+    ]
+    replaced += [
+        keys
+        for section, keys in _IN_PLACE_OF.items()
+        if any(key.startswith(section) for key in upper)
+    ]
+    return {
+        key: value
+        for key, value in lower.items()
+        if not any(map(split_preset(key)[1].startswith, replaced))
+    }
 
 
 def split_preset(key: str) -> tuple[str | None, str]:
@@ -110,12 +135,22 @@ def _compose(path: Path, known: dict[str, Path], children: tuple[Path, ...]) -> 
     order = [str(parent) for parent in (parents if isinstance(parents, list) else [parents])]
     layers: list[dict[str, Any]] = []
     for name in order if "_self_" in order else [*order, "_self_"]:
-        layer = own if name == "_self_" else _compose(_find(name, known, "recipe"), known, (*children, path))
+        layer = (
+            own
+            if name == "_self_"
+            else _compose(_find(name, known, "recipe"), known, (*children, path))
+        )
         if (chosen := layer.get("algorithm.name")) is not None:
-            layers = [e if e.get("algorithm.name", chosen) == chosen else without_algorithm(e, chosen) for e in layers]
+            layers = [
+                e if e.get("algorithm.name", chosen) == chosen else without_algorithm(e, chosen)
+                for e in layers
+            ]
         layers = [without_replaced(earlier, layer) for earlier in layers]
         # A key that a recipe sets for all hardware beats its parents' presets too.
-        layers = [{key: value for key, value in e.items() if split_preset(key)[1] not in layer} for e in layers]
+        layers = [
+            {key: value for key, value in e.items() if split_preset(key)[1] not in layer}
+            for e in layers
+        ]
         layers.append(layer)
     try:
         return copy.deepcopy(_merged(json.dumps(layers, default=str)))
@@ -131,9 +166,13 @@ def _merged(layers_as_json: str) -> dict[str, Any]:
         node = OmegaConf.create()
         for key, value in layer.items():
             OmegaConf.update(node, key, value)
-        ConfigStore.instance().store(group="recipe", name=f"layer{index}", node=node, package="_global_")
+        ConfigStore.instance().store(
+            group="recipe", name=f"layer{index}", node=node, package="_global_"
+        )
     with _own_hydra():
-        return _flat(compose(overrides=[f"+recipe=[{','.join(f'layer{i}' for i in range(len(layers)))}]"]))
+        return _flat(
+            compose(overrides=[f"+recipe=[{','.join(f'layer{i}' for i in range(len(layers)))}]"])
+        )
 
 
 @contextmanager
@@ -153,7 +192,9 @@ def _find(name: str, known: dict[str, Path], kind: str) -> Path:
             raise UserError(f"There is no {kind} file {name}.")
         return Path(name).expanduser()
     if name not in known:
-        raise UserError(f"Unknown {kind} {name}.{suggest(name, known)} Choose from: {', '.join(known)}.")
+        raise UserError(
+            f"Unknown {kind} {name}.{suggest(name, known)} Choose from: {', '.join(known)}."
+        )
     return known[name]
 
 

@@ -19,22 +19,36 @@ _TODAY = re.compile(r"""strftime_now\((['"])(.*?)\1\)""")
 
 
 def as_text(content: Content) -> str:
-    return content if isinstance(content, str) else "\n\n".join(message["content"] for message in content)
+    return (
+        content
+        if isinstance(content, str)
+        else "\n\n".join(message["content"] for message in content)
+    )
 
 
-def render_chats(tokenizer: PreTrainedTokenizerBase, chats: list[Messages], **options: Any) -> list[str]:
+def render_chats(
+    tokenizer: PreTrainedTokenizerBase, chats: list[Messages], **options: Any
+) -> list[str]:
     try:
         template = tokenizer.get_chat_template(tools=options.get("tools"))
         template = _TODAY.sub(lambda call: json.dumps(_TEMPLATE_DATE.strftime(call[2])), template)
-        return tokenizer.apply_chat_template(chats, tokenize=False, **{"chat_template": template} | options)
+        return tokenizer.apply_chat_template(
+            chats, tokenize=False, **{"chat_template": template} | options
+        )
     except (TemplateError, TypeError) as error:
-        raise UserError(f"The chat template of {tokenizer.name_or_path} refuses the messages: {error}") from error
+        raise UserError(
+            f"The chat template of {tokenizer.name_or_path} refuses the messages: {error}"
+        ) from error
 
 
-def encode_chats(tokenizer: PreTrainedTokenizerBase, chats: list[Messages], **options: Any) -> list[list[int]]:
+def encode_chats(
+    tokenizer: PreTrainedTokenizerBase, chats: list[Messages], **options: Any
+) -> list[list[int]]:
     """The template alone decides on special tokens."""
     texts = render_chats(tokenizer, chats, **options)
-    return tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+    return tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)[
+        "input_ids"
+    ]
 
 
 def encode_texts(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[int]]:
@@ -57,16 +71,24 @@ def encode_observation(
     """
 
     def ids(text: str, literal: bool) -> list[int]:
-        return tokenizer(text, add_special_tokens=False, split_special_tokens=literal, verbose=False)["input_ids"]
+        return tokenizer(
+            text, add_special_tokens=False, split_special_tokens=literal, verbose=False
+        )["input_ids"]
 
     if chat_options is None:
         return ids(as_text(messages), True)
     # Text that spells a special token is set aside and encoded on its own, so that it cannot close its turn.
     special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-    spelt = [m["content"] for m in messages if _STAND_IN in m["content"] or any(s in m["content"] for s in special)]
+    spelt = [
+        m["content"]
+        for m in messages
+        if _STAND_IN in m["content"] or any(s in m["content"] for s in special)
+    ]
     shown = [m | {"content": _STAND_IN} if m["content"] in spelt else m for m in messages]
     history = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _STAND_IN}]
-    (text,) = render_chats(tokenizer, [history + shown], **chat_options | {"add_generation_prompt": True})
+    (text,) = render_chats(
+        tokenizer, [history + shown], **chat_options | {"add_generation_prompt": True}
+    )
     _, *pieces = text.split(_STAND_IN)
     if len(pieces) != len(spelt) + 1:
         raise UserError(

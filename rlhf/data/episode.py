@@ -24,7 +24,9 @@ class Episode:
     group: int = 0  # episodes that answer the same draw of a prompt share it
     policy_version: int = 0
     reward: float | None = None  # None when the reward function does not apply, or failed
-    filter_score: float | None = None  # what resampling compares: the reward, unless that names another score
+    filter_score: float | None = (
+        None  # what resampling compares: the reward, unless that names another score
+    )
     failures: int = 0  # reward terms that gave no answer
     baseline: float | None = None  # ReMax's greedy score, or A*-PO's V*
     prompt: str = ""
@@ -32,7 +34,9 @@ class Episode:
     extras: dict[str, Any] = field(default_factory=dict)  # whatever else the reward reported
     # In a conversation, `response` is the last reply, and these hold the rest.
     transcript: list[dict[str, Any]] = field(default_factory=list)
-    turn_rewards: list[tuple[int, float]] = field(default_factory=list)  # each at its turn's last token, from `start`
+    turn_rewards: list[tuple[int, float]] = field(
+        default_factory=list
+    )  # each at its turn's last token, from `start`
 
     @property
     def messages(self) -> list[dict[str, Any]]:

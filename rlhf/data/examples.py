@@ -20,13 +20,19 @@ class Example:
 
     @property
     def size(self) -> int:
-        return max(len(episode.tokens) for episode in self.episodes) - 1  # the last token is never fed
+        return (
+            max(len(episode.tokens) for episode in self.episodes) - 1
+        )  # the last token is never fed
 
     @property
     def identity(self) -> list[Any]:
         first = self.episodes[0]
         prompt = first.tokens[: first.start] if first.start > 1 else first.tokens
-        return [prompt, [(episode.tokens, episode.actions) for episode in self.episodes], self.margin]
+        return [
+            prompt,
+            [(episode.tokens, episode.actions) for episode in self.episodes],
+            self.margin,
+        ]
 
 
 @dataclass
@@ -42,7 +48,9 @@ class ExampleEncoder:
         examples = []
         for row in rows:
             prompt, *responses = self._pair(row, data)
-            examples.append(Example([self._reply(prompt, r, row) for r in responses], row.number("margin", 0.0)))
+            examples.append(
+                Example([self._reply(prompt, r, row) for r in responses], row.number("margin", 0.0))
+            )
         return examples
 
     def scored_pairs(self, rows: list[Fields], data: DataConfig) -> list[Example]:
@@ -51,10 +59,16 @@ class ExampleEncoder:
         for row in rows:
             prompt, *responses = self._pair(row, data)
             if isinstance(prompt, str):
-                encoded = encode_texts(self.tokenizer, [prompt + as_text(response) for response in responses])
+                encoded = encode_texts(
+                    self.tokenizer, [prompt + as_text(response) for response in responses]
+                )
             else:
-                encoded = encode_chats(self.tokenizer, [prompt + _as_reply(response) for response in responses])
-            episodes = [Episode([*tokens, 0], [False] * len(tokens) + [True], [0.0]) for tokens in encoded]
+                encoded = encode_chats(
+                    self.tokenizer, [prompt + _as_reply(response) for response in responses]
+                )
+            episodes = [
+                Episode([*tokens, 0], [False] * len(tokens) + [True], [0.0]) for tokens in encoded
+            ]
             examples.append(Example(episodes, row.number("margin", 0.0)))
         return examples
 
@@ -96,7 +110,9 @@ class ExampleEncoder:
             return render_chats(self.tokenizer, [messages[:count]], **options)[0]
 
         text = render(len(messages))
-        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        encoded = self.tokenizer(
+            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        )
         tokens, ends = encoded["input_ids"], [end for _, end in encoded["offset_mapping"]]
         actions = [False] * len(tokens)
         for turn in range(max(first, 1), len(messages)):
@@ -106,9 +122,13 @@ class ExampleEncoder:
             start = common_length(render(turn, opens_reply=True), text)
             content = messages[turn]["content"].rpartition("</think>")[2].strip()
             if (content_at := text.find(content, start)) < 0:
-                raise row.fault(f"the chat template rewrites message {turn + 1}, so its tokens cannot be found.")
+                raise row.fault(
+                    f"the chat template rewrites message {turn + 1}, so its tokens cannot be found."
+                )
             content_end, turn_end = content_at + len(content), len(render(turn + 1))
-            for index in (index for index, end in enumerate(ends) if start < end <= max(turn_end, content_end)):
+            for index in (
+                index for index, end in enumerate(ends) if start < end <= max(turn_end, content_end)
+            ):
                 actions[index] = True
                 if ends[index] > content_end and tokens[index] in self.eos_ids:
                     break
@@ -118,9 +138,15 @@ class ExampleEncoder:
         """Up to the last action, and with an EOS if that is none: a model that never saw one would never stop."""
         actions = [False, *actions[1:]]
         if not any(actions):
-            raise row.fault("it has no assistant turn or completion to learn from. Add one, or remove the row.")
+            raise row.fault(
+                "it has no assistant turn or completion to learn from. Add one, or remove the row."
+            )
         end = len(actions) - actions[::-1].index(True)
-        eos = min(self.eos_ids) if self.tokenizer.eos_token_id is None else self.tokenizer.eos_token_id
+        eos = (
+            min(self.eos_ids)
+            if self.tokenizer.eos_token_id is None
+            else self.tokenizer.eos_token_id
+        )
         added = [] if tokens[end - 1] in self.eos_ids else [eos]
         actions = actions[:end] + [True] * len(added)
         return Episode(tokens[:end] + added, actions, [0.0] * sum(actions))

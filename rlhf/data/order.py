@@ -25,7 +25,11 @@ class MixtureOrder:
 
     def __init__(self, weights: list[float]) -> None:
         self.counts = [max(round(_ROUND * weight / sum(weights)), 1) for weight in weights]
-        times = [((turn + 0.5) / n, source, turn) for source, n in enumerate(self.counts) for turn in range(n)]
+        times = [
+            ((turn + 0.5) / n, source, turn)
+            for source, n in enumerate(self.counts)
+            for turn in range(n)
+        ]
         self._turns = [(source, turn) for _, source, turn in sorted(times)]
 
     def locate(self, position: int) -> tuple[int, int]:

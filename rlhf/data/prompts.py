@@ -39,37 +39,62 @@ class Prompt:
 PromptSet = EncodedSet[Prompt]
 
 
-def encode_prompts(tokenizer: PreTrainedTokenizerBase, rows: list[Fields], data: DataConfig) -> list[Prompt]:
+def encode_prompts(
+    tokenizer: PreTrainedTokenizerBase, rows: list[Fields], data: DataConfig
+) -> list[Prompt]:
     contents = [with_template(row.prompt(), row, data) for row in rows]
-    chats: list[Any] = [as_chat(content, row, data, tokenizer) for content, row in zip(contents, rows, strict=True)]
+    chats: list[Any] = [
+        as_chat(content, row, data, tokenizer) for content, row in zip(contents, rows, strict=True)
+    ]
     if chats[0] is None:
         encoded = encode_texts(tokenizer, list(map(as_text, contents)))
     else:
         encoded = []
-        for options, alike in itertools.groupby(zip(chats, rows, strict=True), lambda pair: pair[1].chat_options()):
-            encoded += encode_chats(tokenizer, [chat for chat, _ in alike], **{"add_generation_prompt": True} | options)
+        for options, alike in itertools.groupby(
+            zip(chats, rows, strict=True), lambda pair: pair[1].chat_options()
+        ):
+            encoded += encode_chats(
+                tokenizer, [chat for chat, _ in alike], **{"add_generation_prompt": True} | options
+            )
     if not all(encoded):
-        raise rows[encoded.index([])].fault("it gives a prompt of no tokens. Fill it in, or remove the row.")
+        raise rows[encoded.index([])].fault(
+            "it gives a prompt of no tokens. Fill it in, or remove the row."
+        )
     parts = zip(encoded, contents, chats, rows, strict=True)
-    return [Prompt(tokens, content, chat, row.columns(), data.path) for tokens, content, chat, row in parts]
+    return [
+        Prompt(tokens, content, chat, row.columns(), data.path)
+        for tokens, content, chat, row in parts
+    ]
 
 
-def reworded(prompt: Prompt, text: str, tokenizer: PreTrainedTokenizerBase, data: DataConfig) -> Prompt:
+def reworded(
+    prompt: Prompt, text: str, tokenizer: PreTrainedTokenizerBase, data: DataConfig
+) -> Prompt:
     """With `text` in place of its own."""
     data = replace(data, prompt_column="prompt", answer_column=None, template=None)
-    (new,) = encode_prompts(tokenizer, [Fields(Row({"prompt": text}, "The environment's opening"), data)], data)
+    (new,) = encode_prompts(
+        tokenizer, [Fields(Row({"prompt": text}, "The environment's opening"), data)], data
+    )
     return replace(new, columns=prompt.columns, source=prompt.source)
 
 
-def as_chat(content: Content, row: Fields, data: DataConfig, tokenizer: PreTrainedTokenizerBase) -> Messages | None:
+def as_chat(
+    content: Content, row: Fields, data: DataConfig, tokenizer: PreTrainedTokenizerBase
+) -> Messages | None:
     """The messages for the chat template, or None if none is in use."""
     if data.chat and not tokenizer.chat_template:
-        raise UserError("data.chat=true, but the model's tokenizer has no chat template. Set data.chat=false.")
+        raise UserError(
+            "data.chat=true, but the model's tokenizer has no chat template. Set data.chat=false."
+        )
     if data.chat is False or not tokenizer.chat_template:
         if data.system_prompt or data.chat_template_kwargs:
-            raise UserError("data.system_prompt and data.chat_template_kwargs need a chat template; none is in use.")
+            raise UserError(
+                "data.system_prompt and data.chat_template_kwargs need a chat template; none is in use."
+            )
         if not isinstance(content, str):
-            raise row.fault("it holds chat messages, but no chat template is in use. Use a chat model, or text.")
+            raise row.fault(
+                "it holds chat messages, but no chat template is in use. Use a chat model, or text."
+            )
         return None
     messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
     if data.system_prompt and messages[0]["role"] != "system":
@@ -83,12 +108,19 @@ def with_template(content: Content, row: Fields, data: DataConfig) -> Content:
         return content
     named = set(PLACEHOLDER.findall(data.template))
     if not named & {"prompt", data.prompt_column}:
-        raise UserError("data.template must hold {prompt}, where each row's prompt goes. null means no template.")
+        raise UserError(
+            "data.template must hold {prompt}, where each row's prompt goes. null means no template."
+        )
     answers = {"answer", plain_name(data.answer_column or "")} & set(map(plain_name, row.values))
     if shown := [name for name in named if plain_name(name) in answers]:
-        raise UserError(f"data.template holds {{{shown[0]}}}, which would show the answer. Reword it.")
+        raise UserError(
+            f"data.template holds {{{shown[0]}}}, which would show the answer. Reword it."
+        )
     if isinstance(content, str):
         return fill(data.template, row.values | {"prompt": content, data.prompt_column: content})
-    last = max((index for index, message in enumerate(content) if message["role"] == "user"), default=len(content) - 1)
+    last = max(
+        (index for index, message in enumerate(content) if message["role"] == "user"),
+        default=len(content) - 1,
+    )
     filled = content[last] | {"content": with_template(content[last]["content"], row, data)}
     return [*content[:last], filled, *content[last + 1 :]]

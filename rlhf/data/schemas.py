@@ -26,9 +26,25 @@ _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 def wanted_columns(data: DataConfig) -> dict[str, str]:
     """The columns that have a meaning, by their plain names."""
-    own = (data.prompt_column, data.answer_column, data.completion_column, data.chosen_column, data.rejected_column)
+    own = (
+        data.prompt_column,
+        data.answer_column,
+        data.completion_column,
+        data.chosen_column,
+        data.rejected_column,
+    )
     return _by_plain_name(
-        (*_CONVERSATIONS, "prompt", "input", "text", "margin", "vstar", "state", "choices", *filter(None, own))
+        (
+            *_CONVERSATIONS,
+            "prompt",
+            "input",
+            "text",
+            "margin",
+            "vstar",
+            "state",
+            "choices",
+            *filter(None, own),
+        )
     )
 
 
@@ -40,7 +56,9 @@ def _by_plain_name(names: tuple[str, ...]) -> dict[str, str]:
 def fill(template: str, values: Mapping[str, Any]) -> str:
     """One pass, so braces in the values stay text; so do those in the template that name no value."""
     known = {plain_name(name): value for name, value in values.items()} | dict(values)
-    return PLACEHOLDER.sub(lambda m: str(known.get(m[1], known.get(plain_name(m[1]), m[0]))), template)
+    return PLACEHOLDER.sub(
+        lambda m: str(known.get(m[1], known.get(plain_name(m[1]), m[0]))), template
+    )
 
 
 class Fields:
@@ -56,7 +74,9 @@ class Fields:
             if known in self.values:
                 raise self.fault(f"two columns are called {known}. Rename one.")
             self.values[known] = value
-        self._is_verl = "data_source" in self.values and isinstance(self.values.get("reward_model"), dict)
+        self._is_verl = "data_source" in self.values and isinstance(
+            self.values.get("reward_model"), dict
+        )
 
     def fault(self, cause: str) -> UserError:
         return UserError(f"{self.where}: {cause}")
@@ -69,7 +89,9 @@ class Fields:
         column = self._data.answer_column
         if self._is_verl and (column is None or column.partition(".")[0] not in self.values):
             return self.values | {"answer": self.values["reward_model"].get("ground_truth")}
-        return self.values | ({} if column is None else {"answer": _as_text(self._get(column, "data.answer_column"))})
+        return self.values | (
+            {} if column is None else {"answer": _as_text(self._get(column, "data.answer_column"))}
+        )
 
     @property
     def prompt_column(self) -> str | None:
@@ -95,12 +117,18 @@ class Fields:
         tools = self.values.get("tools")
         with suppress(ValueError):
             tools = json.loads(tools) if isinstance(tools, str) else tools
-        has_tools = isinstance(tools, list) and tools and all(isinstance(tool, dict) for tool in tools)
+        has_tools = (
+            isinstance(tools, list) and tools and all(isinstance(tool, dict) for tool in tools)
+        )
         return self._data.chat_template_kwargs | ({"tools": tools} if has_tools else {})
 
     def conversation(self) -> Messages | None:
         column = next(filter(self.has, _CONVERSATIONS), None)
-        return None if column is None else self._messages(self._get(column, "data.prompt_column"), column)
+        return (
+            None
+            if column is None
+            else self._messages(self._get(column, "data.prompt_column"), column)
+        )
 
     def pair(self) -> tuple[Content, Content, Content]:
         """The prompt, and the chosen and rejected continuation."""
@@ -108,14 +136,18 @@ class Fields:
         chosen: Any = self.content(data.chosen_column, "data.chosen_column")
         rejected: Any = self.content(data.rejected_column, "data.rejected_column")
         if type(chosen) is not type(rejected):
-            raise self.fault(f"{data.chosen_column} and {data.rejected_column} must both be text, or both messages.")
+            raise self.fault(
+                f"{data.chosen_column} and {data.rejected_column} must both be text, or both messages."
+            )
         # Some sets have a prompt column, and still repeat the prompt in both exchanges.
         is_whole = isinstance(chosen, list) and chosen[0]["role"] != "assistant"
         if not is_whole and self.prompt_column is not None:
             return self.prompt(), chosen, rejected
         shared = common_length(chosen[:-1], rejected[:-1])
         if isinstance(chosen, str):
-            shared = len(chosen[:shared].rpartition(" ")[0]) or shared  # at a word's start, where there are words
+            shared = (
+                len(chosen[:shared].rpartition(" ")[0]) or shared
+            )  # at a word's start, where there are words
         if not shared:
             raise self.fault(
                 f"it has no {data.prompt_column} column, and its chosen and rejected texts have no start in common. "
@@ -125,11 +157,15 @@ class Fields:
 
     def number(self, column: str, default: float) -> float:
         try:
-            number = float(self.values[column]) if self.values.get(column) not in (None, "") else default
+            number = (
+                float(self.values[column]) if self.values.get(column) not in (None, "") else default
+            )
         except (TypeError, ValueError):
             number = math.nan
         if not math.isfinite(number):
-            raise self.fault(f"{column} is {self.values[column]!r}. It must be a number, with a point for decimals.")
+            raise self.fault(
+                f"{column} is {self.values[column]!r}. It must be a number, with a point for decimals."
+            )
         return number
 
     def content(self, column: str, key: str) -> Content:
@@ -147,18 +183,28 @@ class Fields:
                 )
             value = value[name]
         if value in (None, []) or value != value or (isinstance(value, str) and not value.strip()):
-            raise self.fault(f"there is nothing in the column {column}. Fill it in, or remove the row.")
+            raise self.fault(
+                f"there is nothing in the column {column}. Fill it in, or remove the row."
+            )
         return value
 
     def _messages(self, value: Any, column: str) -> Messages:
         if not (isinstance(value, list) and all(isinstance(message, dict) for message in value)):
-            raise self.fault(f"{column} must be text, or a list of {{role, content}} or {{from, value}} messages.")
+            raise self.fault(
+                f"{column} must be text, or a list of {{role, content}} or {{from, value}} messages."
+            )
         messages = []
         for given in value:
             message = {plain_name(name): item for name, item in given.items() if item is not None}
             role = str(message.pop("from", None) or message.get("role")).strip().lower()
-            text = _as_text(message.pop("value", message.get("content", "" if "tool_calls" in message else None)))
-            if isinstance(text, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in text):
+            text = _as_text(
+                message.pop(
+                    "value", message.get("content", "" if "tool_calls" in message else None)
+                )
+            )
+            if isinstance(text, list) and all(
+                isinstance(part, dict) and part.get("type") == "text" for part in text
+            ):
                 text = "".join(str(part.get("text")) for part in text)
             if _ROLES.get(role, role) not in _KNOWN_ROLES or not isinstance(text, str):
                 raise self.fault(

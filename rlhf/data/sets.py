@@ -62,7 +62,9 @@ class EncodedSet(Generic[T]):
             self._digest.update(str(self._mixture.counts).encode())
         self.fingerprint = self._digest.hexdigest()[:16]
         if self._leaked:
-            logger.warning("%d evaluation prompts also occur in the training data.", len(self._leaked))
+            logger.warning(
+                "%d evaluation prompts also occur in the training data.", len(self._leaked)
+            )
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -81,7 +83,11 @@ class EncodedSet(Generic[T]):
     def first(self, limit: int | None) -> list[int]:
         """At most `limit` indices, taken from the sources in turn."""
         turns = itertools.zip_longest(*itertools.starmap(range, itertools.pairwise(self._starts)))
-        return list(itertools.islice((index for turn in turns for index in turn if index is not None), limit))
+        return list(
+            itertools.islice(
+                (index for turn in turns for index in turn if index is not None), limit
+            )
+        )
 
     def _scan(self, source: Source, max_tokens: int | None, advice: str) -> "array[int]":
         kept, seen, rows, told = array("q"), 0, source.rows(), time.monotonic()
@@ -94,13 +100,21 @@ class EncodedSet(Generic[T]):
             seen += len(part)
             if time.monotonic() - told > 20:
                 told = time.monotonic()
-                logger.info("Checked %d of %d rows of %s", seen, len(source.table), source.data.path)
+                logger.info(
+                    "Checked %d of %d rows of %s", seen, len(source.table), source.data.path
+                )
         if not kept:
-            cause = f"all are longer than {max_tokens} tokens. {advice}" if seen else "it has no rows."
+            cause = (
+                f"all are longer than {max_tokens} tokens. {advice}" if seen else "it has no rows."
+            )
             raise UserError(f"The {self._name} of {source.data.path} cannot be used: {cause}")
         if len(kept) < seen:
             logger.warning(
-                "Dropped %d of %d %s: they are longer than %d tokens.", seen - len(kept), seen, self._name, max_tokens
+                "Dropped %d of %d %s: they are longer than %d tokens.",
+                seen - len(kept),
+                seen,
+                self._name,
+                max_tokens,
             )
         return kept
 

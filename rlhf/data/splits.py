@@ -28,17 +28,26 @@ class Source:
     def rows(self) -> Iterator[tuple[int, Row]]:
         if self.only is not None:
             return ((number, self.table[number]) for number in self.only)
-        return ((number, row) for number, row in enumerate(self.table) if number not in self.without)
+        return (
+            (number, row) for number, row in enumerate(self.table) if number not in self.without
+        )
 
 
-def load_sources(data: DataConfig, needs_eval: bool) -> tuple[list[Source], dict[str, list[Source]]]:
+def load_sources(
+    data: DataConfig, needs_eval: bool
+) -> tuple[list[Source], dict[str, list[Source]]]:
     """The training sources, and those of each evaluation set. The set without a name is the training data's own."""
     named = data_entries(data, "eval_sets") if needs_eval else {}
-    evaluation = {name: [_evaluation(own, f"data.eval_sets.{name}")] for name, (own, _) in named.items()}
+    evaluation = {
+        name: [_evaluation(own, f"data.eval_sets.{name}")] for name, (own, _) in named.items()
+    }
     if needs_eval and data.eval_path is not None:
         subset = data.subset if data.eval_path == data.path else None
         evaluation[""] = [
-            _evaluation(replace(data, path=data.eval_path, subset=subset, split=data.eval_split), "data.eval_path")
+            _evaluation(
+                replace(data, path=data.eval_path, subset=subset, split=data.eval_split),
+                "data.eval_path",
+            )
         ]
     wants_own = needs_eval and data.eval_path is None
 
@@ -65,7 +74,9 @@ def _evaluation(data: DataConfig, key: str) -> Source:
     return Source(_chosen(splits, [data.split] if data.split else usual, data, key), data)
 
 
-def _chosen(splits: dict[str, Callable[[], Table]], names: list[str], data: DataConfig, key: str) -> Table:
+def _chosen(
+    splits: dict[str, Callable[[], Table]], names: list[str], data: DataConfig, key: str
+) -> Table:
     for name in names:
         if name in splits:
             return splits[name]()
@@ -83,5 +94,7 @@ def _hold_out(source: Source) -> list[int]:
             f"{source.data.path} has {size} rows, too few to hold any out. Set data.eval_path, or eval.every=0."
         )
     count = min(max(size // 10, 1), _MOST_HELD_OUT)
-    logger.info("Holding %d of %d rows out for evaluation. data.eval_path names other rows.", count, size)
+    logger.info(
+        "Holding %d of %d rows out for evaluation. data.eval_path names other rows.", count, size
+    )
     return sorted(random.Random(0).sample(range(size), count))

@@ -57,7 +57,9 @@ class _Listed:
         return Row(self.rows[index], f"{self.name}, row {index + 1}")
 
     def __iter__(self) -> Iterator[Row]:
-        return (Row(values, f"{self.name}, row {number}") for number, values in enumerate(self.rows, 1))
+        return (
+            Row(values, f"{self.name}, row {number}") for number, values in enumerate(self.rows, 1)
+        )
 
 
 class _Spooled:
@@ -72,7 +74,9 @@ class _Spooled:
                 try:
                     record = json.dumps([number, line, values], ensure_ascii=False).encode()
                 except UnicodeEncodeError:
-                    raise UserError(f"{path}, line {line}: it holds half of a \\u surrogate pair. Remove it.") from None
+                    raise UserError(
+                        f"{path}, line {line}: it holds half of a \\u surrogate pair. Remove it."
+                    ) from None
                 self._ends.append(self._ends[-1] + self._file.write(record))
         self._file.flush()
 
@@ -95,14 +99,18 @@ def check_available(path: str, key: str) -> None:
         is_local(path, key, "dataset")
 
 
-def find_splits(name: str, subset: str | None, key: str, wanted: Collection[str]) -> dict[str, Callable[[], Table]]:
+def find_splits(
+    name: str, subset: str | None, key: str, wanted: Collection[str]
+) -> dict[str, Callable[[], Table]]:
     """For each split, a function that reads it. A single file is the split `train`. `key` is for messages."""
 
     def explained(work: Callable[[], Any]) -> Any:
         try:
             return work()
         except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
-            raise UserError(f"Cannot read {key}={name}: {first_line(error.__cause__ or error)}") from error
+            raise UserError(
+                f"Cannot read {key}={name}: {first_line(error.__cause__ or error)}"
+            ) from error
 
     check_available(name, key)
     path = Path(name)
@@ -111,7 +119,9 @@ def find_splits(name: str, subset: str | None, key: str, wanted: Collection[str]
     elif name.startswith("python:"):
         given = provided_object(name, key)
         loaded = given if isinstance(given, dict) else {"train": given}
-        if not all(isinstance(rows, datasets.Dataset) or _is_rows(rows) for rows in loaded.values()):
+        if not all(
+            isinstance(rows, datasets.Dataset) or _is_rows(rows) for rows in loaded.values()
+        ):
             raise UserError(
                 "dataset must be a list of dictionaries, a datasets.Dataset, or a dictionary of such splits."
             )
@@ -120,7 +130,10 @@ def find_splits(name: str, subset: str | None, key: str, wanted: Collection[str]
         loaded = saved if isinstance(saved, datasets.DatasetDict) else {"train": saved}
     elif path.exists():
         files = {"train": [path]} if path.is_file() else _files_by_split(path / (subset or ""))
-        return {split: partial(explained, partial(_read_files, part, wanted)) for split, part in files.items()}
+        return {
+            split: partial(explained, partial(_read_files, part, wanted))
+            for split, part in files.items()
+        }
     else:
         loaded = explained(partial(datasets.load_dataset, name, subset))
     return {split: partial(_Listed, rows, f"{name} ({split})") for split, rows in loaded.items()}
@@ -142,9 +155,13 @@ def _files_by_split(folder: Path) -> dict[str, list[Path]]:
 def _read_files(paths: list[Path], wanted: Collection[str]) -> Table:
     suffixes = {path.suffix.lower() for path in paths}
     if len(suffixes) > 1:
-        raise UserError(f"One split has files of several kinds ({', '.join(map(str, paths))}). Name the one to read.")
+        raise UserError(
+            f"One split has files of several kinds ({', '.join(map(str, paths))}). Name the one to read."
+        )
     if suffixes == {".parquet"}:
         return _Listed(datasets.Dataset.from_parquet([str(path) for path in paths]), str(paths[0]))
     if not suffixes <= set(_READERS):
-        raise UserError(f"Cannot read {paths[0]}: its name must end in one of {', '.join(_SUFFIXES)}.")
+        raise UserError(
+            f"Cannot read {paths[0]}: its name must end in one of {', '.join(_SUFFIXES)}."
+        )
     return _Spooled(paths, wanted)

@@ -18,7 +18,9 @@ Records = Iterator[tuple[int, dict[str, Any]]]
 
 MAX_ROW_CHARACTERS = 2**24
 MAX_NESTING = 64
-_TOO_LONG = f"a row may hold at most {MAX_ROW_CHARACTERS:,} characters. Split it, or write one row a line."
+_TOO_LONG = (
+    f"a row may hold at most {MAX_ROW_CHARACTERS:,} characters. Split it, or write one row a line."
+)
 _TOO_DEEP = f"a row may be nested at most {MAX_NESTING} levels deep."
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 30  # lines
@@ -35,12 +37,22 @@ def read_json(path: Path, wanted: Collection[str]) -> Records:
     with open_text(path) as file:
         values = _JsonStream(file, path).values()
         first = list(itertools.islice(values, 2))
-        if len(first) == 1 and isinstance(only := first[0][1], dict) and not set(map(plain_name, only)) & set(wanted):
-            lists = [value for value in only.values() if isinstance(value, list) and value and type(value[0]) is dict]
+        if (
+            len(first) == 1
+            and isinstance(only := first[0][1], dict)
+            and not set(map(plain_name, only)) & set(wanted)
+        ):
+            lists = [
+                value
+                for value in only.values()
+                if isinstance(value, list) and value and type(value[0]) is dict
+            ]
             first = [(first[0][0], row) for row in lists[0]] if len(lists) == 1 else first
         for line, value in itertools.chain(first, values):
             if not isinstance(value, dict):
-                raise UserError(f"{path}, line {line}: each row must be a JSON object with named columns.")
+                raise UserError(
+                    f"{path}, line {line}: each row must be a JSON object with named columns."
+                )
             yield line, value
 
 
@@ -59,7 +71,9 @@ class _JsonStream:
             self._at += 1
             while (symbol := self._peek()) != "]":
                 if not symbol:
-                    raise self._fault("the file ends before its array does. It may have been cut off.")
+                    raise self._fault(
+                        "the file ends before its array does. It may have been cut off."
+                    )
                 yield self._line, self._value()
                 if self._peek() == ",":
                     self._at += 1
@@ -84,7 +98,9 @@ class _JsonStream:
                     raise self._fault(_TOO_LONG) from None
                 line = self._line + self._text.count("\n", self._at, error.pos)
                 if not (is_cut and self._read_more()):
-                    raise self._fault(f"not valid JSON ({error.msg.removesuffix(' at')} at line {line}).") from None
+                    raise self._fault(
+                        f"not valid JSON ({error.msg.removesuffix(' at')} at line {line})."
+                    ) from None
             except ValueError as error:  # a number of thousands of digits
                 raise self._fault(str(error)) from None
         if end - self._at > MAX_ROW_CHARACTERS:
@@ -96,7 +112,9 @@ class _JsonStream:
 
     def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found = dict(pairs)
-        if twice := len(found) < len(pairs) and [key for key, value in pairs if found[key] != value]:
+        if twice := len(found) < len(pairs) and [
+            key for key, value in pairs if found[key] != value
+        ]:
             raise self._fault(f"the key {twice[0]} has two values. Remove one.")
         return found
 
@@ -144,7 +162,10 @@ def read_delimited(path: Path, wanted: Collection[str]) -> Records:
                 if (cells := next(reader, None)) is None:
                     return
                 if cells != header and any(cell.strip() for cell in cells):
-                    yield line, _record(header, [cell.strip() for cell in cells] if padded else cells)
+                    yield (
+                        line,
+                        _record(header, [cell.strip() for cell in cells] if padded else cells),
+                    )
         except csv.Error as error:
             advice = f"Put a cell in quotes if it holds {delimiter!r} or a line break, and double any quote inside it."
             raise UserError(
@@ -171,7 +192,9 @@ def _find_header(lines: list[str], wanted: Collection[str], usual: str) -> tuple
         matches = len(set(names) & set(wanted))
         return matches or -(not any(names)), -candidate[0], len(names)
 
-    return max(itertools.product(range(len(lines)), usual + _DELIMITERS), key=fit, default=(0, usual))
+    return max(
+        itertools.product(range(len(lines)), usual + _DELIMITERS), key=fit, default=(0, usual)
+    )
 
 
 def _record(header: list[str], cells: list[str]) -> dict[str, str]:

@@ -25,16 +25,22 @@ def apply_launcher(config: Config) -> None:
     """Settle the config's `auto` choices that a launcher has a say in."""
     for variable, name in _UNSUPPORTED.items():
         if _is_set(variable):
-            raise UserError(f"{name} is not supported. Launch with DDP or FSDP2; see configs/launch/.")
+            raise UserError(
+                f"{name} is not supported. Launch with DDP or FSDP2; see configs/launch/."
+            )
     if os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no":
-        raise UserError("The launcher's dynamo_backend is not supported. Use rollout.compile=true instead.")
+        raise UserError(
+            "The launcher's dynamo_backend is not supported. Use rollout.compile=true instead."
+        )
     _refuse_lone_process()
 
     sharded = _is_set("ACCELERATE_USE_FSDP")
     if sharded and os.environ.get("FSDP_VERSION") != "2":
         raise UserError("FSDP1 is not supported. Set fsdp_version: 2 in the launch config.")
     if sharded and config.parallel.mode == "ddp":
-        raise UserError("The launcher asks for FSDP2, but parallel.mode=ddp. Remove one of the two.")
+        raise UserError(
+            "The launcher asks for FSDP2, but parallel.mode=ddp. Remove one of the two."
+        )
     if config.parallel.mode == "auto":
         config.parallel.mode = "fsdp2" if sharded else "ddp"
     config.model.activation_checkpointing |= _is_set("FSDP_ACTIVATION_CHECKPOINTING")
@@ -48,8 +54,14 @@ def apply_launcher(config: Config) -> None:
 
 def _refuse_lone_process() -> None:
     """`accelerate launch --cpu --num_processes N` starts one process without MPI, and only its arguments tell."""
-    if _is_set("ACCELERATE_USE_CPU") and not {"WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE"} & set(os.environ):
-        asked = re.search(r"--num[-_]processes[ =](\d+)", " ".join(psutil.Process(os.getppid()).cmdline()))
+    if _is_set("ACCELERATE_USE_CPU") and not {
+        "WORLD_SIZE",
+        "PMI_SIZE",
+        "OMPI_COMM_WORLD_SIZE",
+    } & set(os.environ):
+        asked = re.search(
+            r"--num[-_]processes[ =](\d+)", " ".join(psutil.Process(os.getppid()).cmdline())
+        )
         if asked and int(asked[1]) > 1:
             raise UserError(
                 f"`accelerate launch --cpu` started one process, not {asked[1]}. "

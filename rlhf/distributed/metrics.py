@@ -9,7 +9,7 @@ from rlhf.algorithms.masked import select
 from rlhf.distributed.world import World
 
 
-class Tally:
+class MetricAccumulator:
     """Stays on the device until `means` is called."""
 
     def __init__(self) -> None:
@@ -21,7 +21,7 @@ class Tally:
     def add_tokens(self, name: str, values: Tensor, mask: Tensor) -> None:
         self.add(name, select(values.detach(), mask).sum(), mask.sum())
 
-    def extend(self, other: "Tally") -> None:
+    def extend(self, other: "MetricAccumulator") -> None:
         for name, parts in other._parts.items():
             self._parts[name] += parts
 

@@ -30,30 +30,42 @@ class World:
     def __init__(self, config: Config) -> None:
         on_cpu = config.hardware != "gpu"
         if not on_cpu and not torch.cuda.is_available():
-            raise UserError("hardware=gpu, but torch sees no CUDA device. Use hardware=cpu, or a CUDA build of torch.")
+            raise UserError(
+                "hardware=gpu, but torch sees no CUDA device. Use hardware=cpu, or a CUDA build of torch."
+            )
         timeout = timedelta(seconds=config.parallel.timeout_seconds)
         handlers = [
             InitProcessGroupKwargs(backend=None, timeout=timeout),
             # Critic warm-up leaves parameters unused. This also fixes the buckets, which keeps a resume bit-identical.
             DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False),
         ]
-        if not dist.is_initialized():  # an earlier run in this process may have chosen another device
+        if (
+            not dist.is_initialized()
+        ):  # an earlier run in this process may have chosen another device
             AcceleratorState._reset_state(reset_partial_state=True)
         # Accelerate shards one model only, and none on a CPU, so `fully_shard` is called directly.
         with patch_environment(ACCELERATE_USE_FSDP="false"):
-            self._accelerator = Accelerator(cpu=on_cpu, mixed_precision="no", kwargs_handlers=handlers)
+            self._accelerator = Accelerator(
+                cpu=on_cpu, mixed_precision="no", kwargs_handlers=handlers
+            )
         self.rank: int = self._accelerator.process_index
         self.size: int = self._accelerator.num_processes
         self.device: torch.device = torch.device("cpu") if on_cpu else self._accelerator.device
         if not on_cpu and self.device.type != "cuda":
-            raise UserError("The launcher asks for the CPU, but hardware=gpu was chosen. Set hardware=cpu.")
+            raise UserError(
+                "The launcher asks for the CPU, but hardware=gpu was chosen. Set hardware=cpu."
+            )
         self.sharded = config.parallel.mode == "fsdp2"
         self.offload = config.parallel.offload
         has_bf16 = not on_cpu and torch.cuda.is_bf16_supported(including_emulation=False)
-        self.bf16 = config.model.precision == "bf16" or (config.model.precision == "auto" and has_bf16)
+        self.bf16 = config.model.precision == "bf16" or (
+            config.model.precision == "auto" and has_bf16
+        )
         self.stop_signal = 0  # set by a signal handler, on this rank only
         if self.sharded and not dist.is_initialized():
-            dist.init_process_group("gloo" if on_cpu else "nccl", store=dist.HashStore(), rank=0, world_size=1)
+            dist.init_process_group(
+                "gloo" if on_cpu else "nccl", store=dist.HashStore(), rank=0, world_size=1
+            )
         # Host data travels on a group of its own, so that agreeing on a flag never waits for the GPU.
         self._timeout, self._groups, self._of_thread = timeout, list[Any](), threading.local()
         self._add_group()
@@ -83,7 +95,9 @@ class World:
         return enter
 
     def _add_group(self) -> int:
-        self._groups.append(dist.new_group(backend="gloo", timeout=self._timeout) if self.size > 1 else None)
+        self._groups.append(
+            dist.new_group(backend="gloo", timeout=self._timeout) if self.size > 1 else None
+        )
         return len(self._groups) - 1
 
     @property
@@ -104,8 +118,13 @@ class World:
         payload = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
         sizes = self.sum(torch.eye(self.size, dtype=torch.long)[self.rank] * len(payload)).tolist()
         received = [torch.empty(max(sizes), dtype=torch.uint8) for _ in sizes]
-        dist.all_gather(received, nn.functional.pad(payload, (0, max(sizes) - len(payload))), group=self._host)
-        return [json.loads(part[:size].numpy().tobytes()) for part, size in zip(received, sizes, strict=True)]
+        dist.all_gather(
+            received, nn.functional.pad(payload, (0, max(sizes) - len(payload))), group=self._host
+        )
+        return [
+            json.loads(part[:size].numpy().tobytes())
+            for part, size in zip(received, sizes, strict=True)
+        ]
 
     def broadcast(self, values: Tensor) -> Tensor:
         """Collective: overwrite a host tensor with rank 0's."""
@@ -114,7 +133,7 @@ class World:
         return values
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def propagate_errors(self) -> Iterator[None]:
         """Collective, around work that is not: a `RunError` on any rank is raised on all, so none is left waiting."""
         try:
             yield
@@ -130,7 +149,7 @@ class World:
     def on_main(self, work: Callable[[], T]) -> T:
         """Collective: run `work` on rank 0, and give every rank its JSON-like result or its `RunError`."""
         result: Any = None
-        with self.together():
+        with self.propagate_errors():
             if self.is_main:
                 result = work()
         return self.gather(result)[0]
@@ -142,7 +161,9 @@ class World:
 
     def explain_lost_rank(self, error: RuntimeError) -> RunError | None:
         """The message for a collective that failed, or None if `error` is something else."""
-        if self.size == 1 or not (isinstance(error, dist.DistError) or "gloo" in str(error).lower()):
+        if self.size == 1 or not (
+            isinstance(error, dist.DistError) or "gloo" in str(error).lower()
+        ):
             return None
         return RunError(
             f"Rank {self.rank} lost contact with another rank, which died or took longer than "
@@ -154,14 +175,20 @@ class World:
         if self.sharded:
             return self._shard(model, layers, OffloadPolicy())
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "`broadcast_buffers`")  # Accelerate does not offer its successor
+            warnings.filterwarnings(
+                "ignore", "`broadcast_buffers`"
+            )  # Accelerate does not offer its successor
             return self._accelerator.prepare_model(model.to(self.device), device_placement=False)
 
     def place_frozen(self, model: nn.Module, layers: list[nn.Module]) -> None:
         """Collective."""
         if self.sharded:
             pinned = self.device.type == "cuda"
-            self._shard(model, layers, CPUOffloadPolicy(pin_memory=pinned) if self.offload else OffloadPolicy())
+            self._shard(
+                model,
+                layers,
+                CPUOffloadPolicy(pin_memory=pinned) if self.offload else OffloadPolicy(),
+            )
         elif not self.offload:
             model.to(self.device)
 
@@ -179,7 +206,9 @@ class World:
         """DDP exchanges gradients in the last microbatch only. FSDP does in each, so that they stay sharded."""
         return nullcontext() if is_last or self.sharded else self._accelerator.no_sync(model)
 
-    def _shard(self, model: nn.Module, layers: list[nn.Module], offload: OffloadPolicy) -> nn.Module:
+    def _shard(
+        self, model: nn.Module, layers: list[nn.Module], offload: OffloadPolicy
+    ) -> nn.Module:
         mesh = init_device_mesh(self.device.type, (self.size,))
         for module in (*layers, model):
             fully_shard(module, mesh=mesh, reshard_after_forward=True, offload_policy=offload)
@@ -187,12 +216,12 @@ class World:
 
 
 @torch.no_grad()
-def whole(tensor: Tensor) -> Tensor:
+def full_tensor(tensor: Tensor) -> Tensor:
     """Collective when sharded: all of a parameter, gradient or optimiser state."""
     return tensor.full_tensor().detach() if isinstance(tensor, DTensor) else tensor.detach()
 
 
-def local(tensor: Tensor) -> Tensor:
+def local_shard(tensor: Tensor) -> Tensor:
     """The part of a tensor that this rank holds."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
@@ -206,4 +235,4 @@ def placed_like(full: Tensor, like: Tensor) -> Tensor:
 
 def total_norm(gradients: Iterable[Tensor]) -> Tensor:
     """Collective when sharded."""
-    return whole(torch.nn.utils.get_total_norm(gradients))
+    return full_tensor(torch.nn.utils.get_total_norm(gradients))

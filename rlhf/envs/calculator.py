@@ -37,7 +37,11 @@ def calculator(expression: str) -> str:
         raise ValueError(_SYNTAX) from None
     except ZeroDivisionError:
         raise ValueError("division by zero") from None
-    return str(value) if value.denominator == 1 else f"{Context(12).divide(value.numerator, value.denominator):f}"
+    return (
+        str(value)
+        if value.denominator == 1
+        else f"{Context(12).divide(value.numerator, value.denominator):f}"
+    )
 
 
 def _value(node: ast.expr) -> Fraction:

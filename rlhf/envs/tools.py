@@ -15,7 +15,10 @@ from rlhf.utils.threads import awaited, in_background
 
 MOST_CALLS = 8  # in one turn
 _TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|$)", re.DOTALL)
-_BARE = re.compile(r"""\s*(?:<\|python_tag\|>)?\s*(\{(?=.*"name")(?=.*"(?:parameters|arguments)").*\})\s*""", re.DOTALL)
+_BARE = re.compile(
+    r"""\s*(?:<\|python_tag\|>)?\s*(\{(?=.*"name")(?=.*"(?:parameters|arguments)").*\})\s*""",
+    re.DOTALL,
+)
 
 
 def describe_tools(tools: dict[str, Callable[..., Any]]) -> list[dict[str, Any]]:
@@ -48,22 +51,39 @@ class ToolUse:
         wait(running, self.seconds)
         results = []
         for outcome in running:
-            error = outcome.exception() if outcome.done() else TimeoutError(f"no result in {self.seconds:g} seconds")
+            error = (
+                outcome.exception()
+                if outcome.done()
+                else TimeoutError(f"no result in {self.seconds:g} seconds")
+            )
             results.append(outcome.result() if error is None else f"Error: {first_line(error)}")
             self.errors += error is not None
         if len(calls) > MOST_CALLS:
             results.append(f"Error: only the first {MOST_CALLS} calls of a turn are run.")
         self.calls += len(running)
-        messages = [{"role": "tool", "content": result.encode(errors="replace").decode()} for result in results]
-        return Feedback(messages, done=not calls, metrics={"tool_calls": self.calls, "tool_errors": self.errors})
+        messages = [
+            {"role": "tool", "content": result.encode(errors="replace").decode()}
+            for result in results
+        ]
+        return Feedback(
+            messages, done=not calls, metrics={"tool_calls": self.calls, "tool_errors": self.errors}
+        )
 
     def _run(self, text: str) -> str:
         try:
             call = json.loads(text)
             name, arguments = call["name"], call.get("arguments", call.get("parameters", {}))
         except (ValueError, KeyError, TypeError, RecursionError):
-            raise ValueError('a call is JSON of the form {"name": ..., "arguments": {...}}') from None
+            raise ValueError(
+                'a call is JSON of the form {"name": ..., "arguments": {...}}'
+            ) from None
         if str(name) not in self.tools:
             raise ValueError(f"there is no such tool. The tools are: {', '.join(self.tools)}")
-        result = awaited(self.tools[name](**(json.loads(arguments) if isinstance(arguments, str) else arguments)))
-        return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+        result = awaited(
+            self.tools[name](**(json.loads(arguments) if isinstance(arguments, str) else arguments))
+        )
+        return (
+            result
+            if isinstance(result, str)
+            else json.dumps(result, ensure_ascii=False, default=str)
+        )

@@ -26,7 +26,10 @@ class DecodeCache:
 
     def __init__(self, like: Prefill, slots: int, capacity: int) -> None:
         # Zeros, since a masked NaN would still spoil the attention.
-        self.buffers = [states.new_zeros(slots, states.shape[0], capacity, states.shape[2]) for states in like.states]
+        self.buffers = [
+            states.new_zeros(slots, states.shape[0], capacity, states.shape[2])
+            for states in like.states
+        ]
 
     def fill(self, slots: Tensor, prefill: Prefill, path: Tensor) -> None:
         """Copy the prompt that lies at `path` in `prefill` to each of `slots`."""
@@ -60,6 +63,6 @@ class DecodeStep:
         # The query heads that share a key head stand in for its queries, so that no key is repeated.
         folded = query.reshape(rows, key.shape[1], -1, dim)
         seen_keys, seen_values = keys[:rows, :, : self._width], values[:rows, :, : self._width]
-        return weigh_values(layer, folded, seen_keys, seen_values, self._biases[layer.window]).reshape(
-            rows, 1, heads, -1
-        )
+        return weigh_values(
+            layer, folded, seen_keys, seen_values, self._biases[layer.window]
+        ).reshape(rows, 1, heads, -1)

@@ -22,7 +22,10 @@ class CpuCache(DecodeCache):
     def __init__(self, like: Prefill, slots: int, capacity: int) -> None:
         super().__init__(like, slots, _pages(capacity) * _PAGE)
         # (slots, heads, pages, dim, tokens of a page)
-        self.keys = [buffer.view(*buffer.shape[:2], -1, buffer.shape[3], _PAGE) for buffer in self.buffers[::2]]
+        self.keys = [
+            buffer.view(*buffer.shape[:2], -1, buffer.shape[3], _PAGE)
+            for buffer in self.buffers[::2]
+        ]
         # For each slot, a number that slots with the same prompt share, and that prompt's length.
         self.prompts = torch.zeros(slots, 2, dtype=torch.long)
 
@@ -31,7 +34,9 @@ class CpuCache(DecodeCache):
         padded = F.pad(path, (0, pages * _PAGE - len(path))).view(pages, _PAGE)
         for index, keys in enumerate(self.keys):
             keys[slots, :, :pages] = prefill.states[2 * index][:, padded].mT
-            self.buffers[2 * index + 1][slots, :, : len(path)] = prefill.states[2 * index + 1][:, path]
+            self.buffers[2 * index + 1][slots, :, : len(path)] = prefill.states[2 * index + 1][
+                :, path
+            ]
         self.prompts[slots] = torch.tensor([int(self.prompts[:, 0].max()) + 1, len(path)])
 
     def move(self, source: int, target: int, length: int) -> None:
@@ -45,7 +50,11 @@ class CpuCache(DecodeCache):
 class _CpuStep:
     def __init__(self, cache: CpuCache, positions: Tensor, pages: int) -> None:
         self._cache, self._positions, self._pages = cache, positions, pages
-        self._slots, self._page, self._column = torch.arange(len(positions)), positions // _PAGE, positions % _PAGE
+        self._slots, self._page, self._column = (
+            torch.arange(len(positions)),
+            positions // _PAGE,
+            positions % _PAGE,
+        )
         self._plans: dict[tuple[object, ...], tuple[Tensor, Tensor, Tensor]] = {}
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -58,11 +67,15 @@ class _CpuStep:
         key_rows, value_rows, bias = self._plans[kind]
 
         weights = (query.expand(-1, -1, self._pages, -1) * layer.scale).reshape(-1, dim)
-        scores = F.embedding_bag(key_rows, keys.view(-1, _PAGE), mode="sum", per_sample_weights=weights)
+        scores = F.embedding_bag(
+            key_rows, keys.view(-1, _PAGE), mode="sum", per_sample_weights=weights
+        )
         if layer.softcap:
             scores = torch.tanh(scores / layer.softcap) * layer.softcap
         shares = scores.view(rows, heads, -1).add_(bias).softmax(-1).flatten(0, 1)
-        output = F.embedding_bag(value_rows, values.flatten(0, 2), mode="sum", per_sample_weights=shares)
+        output = F.embedding_bag(
+            value_rows, values.flatten(0, 2), mode="sum", per_sample_weights=shares
+        )
         return output.view(rows, 1, heads, -1)
 
     def _plan(self, heads: int, keys: Tensor, window: int | None) -> tuple[Tensor, Tensor, Tensor]:

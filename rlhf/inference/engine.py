@@ -21,10 +21,14 @@ from rlhf.models.packing import split_by_tokens, to_device
 _STATIC_ROUNDING = 128
 
 
-def decode_step(model: PreTrainedModel, cache: DecodeCache, tokens: Tensor, positions: Tensor, width: int) -> Tensor:
+def decode_step(
+    model: PreTrainedModel, cache: DecodeCache, tokens: Tensor, positions: Tensor, width: int
+) -> Tensor:
     """The next logits (N, vocabulary) after `tokens` (N,). Nothing here reads a tensor's content on the host."""
     layout = cache.layout(positions, width)
-    return output_logits(model, hidden_states(model, tokens[:, None], positions[:, None], layout)[:, 0])
+    return output_logits(
+        model, hidden_states(model, tokens[:, None], positions[:, None], layout)[:, 0]
+    )
 
 
 @dataclass
@@ -48,7 +52,11 @@ class FastSampler:
     ) -> None:
         """With `compiled_step`, every step runs all slots at their full length, and the cache is kept between calls."""
         self.weights, self._stop, self._device = weights, stop, device
-        self._max_rows, self._prefill_tokens, self._compiled_step = max_rows, prefill_tokens, compiled_step
+        self._max_rows, self._prefill_tokens, self._compiled_step = (
+            max_rows,
+            prefill_tokens,
+            compiled_step,
+        )
         # Tokens decoded between two looks from the host. What a row decodes past its end is thrown away.
         self.burst = 1 if device.type == "cpu" else 16
         self._static_cache: DecodeCache | None = None
@@ -78,7 +86,9 @@ class FastSampler:
         def next_waiting() -> _Waiting | None:
             nonlocal queue
             while (found := next(queue, None)) is None and follow_ups is not None:
-                if not (ready := follow_ups.poll(patience=all(row.ending is not None for row in rows))):
+                if not (
+                    ready := follow_ups.poll(patience=all(row.ending is not None for row in rows))
+                ):
                     break
                 queue = self._prefill(model, ready, uniforms, temperature)
             return found
@@ -107,35 +117,60 @@ class FastSampler:
             self._advance(model, cache, rows, uniforms, temperature)
 
     def _prefill(
-        self, model: PreTrainedModel, responses: list[Response], uniforms: dict[int, Tensor], temperature: float
+        self,
+        model: PreTrainedModel,
+        responses: list[Response],
+        uniforms: dict[int, Tensor],
+        temperature: float,
     ) -> Iterator[_Waiting]:
         """Runs a pack of prompts only when the one before has been admitted."""
         for response in responses:
             uniforms[id(response)] = response.uniforms(self._stop.max_new_tokens)
         ordered = sorted(responses, key=lambda response: response.prompt)
-        groups = [list(group) for _, group in itertools.groupby(ordered, key=lambda response: response.prompt)]
+        groups = [
+            list(group)
+            for _, group in itertools.groupby(ordered, key=lambda response: response.prompt)
+        ]
         prompts = [group[0].prompt for group in groups]
         for run in split_by_tokens(prompts, list(range(len(prompts))), self._prefill_tokens):
             prefill = Prefill([prompts[index] for index in run], self._device)
             hidden = hidden_states(model, prefill.tokens, prefill.positions, prefill)[0]
-            starts = ((path[-1], r) for index, path in zip(run, prefill.paths, strict=True) for r in groups[index])
+            starts = (
+                (path[-1], r)
+                for index, path in zip(run, prefill.paths, strict=True)
+                for r in groups[index]
+            )
             while part := list(itertools.islice(starts, self._max_rows)):
-                logits = output_logits(model, hidden[to_device([end for end, _ in part], self._device)])
-                first = torch.stack([uniforms[id(response)][0] for _, response in part]).to(self._device)
+                logits = output_logits(
+                    model, hidden[to_device([end for end, _ in part], self._device)]
+                )
+                first = torch.stack([uniforms[id(response)][0] for _, response in part]).to(
+                    self._device
+                )
                 tokens, logprobs = choose_tokens(logits, first, temperature)
-                for (_, response), token, logprob in zip(part, tokens.tolist(), logprobs.tolist(), strict=True):
+                for (_, response), token, logprob in zip(
+                    part, tokens.tolist(), logprobs.tolist(), strict=True
+                ):
                     self._stop.extend(response, token, logprob)
             for index, path in zip(run, prefill.paths, strict=True):
-                if unfinished := deque(response for response in groups[index] if response.ending is None):
+                if unfinished := deque(
+                    response for response in groups[index] if response.ending is None
+                ):
                     yield _Waiting(unfinished, prefill, to_device(path, self._device))
 
     def _cache_for(self, responses: list[Response], like: Prefill) -> DecodeCache:
         capacity = max(len(response.prompt) for response in responses) + self._stop.max_new_tokens
         if self._compiled_step is None:
-            kind = CpuCache if like.states[0].is_cpu and like.states[0].dtype == torch.float32 else DecodeCache
+            kind = (
+                CpuCache
+                if like.states[0].is_cpu and like.states[0].dtype == torch.float32
+                else DecodeCache
+            )
             return kind(like, min(self._max_rows, len(responses)), capacity)
         if self._static_cache is None or self._static_cache.buffers[0].shape[2] < capacity:
-            self._static_cache = DecodeCache(like, self._max_rows, -(-capacity // _STATIC_ROUNDING) * _STATIC_ROUNDING)
+            self._static_cache = DecodeCache(
+                like, self._max_rows, -(-capacity // _STATIC_ROUNDING) * _STATIC_ROUNDING
+            )
             for buffer in self._static_cache.buffers:
                 torch._dynamo.mark_static_address(buffer)  # or a CUDA graph would not write into it
         return self._static_cache
@@ -153,13 +188,19 @@ class FastSampler:
         slots, _, capacity, _ = cache.buffers[0].shape
         idle = [0] * (slots - len(rows) if self._compiled_step else 0)
         starts = [len(row.prompt) + len(row.tokens) - 1 for row in rows]
-        tokens, positions = to_device([[row.tokens[-1] for row in rows] + idle, starts + idle], self._device)
-        draws = torch.stack([uniforms[id(row)][len(row.tokens) :][:steps] for row in rows], 1).to(self._device)
+        tokens, positions = to_device(
+            [[row.tokens[-1] for row in rows] + idle, starts + idle], self._device
+        )
+        draws = torch.stack([uniforms[id(row)][len(row.tokens) :][:steps] for row in rows], 1).to(
+            self._device
+        )
         tokens = tokens.clone()
         chosen = []
         for step in range(steps):
             width = capacity if self._compiled_step else max(starts) + step + 1
-            logits = (self._compiled_step or decode_step)(model, cache, tokens, positions + step, width)
+            logits = (self._compiled_step or decode_step)(
+                model, cache, tokens, positions + step, width
+            )
             next_tokens, logprobs = choose_tokens(logits[: len(rows)], draws[step], temperature)
             tokens[: len(rows)] = next_tokens
             chosen.append(torch.stack([next_tokens.double(), logprobs.double()], 1))

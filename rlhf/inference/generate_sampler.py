@@ -6,7 +6,12 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
+from transformers import (
+    GenerationConfig,
+    LogitsProcessorList,
+    PreTrainedModel,
+    StoppingCriteriaList,
+)
 
 from rlhf.inference.sampling import FollowUps, Response, StopRule, choose_tokens
 from rlhf.models.inference_copy import InferenceCopy
@@ -36,7 +41,9 @@ class PlainSampler:
                 ready = responses
                 while ready and goes_on():
                     # Only prompts of one length share a batch: not every architecture ignores padding.
-                    for _, equal in itertools.groupby(sorted(ready, key=self._shape), key=self._shape):
+                    for _, equal in itertools.groupby(
+                        sorted(ready, key=self._shape), key=self._shape
+                    ):
                         while (rows := list(itertools.islice(equal, self.max_rows))) and goes_on():
                             self._generate(model, rows, temperature, goes_on)
                     ready = follow_ups.poll(patience=True) if follow_ups else []
@@ -47,9 +54,15 @@ class PlainSampler:
         return len(response.prompt), self.stop.limit(response)
 
     def _generate(
-        self, model: PreTrainedModel, rows: list[Response], temperature: float, goes_on: Callable[[], bool]
+        self,
+        model: PreTrainedModel,
+        rows: list[Response],
+        temperature: float,
+        goes_on: Callable[[], bool],
     ) -> None:
-        uniforms = iter(torch.stack([row.uniforms(self.stop.max_new_tokens) for row in rows], 1).to(self.device))
+        uniforms = iter(
+            torch.stack([row.uniforms(self.stop.max_new_tokens) for row in rows], 1).to(self.device)
+        )
 
         def force_our_choice(_: Tensor, logits: Tensor) -> Tensor:
             tokens, logprobs = choose_tokens(logits, next(uniforms), temperature)

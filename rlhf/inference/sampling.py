@@ -85,10 +85,14 @@ class Sampler(Protocol):
         """
 
 
-def said(response: Response, tokenizer: PreTrainedTokenizerBase, with_markup: bool = False) -> str:
+def decode_response(
+    response: Response, tokenizer: PreTrainedTokenizerBase, with_markup: bool = False
+) -> str:
     """The text of a response that has ended."""
     if not sum(response.logprobs) <= 0:
-        raise RunError("The policy's logits are not finite. Resume from an earlier checkpoint with a lower optim.lr.")
+        raise RunError(
+            "The policy's logits are not finite. Resume from an earlier checkpoint with a lower optim.lr."
+        )
     # An EOS that only the model's config declares is no special token to the tokenizer.
     tokens = response.tokens[:-1] if response.ending == "eos" else response.tokens
     return tokenizer.decode(tokens, skip_special_tokens=not with_markup)

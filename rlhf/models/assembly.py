@@ -38,7 +38,9 @@ class Models:
 
     @property
     def all_fast(self) -> bool:
-        return all(is_fast(network.model) for network in (self.policy, self.critic) if network is not None)
+        return all(
+            is_fast(network.model) for network in (self.policy, self.critic) if network is not None
+        )
 
     @contextmanager
     def reference(self, world: World) -> Iterator[Policy]:
@@ -75,7 +77,9 @@ def load_models(
     model = load_policy(source)
     fingerprints = {"model.name": source.fingerprint}
     inference = InferenceCopy(model, world, static=config.rollout.compile)
-    as_policy = partial(Policy, temperature=config.rollout.temperature, head_rows=_head_rows(config))
+    as_policy = partial(
+        Policy, temperature=config.rollout.temperature, head_rows=_head_rows(config)
+    )
 
     reference = None
     if needs_reference and not config.model.lora.rank:
@@ -95,7 +99,15 @@ def load_models(
         make_trainable(critic.model, config, world, "critic")
         critic_runner = world.place_trained(critic, transformer_layers(critic.model))
     return Models(
-        policy, policy_runner, critic, critic_runner, reference, needs_reference, inference, lora, fingerprints
+        policy,
+        policy_runner,
+        critic,
+        critic_runner,
+        reference,
+        needs_reference,
+        inference,
+        lora,
+        fingerprints,
     )
 
 
@@ -126,15 +138,21 @@ def _load_critic(source: Pretrained) -> Critic:
     return Critic(model.base_model, head)
 
 
-def make_trainable(model: PreTrainedModel, config: Config, world: World, role: str) -> LoraConfig | None:
+def make_trainable(
+    model: PreTrainedModel, config: Config, world: World, role: str
+) -> LoraConfig | None:
     lora = None
     if config.model.lora.rank:
         lora = add_lora(model, config.model.lora, derive_seed(config.run.seed, "lora", role))
     suit_to_device(model, world)
     if config.model.activation_checkpointing:
         if not transformer_layers(model):
-            raise UserError(f"Cannot find the {role}'s layers. Set model.activation_checkpointing=false.")
+            raise UserError(
+                f"Cannot find the {role}'s layers. Set model.activation_checkpointing=false."
+            )
         # transformers' own switch works only in training mode, which would turn dropout on.
         for layer in transformer_layers(model):
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
+            layer.forward = partial(
+                checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False
+            )
     return lora

@@ -26,14 +26,18 @@ class Layout(Protocol):
         """(batch, heads, tokens, dim) each, with fewer key heads, to (batch, tokens, heads, dim)."""
 
 
-def visibility_bias(query_positions: Tensor, keys: int, window: int | None, dtype: torch.dtype) -> Tensor:
+def visibility_bias(
+    query_positions: Tensor, keys: int, window: int | None, dtype: torch.dtype
+) -> Tensor:
     """(queries, keys): 0 where a query may see the key at that position, else -inf."""
     distance = query_positions[:, None] - torch.arange(keys, device=query_positions.device)
     hidden = distance < 0 if window is None else (distance < 0) | (distance >= window)
     return torch.zeros_like(distance, dtype=dtype).masked_fill(hidden, -torch.inf)
 
 
-def weigh_values(layer: Layer, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
+def weigh_values(
+    layer: Layer, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None
+) -> Tensor:
     """Attention, (batch, heads, queries, dim). Without `bias` it is causal, which a soft-capped layer cannot be."""
     repeats = query.shape[1] // key.shape[1]
     # CUDA's kernel for masked attention takes no grouped keys.
@@ -46,7 +50,10 @@ def weigh_values(layer: Layer, query: Tensor, key: Tensor, value: Tensor, bias: 
         )
     assert bias is not None
     scores = torch.tanh(query @ key.mT * (layer.scale / layer.softcap)) * layer.softcap + bias
-    return scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32)).to(value.dtype) @ value
+    return (
+        scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32)).to(value.dtype)
+        @ value
+    )
 
 
 def _attention(
@@ -65,7 +72,12 @@ def _attention(
     if attention_mask is not None or other.get("s_aux") is not None:
         raise NotImplementedError("its attention has sinks or a mask of its own")
     index: Any = module.layer_idx
-    layer = Layer(index, query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window or None, softcap)
+    layer = Layer(
+        index,
+        query.shape[-1] ** -0.5 if scaling is None else scaling,
+        sliding_window or None,
+        softcap,
+    )
     # Under autocast the rotary embedding leaves queries and keys in float32.
     return layout.attend(layer, query.to(value.dtype), key.to(value.dtype), value), None
 

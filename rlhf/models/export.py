@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from rlhf.distributed.world import World, whole
+from rlhf.distributed.world import World, full_tensor
 from rlhf.models.inference_copy import InferenceCopy
 from rlhf.models.loading import Pretrained
 from rlhf.models.lora import ADAPTER
@@ -45,21 +45,34 @@ class Exporter:
         named = self.weights.weights()
         if self.gives_adapter:
             trained = (
-                (name, weight) for name, weight in self.weights.source.named_parameters() if weight.requires_grad
+                (name, weight)
+                for name, weight in self.weights.source.named_parameters()
+                if weight.requires_grad
             )
-            named = ((f"base_model.model.{name.replace(f'.{ADAPTER}.', '.')}", whole(w)) for name, w in trained)
+            named = (
+                (f"base_model.model.{name.replace(f'.{ADAPTER}.', '.')}", full_tensor(w))
+                for name, w in trained
+            )
         return {
-            name: weight.to("cpu", copy=copied).float().contiguous() for name, weight in named if self.world.is_main
+            name: weight.to("cpu", copy=copied).float().contiguous()
+            for name, weight in named
+            if self.world.is_main
         }
 
     def write(self, folder: Path, tensors: dict[str, Tensor]) -> None:
         if self.lora is not None and self.gives_adapter:
             lora, base = copy.deepcopy(self.lora), self.source.name
-            lora.base_model_name_or_path = str(Path(base).resolve()) if Path(base).exists() else base
+            lora.base_model_name_or_path = (
+                str(Path(base).resolve()) if Path(base).exists() else base
+            )
             lora.task_type, lora.inference_mode = "CAUSAL_LM", True
             lora.save_pretrained(folder)
             save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
         else:
             skeleton = self.weights.blank
-            buffers = {name: value.cpu() for name, value in skeleton.named_buffers() if name in skeleton.state_dict()}
+            buffers = {
+                name: value.cpu()
+                for name, value in skeleton.named_buffers()
+                if name in skeleton.state_dict()
+            }
             skeleton.save_pretrained(folder, state_dict=tensors | buffers)

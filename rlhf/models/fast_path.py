@@ -20,30 +20,46 @@ def is_fast(model: PreTrainedModel) -> bool:
     return bool(model.config._attn_implementation == IMPLEMENTATION)
 
 
-def hidden_states(model: PreTrainedModel, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+def hidden_states(
+    model: PreTrainedModel, tokens: Tensor, positions: Tensor, layout: Layout
+) -> Tensor:
     """The trunk's output (batch, tokens, hidden) on the fast path."""
-    return model.base_model(input_ids=tokens, position_ids=positions, use_cache=False, layout=layout).last_hidden_state
+    return model.base_model(
+        input_ids=tokens, position_ids=positions, use_cache=False, layout=layout
+    ).last_hidden_state
 
 
 def enable_fast_path(model: PreTrainedModel, role: str) -> None:
     """`model` must be in float32. If the fast path cannot serve it, it stays plain and the log says why."""
     config = model.config.get_text_config()
     # transformers' default attention leaves out the soft cap.
-    plain = "eager" if getattr(config, "attn_logit_softcapping", None) else model.config._attn_implementation
+    plain = (
+        "eager"
+        if getattr(config, "attn_logit_softcapping", None)
+        else model.config._attn_implementation
+    )
     try:
         reason = _declared_obstacle(config) or _probed_obstacle(model)
-    except Exception as error:  # model code may fail in any way on an input that it was not written for
+    except (
+        Exception
+    ) as error:  # model code may fail in any way on an input that it was not written for
         reason = first_line(error)
     if reason:
         model.set_attn_implementation(plain)
         logger.warning(
-            "The %s (%s) takes the plain path, which is exact but slower: %s.", role, config.model_type, reason
+            "The %s (%s) takes the plain path, which is exact but slower: %s.",
+            role,
+            config.model_type,
+            reason,
         )
 
 
 def _declared_obstacle(config: PretrainedConfig) -> str | None:
     """What a short probe would miss."""
-    if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+    if other := set(getattr(config, "layer_types", None) or ()) - {
+        "full_attention",
+        "sliding_attention",
+    }:
         return f"it has layers of type {', '.join(sorted(other))}"
     if "longrope" in str(getattr(config, "rope_parameters", "")):
         return "its rotary embedding depends on the longest sequence in the batch"
@@ -66,19 +82,28 @@ def _probed_obstacle(model: PreTrainedModel) -> str | None:
         return "its attention cannot be replaced"
     has_head = model.get_output_embeddings() is not None
     model.set_attn_implementation("eager")
-    outputs = [(model if has_head else model.base_model)(torch.tensor([row]), use_cache=False) for row in _PROBE]
-    expected = torch.cat([output.logits[0] if has_head else output.last_hidden_state[0] for output in outputs])
+    outputs = [
+        (model if has_head else model.base_model)(torch.tensor([row]), use_cache=False)
+        for row in _PROBE
+    ]
+    expected = torch.cat(
+        [output.logits[0] if has_head else output.last_hidden_state[0] for output in outputs]
+    )
 
     model.set_attn_implementation(IMPLEMENTATION)
     pack = _WatchedPack(_PROBE, torch.device("cpu"))
     pack.layers = []
-    hidden = hidden_states(model, pack.tokens, pack.positions, pack)[0, [i for path in pack.paths for i in path]]
+    hidden = hidden_states(model, pack.tokens, pack.positions, pack)[
+        0, [i for path in pack.paths for i in path]
+    ]
     found = output_logits(model, hidden) if has_head else hidden
 
     config = model.config.get_text_config()
     window = getattr(config, "sliding_window", None) or None
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-    wanted = [(index, window if kind == "sliding_attention" else None) for index, kind in enumerate(kinds)]
+    wanted = [
+        (index, window if kind == "sliding_attention" else None) for index, kind in enumerate(kinds)
+    ]
     if [(layer.index, layer.window) for layer in pack.layers] != wanted:
         return "its attention layers are not those that its config declares"
     if not (found - expected).abs().max() <= 1e-4 * expected.abs().max():

@@ -26,7 +26,11 @@ class FlexPack(Pack):
         for index, segment in enumerate(self.segments):
             for seen in (*segment.ancestors, index):
                 ends[seen] = segment.offset + segment.length
-        spread = [end for end, segment in zip(ends, self.segments, strict=True) for _ in range(segment.length)]
+        spread = [
+            end
+            for end, segment in zip(ends, self.segments, strict=True)
+            for _ in range(segment.length)
+        ]
         self._subtree_ends = to_device(spread, device)
         self._masks: dict[int | None, BlockMask] = {}
 
@@ -38,7 +42,9 @@ class FlexPack(Pack):
 
         attention = _fused(flex_attention, query.is_cuda)
         mask = self._mask(layer.window)
-        output = attention(query, key, value, soft_cap if cap else None, mask, scale=layer.scale, enable_gqa=True)
+        output = attention(
+            query, key, value, soft_cap if cap else None, mask, scale=layer.scale, enable_gqa=True
+        )
         return output.transpose(1, 2).contiguous()
 
     def _mask(self, window: int | None) -> BlockMask:
@@ -46,9 +52,15 @@ class FlexPack(Pack):
 
         def visible(batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
             in_subtree = (k <= q) & (q < ends[k])
-            return in_subtree if window is None else in_subtree & (positions[q] - positions[k] < window)
+            return (
+                in_subtree
+                if window is None
+                else in_subtree & (positions[q] - positions[k] < window)
+            )
 
         if window not in self._masks:
             create = _fused(create_block_mask, ends.is_cuda)
-            self._masks[window] = create(visible, None, None, len(ends), len(ends), device=ends.device)
+            self._masks[window] = create(
+                visible, None, None, len(ends), len(ends), device=ends.device
+            )
         return self._masks[window]

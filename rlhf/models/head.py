@@ -23,7 +23,9 @@ def output_logits(model: PreTrainedModel, hidden: Tensor) -> Tensor:
 
 def _scale_and_cap(model: PreTrainedModel) -> tuple[float, float | None]:
     config = model.config.get_text_config()
-    scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+    scale = (getattr(config, "logit_scale", None) or 1.0) / (
+        getattr(config, "logits_scaling", None) or 1.0
+    )
     return scale, getattr(config, "final_logit_softcapping", None)
 
 
@@ -39,7 +41,9 @@ def output_logprobs(
     head, (scale, cap) = model.get_output_embeddings(), _scale_and_cap(model)
     if is_sped_up(head) and head.bias is None and not cap:
         return sliced_logprobs(head.weight, hidden, targets, temperature / scale, entropy_gradient)
-    return chunked_logprobs(partial(output_logits, model), hidden, targets, temperature, chunk, entropy_gradient)
+    return chunked_logprobs(
+        partial(output_logits, model), hidden, targets, temperature, chunk, entropy_gradient
+    )
 
 
 def tempered_logprobs(logits: Tensor, temperature: float) -> Tensor:

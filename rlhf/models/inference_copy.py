@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from rlhf.distributed.world import World, local
+from rlhf.distributed.world import World, local_shard
 from rlhf.kernels.cpu.linear import LINEAR_LAYERS, prepacked_forward
 from rlhf.models.lora import adapter_factors, base_parameter, merged_parameter
 
@@ -18,7 +18,9 @@ def _set_adapter(layer: Any, down: Tensor, up: Tensor) -> None:
     """In bf16 an adapter stays beside its layer: folded into the weight, a small change would round away."""
     if not hasattr(layer, "adapter"):
         layer.adapter = down.bfloat16(), up.bfloat16()
-        layer.register_forward_hook(lambda it, rows, output: output + rows[0] @ it.adapter[0].T @ it.adapter[1].T)
+        layer.register_forward_hook(
+            lambda it, rows, output: output + rows[0] @ it.adapter[0].T @ it.adapter[1].T
+        )
     torch._foreach_copy_(layer.adapter, [down, up])
 
 
@@ -33,9 +35,14 @@ class InferenceCopy:
         self.source, self._world, self._static = source, world, static
         self.detached = False  # set when it samples while the policy trains
         self._held: list[tuple[Tensor, list[Tensor]]] = []
-        empty = {id(weight): nn.Parameter(weight.detach().to("meta"), False) for weight in source.parameters()}
+        empty = {
+            id(weight): nn.Parameter(weight.detach().to("meta"), False)
+            for weight in source.parameters()
+        }
         self.model = copy.deepcopy(source, empty)
-        self.blank = copy.deepcopy(self.model)  # never given weights, so it can be saved while `model` runs
+        self.blank = copy.deepcopy(
+            self.model
+        )  # never given weights, so it can be saved while `model` runs
         self._slots = [
             (path, module, name, weight)
             for path, module in self.model.named_modules()
@@ -55,7 +62,11 @@ class InferenceCopy:
         """Collective. Only a copy that is `detached` has to hold the weights; any other reads them when it runs."""
         if not self.detached:
             return lambda: None
-        trained = {local(weight).data_ptr() for weight in self.source.parameters() if weight.requires_grad}
+        trained = {
+            local_shard(weight).data_ptr()
+            for weight in self.source.parameters()
+            if weight.requires_grad
+        }
         copies: dict[int, Tensor] = {}
 
         def own(tensor: Tensor) -> Tensor:
@@ -64,7 +75,9 @@ class InferenceCopy:
                 copies[address] = tensor.clone()
             return copies.get(address, tensor)
 
-        held = [(own(weight), [own(factor) for factor in factors]) for weight, factors in self._borrow()]
+        held = [
+            (own(weight), [own(factor) for factor in factors]) for weight, factors in self._borrow()
+        ]
         return lambda: setattr(self, "_held", held)
 
     def _borrow(self) -> Iterator[tuple[Tensor, Sequence[Tensor]]]:
@@ -72,7 +85,9 @@ class InferenceCopy:
         for path, module, name, _ in self._slots:
             source = self.source.get_submodule(path)
             if self._world.bf16 and isinstance(module, LINEAR_LAYERS):
-                weight = base_parameter(source, name).bfloat16()  # once, instead of by autocast for each token
+                weight = base_parameter(
+                    source, name
+                ).bfloat16()  # once, instead of by autocast for each token
                 yield weight, (adapter_factors(source) or ()) if name == "weight" else ()
             else:
                 yield merged_parameter(source, name), ()
@@ -80,7 +95,9 @@ class InferenceCopy:
     @contextmanager
     def current(self) -> Iterator[PreTrainedModel]:
         """Collective on entry, unless captured weights are held. Inside, the model runs on this rank alone."""
-        for (_, module, name, _), (weight, factors) in zip(self._slots, self._held or self._borrow(), strict=True):
+        for (_, module, name, _), (weight, factors) in zip(
+            self._slots, self._held or self._borrow(), strict=True
+        ):
             if factors:
                 _set_adapter(module, *factors)
             if getattr(module, name).is_meta:
@@ -91,7 +108,10 @@ class InferenceCopy:
             if faster := prepacked_forward(layer):
                 layer.forward = faster
         try:
-            with torch.no_grad() if self._static else torch.inference_mode(), self._world.autocast():
+            with (
+                torch.no_grad() if self._static else torch.inference_mode(),
+                self._world.autocast(),
+            ):
                 yield self.model
         finally:
             if not self._static:

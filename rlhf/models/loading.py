@@ -12,7 +12,13 @@ import torch
 from peft import PeftConfig, PeftModel
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    AutoConfig,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from transformers.utils import cached_file
 
 from rlhf.distributed.world import World
@@ -34,23 +40,38 @@ class Pretrained:
         self.base = self.name
         if self._has("adapter_config.json"):
             if not self._has("adapter_model.safetensors"):
-                raise UserError(f"{self.key}={self.name} has no adapter_model.safetensors, and pickles are not loaded.")
+                raise UserError(
+                    f"{self.key}={self.name} has no adapter_model.safetensors, and pickles are not loaded."
+                )
             with self._explaining():
-                self.base = PeftConfig.from_pretrained(self.name, **self._where(self.name)).base_model_name_or_path
+                self.base = PeftConfig.from_pretrained(
+                    self.name, **self._where(self.name)
+                ).base_model_name_or_path
         with self._explaining():
             self.config = AutoConfig.from_pretrained(self.base, **self._options(self.base))
             if self.is_adapter and (labels := self._adapter_labels()):
-                self.config.num_labels, self.config.architectures = labels, ["PeftModelForSequenceClassification"]
+                self.config.num_labels, self.config.architectures = (
+                    labels,
+                    ["PeftModelForSequenceClassification"],
+                )
 
     def _adapter_labels(self) -> int | None:
         """The outputs of the score head that an adapter brings, if it brings one."""
-        with safe_open(cached_file(self.name, "adapter_model.safetensors", **self._where(self.name)), "pt") as file:
-            heads = [name for name in file.keys() if name.endswith((".score.weight", ".classifier.weight"))]  # noqa: SIM118
+        with safe_open(
+            cached_file(self.name, "adapter_model.safetensors", **self._where(self.name)), "pt"
+        ) as file:
+            heads = [
+                name
+                for name in file.keys()
+                if name.endswith((".score.weight", ".classifier.weight"))
+            ]  # noqa: SIM118
             return file.get_slice(heads[0]).get_shape()[0] if heads else None
 
     @property
     def is_classifier(self) -> bool:
-        return any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ())
+        return any(
+            name.endswith("ForSequenceClassification") for name in self.config.architectures or ()
+        )
 
     @property
     def is_adapter(self) -> bool:
@@ -67,17 +88,31 @@ class Pretrained:
             tokenizer = AutoTokenizer.from_pretrained(name, **self._options(name))
         # Without its files, transformers makes an empty tokenizer and says nothing.
         if len(tokenizer) <= len(tokenizer.all_special_ids):
-            raise UserError(f"{self.key}={self.name} has no tokenizer. Save the tokenizer beside the weights.")
+            raise UserError(
+                f"{self.key}={self.name} has no tokenizer. Save the tokenizer beside the weights."
+            )
         return tokenizer
 
     def eos_ids(self, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
         """Every id that the tokenizer, the model's config or its generation config calls an end."""
-        declared = [tokenizer.eos_token_id, getattr(self.config.get_text_config(), "eos_token_id", None)]
+        declared = [
+            tokenizer.eos_token_id,
+            getattr(self.config.get_text_config(), "eos_token_id", None),
+        ]
         if self._has("generation_config.json", self.base):
-            declared.append(GenerationConfig.from_pretrained(self.base, **self._where(self.base)).eos_token_id)
-        ids = {i for entry in declared for i in (entry if isinstance(entry, list) else [entry]) if i is not None}
+            declared.append(
+                GenerationConfig.from_pretrained(self.base, **self._where(self.base)).eos_token_id
+            )
+        ids = {
+            i
+            for entry in declared
+            for i in (entry if isinstance(entry, list) else [entry])
+            if i is not None
+        }
         # A config class's default id may lie outside a small vocabulary.
-        if not (usable := frozenset(i for i in ids if 0 <= i < self.config.get_text_config().vocab_size)):
+        if not (
+            usable := frozenset(i for i in ids if 0 <= i < self.config.get_text_config().vocab_size)
+        ):
             raise UserError(
                 f"{self.key}={self.name} declares no EOS token, so no response could end. "
                 "Set eos_token in its tokenizer, or eos_token_id in its config."
@@ -98,17 +133,25 @@ class Pretrained:
             head_comes_later = new_head or (self.is_adapter and self.is_classifier)
             absent = set(report["missing_keys"])
             if missing := sorted(
-                k for k in absent if not (head_comes_later and k.startswith(("score.", "classifier.", "pooler.")))
+                k
+                for k in absent
+                if not (head_comes_later and k.startswith(("score.", "classifier.", "pooler.")))
             ):
-                raise UserError(f"{self.key}={self.name} is not a trained {what}: it has no weights for {missing[0]}.")
+                raise UserError(
+                    f"{self.key}={self.name} is not a trained {what}: it has no weights for {missing[0]}."
+                )
             if self.is_adapter:
                 adapter = PeftConfig.from_pretrained(self.name, **self._where(self.name))
-                adapter.task_type = None if new_head else adapter.task_type  # the head that it was made for is gone
+                adapter.task_type = (
+                    None if new_head else adapter.task_type
+                )  # the head that it was made for is gone
                 options = {"config": adapter, "torch_device": "cpu"} | self._where(self.name)
                 adapted = PeftModel.from_pretrained(model, self.name, **options)
             # Taken before the merge, whose last bits differ between machines.
             self.fingerprint = _fingerprint(
-                w for name, w in model.named_parameters() if name.replace(".original_module", "") not in absent
+                w
+                for name, w in model.named_parameters()
+                if name.replace(".original_module", "") not in absent
             )
             if self.is_adapter:
                 model = adapted.merge_and_unload()
@@ -141,13 +184,19 @@ class Pretrained:
                 if "trust_remote_code" in str(error)
                 else "It must be a hub id or folder with a config, a tokenizer and safetensors weights."
             )
-            raise UserError(f"Cannot load {self.key}={self.name}: {first_line(error)}\n{advice}") from error
+            raise UserError(
+                f"Cannot load {self.key}={self.name}: {first_line(error)}\n{advice}"
+            ) from error
 
 
 def transformer_layers(model: PreTrainedModel) -> list[nn.Module]:
     """The repeated blocks, which are the units of sharding and of activation checkpointing."""
     depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
-    stacks = (module for module in model.modules() if isinstance(module, nn.ModuleList) and len(module) == depth)
+    stacks = (
+        module
+        for module in model.modules()
+        if isinstance(module, nn.ModuleList) and len(module) == depth
+    )
     return list(next(stacks, []))
 
 
@@ -157,7 +206,11 @@ def suit_to_device(model: PreTrainedModel, world: World) -> None:
         # Frozen matrices are stored as autocast would round them, which halves their memory.
         embedding = model.get_input_embeddings().weight
         for module in model.modules():
-            if isinstance(module, LINEAR_LAYERS) and not module.weight.requires_grad and module.weight is not embedding:
+            if (
+                isinstance(module, LINEAR_LAYERS)
+                and not module.weight.requires_grad
+                and module.weight is not embedding
+            ):
                 module.to(torch.bfloat16)
     elif world.device.type == "cpu":
         fuse_layers(model)

@@ -10,17 +10,21 @@ from rlhf.data.episode import Episode
 from rlhf.models.packing import Pack, to_device
 
 
-class Scores(NamedTuple):
+class ModelOutputs(NamedTuple):
     """Each (rows, width), counted from a response's first token and 0 where there is no action; None if not asked."""
 
     logprobs: Tensor | None = None
     entropy: Tensor | None = None
     values: Tensor | None = None
-    choices: Tensor | None = None  # (rows, 1, K): a choice policy's log-probabilities, -inf where not valid
+    choices: Tensor | None = (
+        None  # (rows, 1, K): a choice policy's log-probabilities, -inf where not valid
+    )
 
 
 class Microbatch:
-    def __init__(self, episodes: Sequence[Episode], device: torch.device, pack_class: type[Pack] = Pack) -> None:
+    def __init__(
+        self, episodes: Sequence[Episode], device: torch.device, pack_class: type[Pack] = Pack
+    ) -> None:
         # No output is read at the last token, so it is not fed.
         self.pack = pack_class([episode.tokens[:-1] for episode in episodes], device)
         self.rows = len(episodes)

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from rlhf.models.fast_path import hidden_states, is_fast
 from rlhf.models.head import chunked_logprobs, output_logprobs
-from rlhf.models.microbatch import Microbatch, Scores
+from rlhf.models.microbatch import Microbatch, ModelOutputs
 
 
 class ValueHead(nn.Linear):
@@ -42,24 +42,37 @@ class Policy(nn.Module):
         self.head_rows = head_rows
         self.critic_trains_trunk = critic_trains_trunk
 
-    def forward(self, batch: Microbatch, logprobs: bool = True, entropy_gradient: bool | None = None) -> Scores:
+    def forward(
+        self, batch: Microbatch, logprobs: bool = True, entropy_gradient: bool | None = None
+    ) -> ModelOutputs:
         """Without `logprobs`, only the value head gets a gradient. For the entropy, see `chunked_logprobs`."""
         pack, has_values = batch.pack, self.value_head is not None
         with torch.set_grad_enabled(logprobs and torch.is_grad_enabled()):
             if is_fast(self.model):
-                hidden = hidden_states(self.model, pack.tokens, pack.positions, pack)[0, batch.sources]
+                hidden = hidden_states(self.model, pack.tokens, pack.positions, pack)[
+                    0, batch.sources
+                ]
                 score, head_input = partial(output_logprobs, self.model), hidden
             else:
-                output = self.model(input_ids=pack.tokens, use_cache=False, output_hidden_states=has_values)
-                score, head_input = partial(chunked_logprobs, torch.clone), output.logits[0, batch.sources]
+                output = self.model(
+                    input_ids=pack.tokens, use_cache=False, output_hidden_states=has_values
+                )
+                score, head_input = (
+                    partial(chunked_logprobs, torch.clone),
+                    output.logits[0, batch.sources],
+                )
                 hidden = output.hidden_states[-1][0, batch.sources] if has_values else head_input
         values = None
         if self.value_head is not None:
-            values = batch.to_grid(self.value_head(hidden if self.critic_trains_trunk else hidden.detach()))
+            values = batch.to_grid(
+                self.value_head(hidden if self.critic_trains_trunk else hidden.detach())
+            )
         if not logprobs:
-            return Scores(values=values)
-        picked, entropy = score(head_input, batch.targets, self.temperature, self.head_rows, entropy_gradient)
-        return Scores(batch.to_grid(picked), batch.to_grid(entropy), values)
+            return ModelOutputs(values=values)
+        picked, entropy = score(
+            head_input, batch.targets, self.temperature, self.head_rows, entropy_gradient
+        )
+        return ModelOutputs(batch.to_grid(picked), batch.to_grid(entropy), values)
 
 
 class Critic(nn.Module):
@@ -70,10 +83,10 @@ class Critic(nn.Module):
         self.model = model
         self.value_head = value_head
 
-    def forward(self, batch: Microbatch) -> Scores:
+    def forward(self, batch: Microbatch) -> ModelOutputs:
         pack = batch.pack
         if is_fast(self.model):
             hidden = hidden_states(self.model, pack.tokens, pack.positions, pack)
         else:
             hidden = self.model(input_ids=pack.tokens, use_cache=False).last_hidden_state
-        return Scores(values=batch.to_grid(self.value_head(hidden[0, batch.sources])))
+        return ModelOutputs(values=batch.to_grid(self.value_head(hidden[0, batch.sources])))

@@ -39,7 +39,9 @@ class Pack:
             rows, start, ancestors = pending.pop()
             end = common_length(sequences[rows[0]], sequences[rows[-1]])
             going_on = [row for row in rows if len(sequences[row]) > end]
-            if end > start and (len(going_on) < len(rows) or (len(rows) - 1) * (end - start) >= _MIN_SAVING):
+            if end > start and (
+                len(going_on) < len(rows) or (len(rows) - 1) * (end - start) >= _MIN_SAVING
+            ):
                 self.segments.append(Segment(len(tokens), start, end - start, ancestors))
                 for row in rows:
                     self.paths[row] += range(len(tokens), len(tokens) + end - start)
@@ -58,11 +60,15 @@ class Pack:
         outputs = []
         for index, segment in enumerate(self.segments):
             seen_keys, seen_values = (
-                torch.cat([parts[i] for i in (*segment.ancestors, index)], 2) if segment.ancestors else parts[index]
+                torch.cat([parts[i] for i in (*segment.ancestors, index)], 2)
+                if segment.ancestors
+                else parts[index]
                 for parts in (keys, values)
             )
             bias = self._bias(index, layer, query.dtype)
-            outputs.append(weigh_values(layer, queries[index], seen_keys, seen_values, bias).transpose(1, 2))
+            outputs.append(
+                weigh_values(layer, queries[index], seen_keys, seen_values, bias).transpose(1, 2)
+            )
         return torch.cat(outputs, 1)
 
     def _bias(self, index: int, layer: Layer, dtype: torch.dtype) -> Tensor | None:
@@ -71,7 +77,9 @@ class Pack:
             return None
         if (index, layer.window) not in self._biases:
             positions = self.positions[0, segment.offset : segment.offset + segment.length]
-            bias = visibility_bias(positions, segment.position + segment.length, layer.window, dtype)
+            bias = visibility_bias(
+                positions, segment.position + segment.length, layer.window, dtype
+            )
             self._biases[index, layer.window] = bias
         return self._biases[index, layer.window]
 
@@ -81,7 +89,9 @@ def to_device(integers: Sequence[int] | Sequence[Sequence[int]], device: torch.d
     return torch.tensor(integers, dtype=torch.long).to(device, non_blocking=device.type != "cpu")
 
 
-def split_by_tokens(sequences: Sequence[list[int]], rows: list[int], budget: int) -> list[list[int]]:
+def split_by_tokens(
+    sequences: Sequence[list[int]], rows: list[int], budget: int
+) -> list[list[int]]:
     """Cut `rows` into runs whose packs hold at most `budget` tokens. A longer sequence is a run of its own."""
     runs: list[list[int]] = []
     used = budget
@@ -97,5 +107,11 @@ def split_by_tokens(sequences: Sequence[list[int]], rows: list[int], budget: int
 def added_tokens(sequences: Sequence[list[int]], rows: list[int]) -> list[int]:
     """For each of `rows`, a bound on the tokens that it adds to a pack that holds the row before."""
     ordered = [sequences[row] for row in rows]
-    shared = (common_length(before, sequence) for before, sequence in zip([[], *ordered], ordered, strict=False))
-    return [len(sequence) - n + (_MIN_SAVING if n else 0) for sequence, n in zip(ordered, shared, strict=True)]
+    shared = (
+        common_length(before, sequence)
+        for before, sequence in zip([[], *ordered], ordered, strict=False)
+    )
+    return [
+        len(sequence) - n + (_MIN_SAVING if n else 0)
+        for sequence, n in zip(ordered, shared, strict=True)
+    ]

@@ -14,12 +14,18 @@ _MAX_PADDING = 0.15
 
 
 class RewardModel:
-    def __init__(self, source: Pretrained, label: int | None, token_budget: int, world: World) -> None:
+    def __init__(
+        self, source: Pretrained, label: int | None, token_budget: int, world: World
+    ) -> None:
         self._label = label
         self._budget, self._world = token_budget, world
         self.tokenizer = source.tokenizer()
-        self.context = min(source.context or self.tokenizer.model_max_length, self.tokenizer.model_max_length)
-        self.model = source.load(AutoModelForSequenceClassification, "sequence classifier").requires_grad_(False)
+        self.context = min(
+            source.context or self.tokenizer.model_max_length, self.tokenizer.model_max_length
+        )
+        self.model = source.load(
+            AutoModelForSequenceClassification, "sequence classifier"
+        ).requires_grad_(False)
         self.fingerprint = source.fingerprint
         self.model.config.use_cache = False
         # Such a head reads the last token that is not the pad id, which often is EOS too.
@@ -34,9 +40,15 @@ class RewardModel:
         passes = max(self._world.gather(len(batches))) if self._world.sharded else len(batches)
         with self._world.resident(self.model), self._world.autocast():
             scores = [self._forward([sequences[row] for row in batch]) for batch in batches]
-            for _ in range(passes - len(batches)):  # a sharded model runs only if every rank runs it
+            for _ in range(
+                passes - len(batches)
+            ):  # a sharded model runs only if every rank runs it
                 self._forward([[0]])
-        by_row = dict(zip(itertools.chain(*batches), torch.cat(scores).tolist() if scores else [], strict=True))
+        by_row = dict(
+            zip(
+                itertools.chain(*batches), torch.cat(scores).tolist() if scores else [], strict=True
+            )
+        )
         return [by_row[row] for row in range(len(sequences))]
 
     def _by_length(self, sequences: list[list[int]]) -> list[list[int]]:
@@ -58,13 +70,19 @@ class RewardModel:
                 token for token in itertools.count() if token not in last_tokens
             )
         width = len(sequences[0])
-        tokens = torch.tensor([sequence + [pad] * (width - len(sequence)) for sequence in sequences])
+        tokens = torch.tensor(
+            [sequence + [pad] * (width - len(sequence)) for sequence in sequences]
+        )
         mask = torch.arange(width) < torch.tensor([[len(sequence)] for sequence in sequences])
         device = self._world.device
-        logits = self.model(input_ids=tokens.to(device), attention_mask=mask.long().to(device)).logits.float()
+        logits = self.model(
+            input_ids=tokens.to(device), attention_mask=mask.long().to(device)
+        ).logits.float()
         if self._label is None:
             return logits[:, 0]
-        independent = logits.shape[1] == 1 or self.model.config.problem_type == "multi_label_classification"
+        independent = (
+            logits.shape[1] == 1 or self.model.config.problem_type == "multi_label_classification"
+        )
         return (logits.sigmoid() if independent else logits.softmax(-1))[:, self._label]
 
 
@@ -80,4 +98,6 @@ def label_index(source: Pretrained, label: str | None) -> int | None:
     for index, name in names.items():
         if label is not None and label.lower() in (name.lower(), str(index)):
             return int(index)
-    raise UserError(f"reward.label={label}: set it to one of the labels of {source.name}: {', '.join(names.values())}.")
+    raise UserError(
+        f"reward.label={label}: set it to one of the labels of {source.name}: {', '.join(names.values())}."
+    )

@@ -25,14 +25,20 @@ class TrainedScorer:
 
 
 def load_scorer(
-    source: Pretrained, config: Config, tokenizer: PreTrainedTokenizerBase, last_token: int, world: World
+    source: Pretrained,
+    config: Config,
+    tokenizer: PreTrainedTokenizerBase,
+    last_token: int,
+    world: World,
 ) -> TrainedScorer:
     """Collective. A reward model keeps its head, and a language model gets a new one. `last_token` ends an example."""
     is_new = not source.is_classifier
     if is_new:
         source.config.num_labels = 1
     source.config.pad_token_id = _separate_padding(tokenizer, last_token)
-    model = source.load(AutoModelForSequenceClassification, "language or reward model", new_head=is_new)
+    model = source.load(
+        AutoModelForSequenceClassification, "language or reward model", new_head=is_new
+    )
     score = getattr(model, "score", None)
     if not isinstance(score, nn.Linear) or score.out_features != 1:
         raise UserError(
@@ -47,11 +53,15 @@ def load_scorer(
     enable_fast_path(model.base_model, "reward model")
     whole, network = InferenceCopy(model, world), Critic(model.base_model, head)
     make_trainable(network.model, config, world, "reward model")
-    return TrainedScorer(network, world.place_trained(network, transformer_layers(network.model)), whole)
+    return TrainedScorer(
+        network, world.place_trained(network, transformer_layers(network.model)), whole
+    )
 
 
 def _separate_padding(tokenizer: PreTrainedTokenizerBase, last: int) -> int | None:
     """Stock transformers scores the last token that is not padding, so padding must differ from `last`."""
     candidates = (tokenizer.pad_token_id, tokenizer.unk_token_id, *tokenizer.all_special_ids)
-    tokenizer.pad_token_id = next((token for token in candidates if token not in (None, last)), None)
+    tokenizer.pad_token_id = next(
+        (token for token in candidates if token not in (None, last)), None
+    )
     return tokenizer.pad_token_id

@@ -11,7 +11,7 @@ from rlhf.errors import UserError
 
 
 @dataclass
-class Verdict:
+class RewardResult:
     """One reward's word on one response."""
 
     score: float | None = None  # None where the reward does not apply
@@ -29,7 +29,9 @@ class Scorer(Protocol):
     name: str  # for messages
     fingerprint: str  # changes when its code or weights do
 
-    def score(self, prompts: list[Prompt], episodes: list[Episode], step: int) -> list[Verdict]:
+    def score(
+        self, prompts: list[Prompt], episodes: list[Episode], step: int
+    ) -> list[RewardResult]:
         """Collective: a verdict on each of this rank's episodes; `prompts` holds the prompt of each."""
 
 
@@ -45,8 +47,14 @@ def _plain(value: Any) -> Any:
 def one_each(values: Any, count: int, origin: str) -> list[Any]:
     values = _plain(values)
     if not isinstance(values, list | tuple) or len(values) != count:
-        found = f"{len(values)} values" if isinstance(values, list | tuple) else f"a {type(values).__name__}"
-        raise BadReply(f"{origin} {found} for {count} completions. It must be a list of the same length.")
+        found = (
+            f"{len(values)} values"
+            if isinstance(values, list | tuple)
+            else f"a {type(values).__name__}"
+        )
+        raise BadReply(
+            f"{origin} {found} for {count} completions. It must be a list of the same length."
+        )
     return list(values)
 
 

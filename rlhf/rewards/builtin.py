@@ -14,7 +14,9 @@ from rlhf.utils.plugins import require_package
 Log = Callable[[str, list[bool]], None]
 
 
-def exact_match(completions: list[Any], answer: list[Any], log_extra: Log, ignore_case: bool = False) -> list[bool]:
+def exact_match(
+    completions: list[Any], answer: list[Any], log_extra: Log, ignore_case: bool = False
+) -> list[bool]:
     """Whether the response is the answer, or one of a list of answers, apart from space at its ends."""
 
     def plain(text: Any) -> str:
@@ -33,7 +35,9 @@ def regex(completions: list[Any], pattern: str, log_extra: Log) -> list[bool]:
     try:
         compiled = re.compile(str(pattern), re.DOTALL)
     except re.error as error:
-        raise UserError(f"The reward's pattern {pattern!r} is not a regular expression: {error}.") from error
+        raise UserError(
+            f"The reward's pattern {pattern!r} is not a regular expression: {error}."
+        ) from error
     found = [compiled.search(completion_text(completion)) is not None for completion in completions]
     log_extra("format_rate", found)
     return found
@@ -53,9 +57,15 @@ def _math() -> Callable[..., Any]:
         # Its own time limit is an alarm, which only the main thread can set.
         limit = 5 if threading.current_thread() is threading.main_thread() else None
         read = partial(parse, parsing_timeout=limit)
-        golds = [read(str(gold) if re.search(r"\$|\\boxed", str(gold)) else f"${gold}$") for gold in answer]
+        golds = [
+            read(str(gold) if re.search(r"\$|\\boxed", str(gold)) else f"${gold}$")
+            for gold in answer
+        ]
         pairs = zip(golds, map(completion_text, completions), strict=True)
-        right: list[Any] = [verify(gold, read(text), timeout_seconds=limit) if gold else None for gold, text in pairs]
+        right: list[Any] = [
+            verify(gold, read(text), timeout_seconds=limit) if gold else None
+            for gold, text in pairs
+        ]
         log_extra("accuracy", right)
         return right
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from rlhf.config.schema import RewardConfig
 from rlhf.errors import RunError, UserError, describe
-from rlhf.rewards.base import Verdict
+from rlhf.rewards.base import RewardResult
 from rlhf.utils.threads import event_loop, in_background
 
 T = TypeVar("T")
@@ -51,11 +51,15 @@ class Caller:
         attempt = functools.partial(self._with_retries, failures=failures)
         if in_place:
             is_main = threading.current_thread() is threading.main_thread()
-            return [attempt(self._in_this_thread if is_main else self._in_a_thread, job) for job in jobs]
+            return [
+                attempt(self._in_this_thread if is_main else self._in_a_thread, job) for job in jobs
+            ]
         with ThreadPoolExecutor(self.options.concurrency) as pool:
             return list(pool.map(functools.partial(attempt, self._in_a_thread), jobs))
 
-    def _with_retries(self, runner: Callable[..., T], job: Callable[[], T], failures: list[Failure]) -> T | Failure:
+    def _with_retries(
+        self, runner: Callable[..., T], job: Callable[[], T], failures: list[Failure]
+    ) -> T | Failure:
         pause = 0.0
         for attempt in range(self.options.retries + 1):
             resume_at = time.monotonic() + min(pause, self.options.timeout_seconds)
@@ -71,7 +75,9 @@ class Caller:
             except RunError:
                 raise
             except _OutOfTime:
-                cause = f"gave no answer within reward.timeout_seconds={self.options.timeout_seconds:g}"
+                cause = (
+                    f"gave no answer within reward.timeout_seconds={self.options.timeout_seconds:g}"
+                )
             except CallFailed as error:
                 cause, pause = str(error), max(pause, error.pause)
             except Exception as error:
@@ -141,11 +147,13 @@ def _describe(error: Exception) -> str:
     return describe(error)
 
 
-def spread(results: list[list[Verdict] | Failure], sizes: list[int]) -> list[Verdict]:
+def spread(results: list[list[RewardResult] | Failure], sizes: list[int]) -> list[RewardResult]:
     """One entry for each response, from the results of jobs that covered `sizes` responses each."""
     pairs = zip(results, sizes, strict=True)
     return [
         v
         for found, size in pairs
-        for v in ([Verdict(failure=found.cause)] * size if isinstance(found, Failure) else found)
+        for v in (
+            [RewardResult(failure=found.cause)] * size if isinstance(found, Failure) else found
+        )
     ]

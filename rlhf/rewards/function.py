@@ -16,12 +16,20 @@ from rlhf.data.text_formats import plain_name
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
 from rlhf.rewards import openrlhf
-from rlhf.rewards.base import BadReply, Verdict, as_score, one_each
+from rlhf.rewards.base import BadReply, RewardResult, as_score, one_each
 from rlhf.rewards.builtin import BUILT_IN
 from rlhf.rewards.calls import Caller, spread
 from rlhf.utils.plugins import load_named, load_object
 
-_TRL = ("prompts", "completions", "completion_ids", "finished", "trainer_state", "log_extra", "log_metric")
+_TRL = (
+    "prompts",
+    "completions",
+    "completion_ids",
+    "finished",
+    "trainer_state",
+    "log_extra",
+    "log_metric",
+)
 _VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 
@@ -43,62 +51,93 @@ class FunctionScorer:
         named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
         self._accepted = None if any(p.kind == p.VAR_KEYWORD for p in parameters) else set(named)
         # A parameter finds its column however the file spells it.
-        spelt = {plain_name(parameter): parameter for parameter in named if parameter not in columns}
+        spelt = {
+            plain_name(parameter): parameter for parameter in named if parameter not in columns
+        }
         self._columns = {c: spelt.get(plain_name(c), c) for c in sorted(columns) if c not in _TRL}
 
-        self._form: Callable[[list[Prompt], list[Episode], int], list[Verdict]]
+        self._form: Callable[[list[Prompt], list[Episode], int], list[RewardResult]]
         if "solution_str" in named:
             self._form, available = self._as_verl, [*_VERL]
             if "ground_truth" in named and not columns & {"answer", "ground_truth"}:
                 raise UserError(
                     f"{self.name} needs ground_truth. Set data.answer_column to one of: {', '.join(sorted(columns))}."
                 )
-        elif len(named) >= 3 and next(iter(named)) in ("queries", "query") and "completions" not in named:
+        elif (
+            len(named) >= 3
+            and next(iter(named)) in ("queries", "query")
+            and "completions" not in named
+        ):
             self._form, available = self._as_openrlhf, list(named)[:3]
             openrlhf.check_labels(columns, self.name)
         else:
             self._form, available = self._as_trl, [*_TRL, *self._columns.values()]
         available += options
-        if missing := [key for key, p in named.items() if p.default is p.empty and key not in available]:
+        if missing := [
+            key for key, p in named.items() if p.default is p.empty and key not in available
+        ]:
             raise UserError(
                 f"{self.name} needs the argument {missing[0]}, which is neither a column of the data nor in "
                 f"reward.kwargs. It can be given: {', '.join(available)}."
             )
         if self._accepted is not None and (unknown := set(options) - self._accepted):
-            raise UserError(f"reward.kwargs.{min(unknown)} is not an argument of {name}. It takes: {', '.join(named)}.")
+            raise UserError(
+                f"reward.kwargs.{min(unknown)} is not an argument of {name}. It takes: {', '.join(named)}."
+            )
         file = Path(name.rpartition(":")[0] or name).expanduser()
-        file = file if file.suffix == ".py" else Path(getattr(inspect.getmodule(self._function), "__file__", ""))
-        self.fingerprint = hashlib.sha256(file.read_bytes() if file.is_file() else b"").hexdigest()[:16]
+        file = (
+            file
+            if file.suffix == ".py"
+            else Path(getattr(inspect.getmodule(self._function), "__file__", ""))
+        )
+        self.fingerprint = hashlib.sha256(file.read_bytes() if file.is_file() else b"").hexdigest()[
+            :16
+        ]
         if name.startswith("python:"):  # it may depend on anything in the caller's process
             self.fingerprint = uuid.uuid4().hex
 
-    def score(self, prompts: list[Prompt], episodes: list[Episode], step: int) -> list[Verdict]:
+    def score(
+        self, prompts: list[Prompt], episodes: list[Episode], step: int
+    ) -> list[RewardResult]:
         each_alone = self._form == self._as_verl
         size = 1 if each_alone else max(len(episodes), 1)
         starts = range(0, len(episodes), size)
-        jobs: list[Any] = [partial(self._form, prompts[i : i + size], episodes[i : i + size], step) for i in starts]
-        with self._world.together():
+        jobs: list[Any] = [
+            partial(self._form, prompts[i : i + size], episodes[i : i + size], step) for i in starts
+        ]
+        with self._world.propagate_errors():
             # Elsewhere than in the main thread, a verifier's alarms raise an error that it may well turn into a 0.
-            side_by_side = each_alone and (self._caller.options.threads or inspect.iscoroutinefunction(self._function))
+            side_by_side = each_alone and (
+                self._caller.options.threads or inspect.iscoroutinefunction(self._function)
+            )
             return spread(self._caller.run(jobs, in_place=not side_by_side), [size] * len(jobs))
 
     def _call(self, *positional: Any, **offered: Any) -> Any:
         arguments = {
-            k: v for k, v in (offered | self._options).items() if self._accepted is None or k in self._accepted
+            k: v
+            for k, v in (offered | self._options).items()
+            if self._accepted is None or k in self._accepted
         }
         return self._caller.result_of(self._function(*positional, **arguments))
 
-    def _as_trl(self, prompts: list[Prompt], episodes: list[Episode], step: int) -> list[Verdict]:
-        verdicts = [Verdict() for _ in episodes]
+    def _as_trl(
+        self, prompts: list[Prompt], episodes: list[Episode], step: int
+    ) -> list[RewardResult]:
+        verdicts = [RewardResult() for _ in episodes]
 
         def log_extra(name: str, values: Any) -> None:
             for verdict, value in zip(
-                verdicts, one_each(values, len(episodes), f"{self.name} logged as {name}"), strict=True
+                verdicts,
+                one_each(values, len(episodes), f"{self.name} logged as {name}"),
+                strict=True,
             ):
                 verdict.log(name, value)
 
         returned = self._call(
-            **{name: [prompt.columns.get(column) for prompt in prompts] for column, name in self._columns.items()},
+            **{
+                name: [prompt.columns.get(column) for prompt in prompts]
+                for column, name in self._columns.items()
+            },
             prompts=[copy.deepcopy(prompt.content) for prompt in prompts],
             completions=[
                 e.response if isinstance(p.content, str) else copy.deepcopy(e.messages)
@@ -115,7 +154,9 @@ class FunctionScorer:
             verdict.score = as_score(value, episode, self.name)
         return verdicts
 
-    def _as_verl(self, prompts: list[Prompt], episodes: list[Episode], step: int) -> list[Verdict]:
+    def _as_verl(
+        self, prompts: list[Prompt], episodes: list[Episode], step: int
+    ) -> list[RewardResult]:
         columns = copy.deepcopy(prompts[0].columns)
         truth, source = (
             columns.pop("answer", columns.get("ground_truth")),
@@ -133,12 +174,14 @@ class FunctionScorer:
             raise BadReply(
                 f"{self.name} returned a dictionary without the key score. It has: {', '.join(map(str, logged))}."
             )
-        verdict = Verdict(as_score(logged.pop("score"), episodes[0], self.name))
+        verdict = RewardResult(as_score(logged.pop("score"), episodes[0], self.name))
         for name, value in logged.items():
             verdict.log(name, value)
         return [verdict]
 
-    def _as_openrlhf(self, prompts: list[Prompt], episodes: list[Episode], step: int) -> list[Verdict]:
+    def _as_openrlhf(
+        self, prompts: list[Prompt], episodes: list[Episode], step: int
+    ) -> list[RewardResult]:
         reply = self._call(*openrlhf.question(prompts, episodes, self._decode).values())
         return openrlhf.verdicts(reply, episodes, self.name)
 
@@ -148,5 +191,9 @@ def _load(name: str) -> Callable[..., Any]:
         return load_named(name, "reward.function", BUILT_IN)()
     if name.endswith(".py"):  # the names that verl and OpenRLHF assume
         path = Path(name).expanduser()
-        name += ":reward_func" if path.is_file() and b"def reward_func(" in path.read_bytes() else ":compute_score"
+        name += (
+            ":reward_func"
+            if path.is_file() and b"def reward_func(" in path.read_bytes()
+            else ":compute_score"
+        )
     return load_object(name, "reward.function")

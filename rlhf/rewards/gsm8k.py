@@ -27,12 +27,21 @@ def is_correct(response: str, answer: str | int | float, strict: bool = False) -
 
     Strict reads the number after the last `####`. Lenient falls back to the last `\\boxed{}`, then to the last number.
     """
-    gold = _final_number(_spaced_digits_joined(str(answer))) if isinstance(answer, str) else Fraction(str(answer))
-    return gold is not None and gold == (_marked_number(response) if strict else _final_number(response))
+    gold = (
+        _final_number(_spaced_digits_joined(str(answer)))
+        if isinstance(answer, str)
+        else Fraction(str(answer))
+    )
+    return gold is not None and gold == (
+        _marked_number(response) if strict else _final_number(response)
+    )
 
 
 def reward(
-    completions: list[Any], answer: list[Any], log_extra: Callable[[str, list[bool]], None], format_credit: float = 0.0
+    completions: list[Any],
+    answer: list[Any],
+    log_extra: Callable[[str, list[bool]], None],
+    format_credit: float = 0.0,
 ) -> list[float]:
     """1 for the right number after `####`, `format_credit` for a wrong one there, and 0 otherwise."""
     pairs = _pairs(completions, answer)
@@ -41,18 +50,26 @@ def reward(
     log_extra("accuracy", right)
     log_extra("lenient_accuracy", [is_correct(text, gold) for text, gold in pairs])
     log_extra("format_rate", formatted)
-    return [1.0 if is_right else format_credit * marked for is_right, marked in zip(right, formatted, strict=True)]
+    return [
+        1.0 if is_right else format_credit * marked
+        for is_right, marked in zip(right, formatted, strict=True)
+    ]
 
 
 def brief_answer_reward(
-    completions: list[Any], answer: list[Any], finished: list[bool], log_extra: Callable[[str, list[bool]], None]
+    completions: list[Any],
+    answer: list[Any],
+    finished: list[bool],
+    log_extra: Callable[[str, list[bool]], None],
 ) -> list[float]:
     """0 if cut off, or the policy would learn to be cut off just after a lucky number; else 0.1, and 1 if right."""
     mentions = [is_correct(text, gold) for text, gold in _pairs(completions, answer)]
     right = [mentioned and ended for mentioned, ended in zip(mentions, finished, strict=True)]
     log_extra("accuracy", right)
     log_extra("lenient_accuracy", mentions)
-    return [1.0 if is_right else 0.1 * ended for is_right, ended in zip(right, finished, strict=True)]
+    return [
+        1.0 if is_right else 0.1 * ended for is_right, ended in zip(right, finished, strict=True)
+    ]
 
 
 def completion_text(completion: Any) -> str:
@@ -63,7 +80,9 @@ def completion_text(completion: Any) -> str:
 def _pairs(completions: list[Any], answers: list[Any]) -> list[tuple[str, Any]]:
     for answer in answers:
         if _final_number(str(answer)) is None:
-            raise UserError(f"The answer {answer!r} holds no number. Check data.answer_column, or set reward.function.")
+            raise UserError(
+                f"The answer {answer!r} holds no number. Check data.answer_column, or set reward.function."
+            )
     return list(zip(map(completion_text, completions), answers, strict=True))
 
 
@@ -98,7 +117,10 @@ def _spaced_digits_joined(text: str) -> str:
 def _numbers(text: str) -> list[Fraction]:
     numbers = []
     for match in _NUMBER.finditer(text.translate(_MINUSES)):
-        top, bottom = match["top"] or re.sub(_SEPARATOR, "", match["value"]), match["bottom"] or match["divisor"] or "1"
+        top, bottom = (
+            match["top"] or re.sub(_SEPARATOR, "", match["value"]),
+            match["bottom"] or match["divisor"] or "1",
+        )
         if len(top) + len(bottom) <= _MOST_DIGITS and int(bottom):
             numbers.append(Fraction(top) / int(bottom) * (-1 if match["minus"] else 1))
     return numbers

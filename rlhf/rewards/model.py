@@ -8,7 +8,7 @@ from rlhf.data.prompts import Prompt
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
 from rlhf.models.reward_model import RewardModel
-from rlhf.rewards.base import Verdict
+from rlhf.rewards.base import RewardResult
 
 
 class ModelScorer:
@@ -18,15 +18,21 @@ class ModelScorer:
         self.model, self._world = model, world
         self.fingerprint = model.fingerprint
 
-    def score(self, prompts: list[Prompt], episodes: list[Episode], step: int) -> list[Verdict]:
-        with self._world.together():
-            sequences = [self._encode(prompt, e) for prompt, e in zip(prompts, episodes, strict=True)]
+    def score(
+        self, prompts: list[Prompt], episodes: list[Episode], step: int
+    ) -> list[RewardResult]:
+        with self._world.propagate_errors():
+            sequences = [
+                self._encode(prompt, e) for prompt, e in zip(prompts, episodes, strict=True)
+            ]
         scores = self.model.score(sequences)
-        with self._world.together():
+        with self._world.propagate_errors():
             for episode, score in zip(episodes, scores, strict=True):
                 if not math.isfinite(score):
-                    raise UserError(f"reward.model scored {episode.response[:200]!r} as {score}. Check its weights.")
-        return [Verdict(score) for score in scores]
+                    raise UserError(
+                        f"reward.model scored {episode.response[:200]!r} as {score}. Check its weights."
+                    )
+        return [RewardResult(score) for score in scores]
 
     def _encode(self, prompt: Prompt, episode: Episode) -> list[int]:
         tokenizer = self.model.tokenizer
@@ -35,7 +41,9 @@ class ModelScorer:
         else:
             # A continuation brings its own leading space; a chat turn does not.
             joint = "" if prompt.messages is None else "\n\n"
-            (tokens,) = encode_texts(tokenizer, [joint.join([prompt.text, *(m["content"] for m in episode.messages)])])
+            (tokens,) = encode_texts(
+                tokenizer, [joint.join([prompt.text, *(m["content"] for m in episode.messages)])]
+            )
         if len(tokens) > self.model.context:
             raise UserError(
                 f"A prompt with its response is {len(tokens)} tokens for reward.model, which takes "

@@ -7,7 +7,7 @@ from typing import Any
 from rlhf.data.episode import Episode
 from rlhf.data.prompts import Prompt
 from rlhf.data.text_formats import plain_name
-from rlhf.rewards.base import BadReply, Verdict, as_score, one_each
+from rlhf.rewards.base import BadReply, RewardResult, as_score, one_each
 
 logger = logging.getLogger(__name__)
 
@@ -15,7 +15,10 @@ Decode = Callable[[list[int]], str]
 
 
 def _label_column(columns: Collection[str]) -> str:
-    return next((name for wanted in ("answer", "label") for name in columns if plain_name(name) == wanted), "")
+    return next(
+        (name for wanted in ("answer", "label") for name in columns if plain_name(name) == wanted),
+        "",
+    )
 
 
 def check_labels(columns: Collection[str], origin: str) -> None:
@@ -23,7 +26,9 @@ def check_labels(columns: Collection[str], origin: str) -> None:
         logger.warning("%s gets empty labels. If it needs them, set data.answer_column.", origin)
 
 
-def question(prompts: list[Prompt], episodes: list[Episode], decode: Decode) -> dict[str, list[Any]]:
+def question(
+    prompts: list[Prompt], episodes: list[Episode], decode: Decode
+) -> dict[str, list[Any]]:
     """Each query is the prompt and the response, with their special tokens."""
     return {
         "query": [decode(episode.tokens) for episode in episodes],
@@ -32,14 +37,16 @@ def question(prompts: list[Prompt], episodes: list[Episode], decode: Decode) -> 
     }
 
 
-def verdicts(reply: Any, episodes: list[Episode], origin: str) -> list[Verdict]:
+def verdicts(reply: Any, episodes: list[Episode], origin: str) -> list[RewardResult]:
     """`rewards` are trained on, `scores` decide what is resampled, and `extra_logs` are logged."""
 
     def column(values: Any, name: str) -> list[Any]:
         is_scalar = isinstance(values, int | float) or getattr(values, "ndim", None) == 0
         stands_for_all = is_scalar and (len(episodes) == 1 or name not in ("rewards", "scores"))
         return (
-            [values] * len(episodes) if stands_for_all else one_each(values, len(episodes), f"{origin} gave as {name}")
+            [values] * len(episodes)
+            if stands_for_all
+            else one_each(values, len(episodes), f"{origin} gave as {name}")
         )
 
     reply = reply if isinstance(reply, dict) else {"rewards": reply}
@@ -49,9 +56,11 @@ def verdicts(reply: Any, episodes: list[Episode], origin: str) -> list[Verdict]:
             f"{origin} must give `rewards`, and may give `extra_logs` by name. It gave: {', '.join(map(str, reply))}."
         )
     rewards = zip(column(reply["rewards"], "rewards"), episodes, strict=True)
-    found = [Verdict(as_score(value, episode, origin)) for value, episode in rewards]
+    found = [RewardResult(as_score(value, episode, origin)) for value, episode in rewards]
     if reply.get("scores") is not None:
-        for verdict, value, episode in zip(found, column(reply["scores"], "scores"), episodes, strict=True):
+        for verdict, value, episode in zip(
+            found, column(reply["scores"], "scores"), episodes, strict=True
+        ):
             verdict.filter_score = as_score(value, episode, origin)
     for name, values in logs.items():
         for verdict, value in zip(found, column(values, name), strict=True):

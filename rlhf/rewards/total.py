@@ -8,7 +8,7 @@ from rlhf.data.episode import Episode
 from rlhf.data.prompts import Prompt
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
-from rlhf.rewards.base import Scorer, Verdict
+from rlhf.rewards.base import RewardResult, Scorer
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class Reward:
         for episode, *verdicts in zip(episodes, *by_term, strict=True):
             self._add_up(episode, verdicts)
 
-    def _report_failures(self, term: Term, verdicts: list[Verdict]) -> None:
+    def _report_failures(self, term: Term, verdicts: list[RewardResult]) -> None:
         mine = [verdict.failure for verdict in verdicts if verdict.failure]
         counts, causes = zip(*self.world.gather((len(mine), mine[:1])), strict=True)
         if not sum(counts):
@@ -50,9 +50,14 @@ class Reward:
             raise UserError(
                 f"{what}.\nMend it and repeat the command, or go on past failures with reward.on_failure=skip."
             )
-        logger.warning("%s. reward.on_failure=%s applies to %d responses.", what, self.options.on_failure, sum(counts))
+        logger.warning(
+            "%s. reward.on_failure=%s applies to %d responses.",
+            what,
+            self.options.on_failure,
+            sum(counts),
+        )
 
-    def _add_up(self, episode: Episode, verdicts: list[Verdict]) -> None:
+    def _add_up(self, episode: Episode, verdicts: list[RewardResult]) -> None:
         earned = [reward for _, reward in episode.turn_rewards] + ([] if self.terms else [0.0])
         scores, filter_scores, is_lost = [*earned], [*earned], False
         for term, verdict in zip(self.terms, verdicts, strict=True):
@@ -63,7 +68,9 @@ class Reward:
                 is_lost |= score is None and term.weight != 0
             if score is not None and (term.weight or len(self.terms) == 1):
                 scores.append(term.weight * score)
-                filter_scores.append(term.weight * (score if verdict.filter_score is None else verdict.filter_score))
+                filter_scores.append(
+                    term.weight * (score if verdict.filter_score is None else verdict.filter_score)
+                )
             if term.name and verdict.score is not None:
                 episode.extras[term.name] = verdict.score
             for name, value in verdict.extras.items():

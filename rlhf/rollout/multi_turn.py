@@ -12,9 +12,9 @@ from rlhf.config.schema import Config
 from rlhf.data.chat import encode_observation
 from rlhf.data.episode import Episode
 from rlhf.data.prompts import Prompt, reworded
-from rlhf.envs.protocol import Feedback, Host
+from rlhf.envs.protocol import EnvRunner, Feedback
 from rlhf.errors import UserError
-from rlhf.inference.sampling import Response, said
+from rlhf.inference.sampling import Response, decode_response
 from rlhf.utils.seeding import derive_seed
 from rlhf.utils.threads import in_background
 
@@ -23,10 +23,10 @@ _DEFAULT_TURNS = 8
 
 
 @dataclass
-class Rules:
+class MultiTurnSettings:
     """What all of a run's conversations share."""
 
-    host: Host
+    host: EnvRunner
     config: Config
     tokenizer: PreTrainedTokenizerBase
     eos_ids: frozenset[int]
@@ -48,7 +48,7 @@ class _Conversation:
 class Conversations:
     """A sampler's `FollowUps`. Tokens are only ever appended, so what was sampled is what is trained on."""
 
-    def __init__(self, rules: Rules, is_stopping: Callable[[], bool]) -> None:
+    def __init__(self, rules: MultiTurnSettings, is_stopping: Callable[[], bool]) -> None:
         self._rules, self._is_stopping = rules, is_stopping
         self._all: list[_Conversation] = []
 
@@ -113,42 +113,55 @@ class Conversations:
         talk.episode.actions += [chosen] * len(tokens)
 
     def _room(self, talk: _Conversation) -> int:
-        return self._rules.config.rollout.max_new_tokens - (len(talk.episode.tokens) - talk.prompt.size)
+        return self._rules.config.rollout.max_new_tokens - (
+            len(talk.episode.tokens) - talk.prompt.size
+        )
 
     def _next_turn(self, talk: _Conversation) -> Response:
         limit = min(self._room(talk), self._rules.config.env.max_turn_tokens or self._room(talk))
-        talk.response = Response(list(talk.episode.tokens), derive_seed(talk.seed, talk.turns), limit)
+        talk.response = Response(
+            list(talk.episode.tokens), derive_seed(talk.seed, talk.turns), limit
+        )
         return talk.response
 
     def _hand_over(self, talk: _Conversation, response: Response) -> None:
         episode, talk.response, talk.turns = talk.episode, None, talk.turns + 1
         self._append(talk, response.tokens, chosen=True)
         episode.logprobs += response.logprobs
-        episode.response = said(response, self._rules.tokenizer)
+        episode.response = decode_response(response, self._rules.tokenizer)
         episode.transcript.append({"role": "assistant", "content": episode.response})
         episode.extras["turns"] = float(talk.turns)
         episode.ending = "length"
         # A reply that meets its own turn's limit is passed on as it is. One that meets the episode's is not.
         # Nor is it with tools, where a reply without a whole call would pass for the final answer.
         is_passed_on = (
-            len(response.tokens) == self._rules.config.env.max_turn_tokens and not self._rules.config.env.tools
+            len(response.tokens) == self._rules.config.env.max_turn_tokens
+            and not self._rules.config.env.tools
         )
         if response.ending != "length" or is_passed_on:
-            marked = said(response, self._rules.tokenizer, with_markup=True)
-            self._ask(talk, self._rules.host.step, talk.environment, episode.response, marked, talk.turns)
+            marked = decode_response(response, self._rules.tokenizer, with_markup=True)
+            self._ask(
+                talk, self._rules.host.step, talk.environment, episode.response, marked, talk.turns
+            )
 
     def _goes_on(self, talk: _Conversation, feedback: Feedback) -> bool:
         rules, episode = self._rules, talk.episode
         episode.extras |= feedback.metrics
         if feedback.reward:
-            episode.turn_rewards.append((len(episode.tokens) - 1 - talk.prompt.size, feedback.reward))
+            episode.turn_rewards.append(
+                (len(episode.tokens) - 1 - talk.prompt.size, feedback.reward)
+            )
         if feedback.done:
             episode.ending = "stop"
             return False
         assert isinstance(feedback.observation, list)
         chat = None if talk.prompt.messages is None else rules.config.data.chat_template_kwargs
-        tokens = encode_observation(rules.tokenizer, feedback.observation, chat, episode.tokens[-1], rules.eos_ids)
-        if talk.turns >= (rules.config.env.max_turns or _DEFAULT_TURNS) or len(tokens) >= self._room(talk):
+        tokens = encode_observation(
+            rules.tokenizer, feedback.observation, chat, episode.tokens[-1], rules.eos_ids
+        )
+        if talk.turns >= (rules.config.env.max_turns or _DEFAULT_TURNS) or len(
+            tokens
+        ) >= self._room(talk):
             return False
         self._append(talk, tokens)
         episode.transcript += feedback.observation

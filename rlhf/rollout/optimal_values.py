@@ -15,7 +15,7 @@ from rlhf.checkpoint.manager import RunState
 from rlhf.config.schema import Config
 from rlhf.data.prompts import PromptSet
 from rlhf.errors import UserError
-from rlhf.rollout.collector import Draw
+from rlhf.rollout.collector import PromptGroup
 from rlhf.rollout.sources import PromptSource, Rollout, penalized_scores
 from rlhf.utils.files import writing
 from rlhf.utils.seeding import derive_seed
@@ -24,7 +24,14 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 COLUMN = "vstar"
-_HOW_IT_IS_CALLED = ("timeout_seconds", "retries", "concurrency", "threads", "batch_size", "key_variable")
+_HOW_IT_IS_CALLED = (
+    "timeout_seconds",
+    "retries",
+    "concurrency",
+    "threads",
+    "batch_size",
+    "key_variable",
+)
 
 
 class OptimalValues:
@@ -34,7 +41,12 @@ class OptimalValues:
     """
 
     def __init__(
-        self, source: PromptSource, options: OptimalAdvantage, config: Config, model_fingerprint: str, start: RunState
+        self,
+        source: PromptSource,
+        options: OptimalAdvantage,
+        config: Config,
+        model_fingerprint: str,
+        start: RunState,
     ) -> None:
         self._source, self._options, self._config = source, options, config
         self._scores: dict[int, list[float]] = {}
@@ -58,13 +70,18 @@ class OptimalValues:
         self._metrics = {}
         return rollout
 
-    def _value(self, draw: Draw) -> float:
+    def _value(self, draw: PromptGroup) -> float:
         if COLUMN in self._source.prompts.columns:
             return float(draw.prompt.columns[COLUMN])
-        return optimal_value(torch.tensor(self._scores[draw.index]).double(), self._options.beta).item()
+        return optimal_value(
+            torch.tensor(self._scores[draw.index]).double(), self._options.beta
+        ).item()
 
     def _is_wanted(self, index: int) -> bool:
-        return not self._options.filter_unsolved or max(self._scores[index]) >= self._options.solved_score
+        return (
+            not self._options.filter_unsolved
+            or max(self._scores[index]) >= self._options.solved_score
+        )
 
     def _estimate(self, start: RunState) -> None:
         """Walk the prompt order until there are prompts enough for every step, or all have been met."""
@@ -76,14 +93,18 @@ class OptimalValues:
         met: set[int] = set()
         while usable < needed and len(met) < len(prompts):
             end = walked + min(chunk, needed - usable)
-            indices = [prompts.index_at(position, self._source.seed) for position in range(walked, end)]
+            indices = [
+                prompts.index_at(position, self._source.seed) for position in range(walked, end)
+            ]
             met.update(indices)
             if missing := [index for index in dict.fromkeys(indices) if index not in self._scores]:
                 with generator.progress.phase("vstar"):
                     self._sample(missing)
             walked, usable = end, usable + sum(map(self._is_wanted, indices))
             if missing:
-                logger.info("V*: %d of %d prompts", min(usable, len(met)), min(needed, len(prompts)))
+                logger.info(
+                    "V*: %d of %d prompts", min(usable, len(met)), min(needed, len(prompts))
+                )
         logger.info(
             "V* is known for %d prompts, of which %d are used; cached in %s",
             len(met),
@@ -99,11 +120,22 @@ class OptimalValues:
     def _sample(self, indices: list[int]) -> None:
         generator, samples = self._source.generator, self._options.samples
         # Keyed by the prompt alone, so that runs with other seeds share the cache and do not depend on it.
-        draws = [Draw(self._source.prompts[index], index, index, derive_seed("vstar", index)) for index in indices]
+        draws = [
+            PromptGroup(self._source.prompts[index], index, index, derive_seed("vstar", index))
+            for index in indices
+        ]
         episodes = generator.run(draws, samples, self._config.rollout.temperature)
         if unscored := [episode for episode in episodes if episode.reward is None]:
-            raise UserError(f"V* needs a score for every sample, but the reward gave None for {unscored[0].prompt!r}.")
-        found = dict(zip(indices, penalized_scores(episodes, self._config).view(-1, samples).tolist(), strict=True))
+            raise UserError(
+                f"V* needs a score for every sample, but the reward gave None for {unscored[0].prompt!r}."
+            )
+        found = dict(
+            zip(
+                indices,
+                penalized_scores(episodes, self._config).view(-1, samples).tolist(),
+                strict=True,
+            )
+        )
         generator.world.on_main(lambda: self._append_cache(found))
         self._scores |= found
 
@@ -115,9 +147,23 @@ class OptimalValues:
             config.rollout.stop,
             generator.world.bf16,
         ]
-        scoring = {key: value for key, value in asdict(config.reward).items() if key not in _HOW_IT_IS_CALLED}
-        reward = [generator.reward.fingerprint, scoring, *([asdict(config.env)] if generator.rules else [])]
-        parts = [model_fingerprint, self._source.prompts.fingerprint, reward, sampling, self._options.samples]
+        scoring = {
+            key: value
+            for key, value in asdict(config.reward).items()
+            if key not in _HOW_IT_IS_CALLED
+        }
+        reward = [
+            generator.reward.fingerprint,
+            scoring,
+            *([asdict(config.env)] if generator.rules else []),
+        ]
+        parts = [
+            model_fingerprint,
+            self._source.prompts.fingerprint,
+            reward,
+            sampling,
+            self._options.samples,
+        ]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
 
     def _read_cache(self) -> list[tuple[int, list[float]]]:
@@ -132,7 +178,9 @@ class OptimalValues:
 
     def _append_cache(self, found: dict[int, list[float]]) -> None:
         # Each entry starts a line of its own, whatever a killed run left at the end of the file.
-        lines = "".join("\n" + json.dumps({"index": index, "scores": scores}) for index, scores in found.items())
+        lines = "".join(
+            "\n" + json.dumps({"index": index, "scores": scores}) for index, scores in found.items()
+        )
         with writing(self._cache):
             self._cache.parent.mkdir(parents=True, exist_ok=True)
             with self._cache.open("ab", buffering=0) as file:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from rlhf.kernels.cpu.openmp import release_workers
-from rlhf.rollout.collector import Generator
+from rlhf.rollout.collector import RolloutCollector
 from rlhf.rollout.sources import Rollout, RolloutSource
 
 
@@ -19,7 +19,9 @@ class Prefetcher:
     buffered prompts again.
     """
 
-    def __init__(self, source: RolloutSource, generator: Generator, max_staleness: int, steps: int) -> None:
+    def __init__(
+        self, source: RolloutSource, generator: RolloutCollector, max_staleness: int, steps: int
+    ) -> None:
         self._source, self._generator, self._world = source, generator, generator.world
         self._max_staleness, self._steps = max_staleness, steps
         self._newest: tuple[int, Callable[[], None]] = (-1, lambda: None)

@@ -11,18 +11,22 @@ from rlhf.config.schema import Config, RolloutConfig
 from rlhf.data.episode import Episode
 from rlhf.data.prompts import PromptSet
 from rlhf.errors import RunError
-from rlhf.rollout.collector import Draw, Generator
+from rlhf.rollout.collector import PromptGroup, RolloutCollector
 from rlhf.utils.seeding import derive_seed
 
 
 @dataclass
 class Rollout:
     episodes: list[Episode]  # to train on
-    sampled: list[Episode]  # those, and any that were filtered out; of a choice policy, the episodes that ended
-    draws: list[Draw]
+    sampled: list[
+        Episode
+    ]  # those, and any that were filtered out; of a choice policy, the episodes that ended
+    draws: list[PromptGroup]
     position: int  # in the prompt order, after this rollout
     metrics: dict[str, float] = field(default_factory=dict)
-    bookmarks: list[Any] = field(default_factory=list)  # where each environment stands, for a resume
+    bookmarks: list[Any] = field(
+        default_factory=list
+    )  # where each environment stands, for a resume
 
 
 class RolloutSource(Protocol):
@@ -35,7 +39,9 @@ class Publisher(Protocol):
         """Collective: sample from the policy as it is now. `exclusive` keeps the sampler free for an evaluation."""
 
 
-def penalized_scores(episodes: list[Episode], config: Config, moments: Moments | None = None) -> torch.Tensor:
+def penalized_scores(
+    episodes: list[Episode], config: Config, moments: Moments | None = None
+) -> torch.Tensor:
     """(B,) what the algorithm sees of each episode's reward; 0 where it has none."""
     reward = config.reward
     scores = torch.tensor([episode.reward or 0.0 for episode in episodes], dtype=torch.float64)
@@ -59,18 +65,25 @@ def penalized_scores(episodes: list[Episode], config: Config, moments: Moments |
 class PromptSource:
     """Samples the next prompts, passing over those that `is_wanted` refuses."""
 
-    generator: Generator
+    generator: RolloutCollector
     prompts: PromptSet
     options: RolloutConfig
     seed: int
     is_wanted: Callable[[int], bool] = lambda index: True
 
     def collect(self, position: int) -> Rollout:
-        draws: list[Draw] = []
+        draws: list[PromptGroup] = []
         while len(draws) < self.options.prompts:
             index = self.prompts.index_at(position, self.seed)
             if self.is_wanted(index):
-                draws.append(Draw(self.prompts[index], index, position, derive_seed(self.seed, "sample", position)))
+                draws.append(
+                    PromptGroup(
+                        self.prompts[index],
+                        index,
+                        position,
+                        derive_seed(self.seed, "sample", position),
+                    )
+                )
             position += 1
         episodes = self.generator.run(draws, self.options.samples, self.options.temperature)
         return Rollout(episodes, episodes, draws, position)
@@ -89,14 +102,23 @@ class DynamicSampling:
         wanted = self.options.prompts * self.options.samples
         for rounds in range(1, self.max_rounds + 1):
             part = self.source.collect(total.position)
-            total = Rollout(total.episodes, total.sampled + part.sampled, total.draws + part.draws, part.position)
+            total = Rollout(
+                total.episodes,
+                total.sampled + part.sampled,
+                total.draws + part.draws,
+                part.position,
+            )
             for start in range(0, len(part.episodes), self.options.samples):
                 group = part.episodes[start : start + self.options.samples]
                 if len({episode.filter_score for episode in group} - {None}) > 1:
                     total.episodes += group
             if len(total.episodes) >= wanted:
                 return Rollout(
-                    total.episodes[:wanted], total.sampled, total.draws, total.position, {"rollout/rounds": rounds}
+                    total.episodes[:wanted],
+                    total.sampled,
+                    total.draws,
+                    total.position,
+                    {"rollout/rounds": rounds},
                 )
         raise RunError(
             f"After {self.max_rounds} rounds of sampling, only {len(total.episodes) // self.options.samples} of "
@@ -110,13 +132,19 @@ class GreedyBaselines:
     """ReMax: the baseline of each prompt is the score of its greedy response, which is not trained on."""
 
     source: RolloutSource
-    generator: Generator
+    generator: RolloutCollector
     config: Config
 
     def collect(self, position: int) -> Rollout:
         rollout = self.source.collect(position)
         greedy = self.generator.run(rollout.draws, 1, 0.0)
-        scores = dict(zip((e.group for e in greedy), penalized_scores(greedy, self.config).tolist(), strict=True))
+        scores = dict(
+            zip(
+                (e.group for e in greedy),
+                penalized_scores(greedy, self.config).tolist(),
+                strict=True,
+            )
+        )
         unscored = {episode.group: episode.failures for episode in greedy if episode.reward is None}
         for episode in rollout.episodes:
             episode.baseline = scores[episode.group]

@@ -27,15 +27,44 @@ _STORIES = {
     ),
 }
 _OPINIONS = {
-    "kind": ("moving", "clever", "charming", "beautiful", "funny", "fresh", "gripping", "warm", "honest", "elegant"),
-    "harsh": ("dull", "clumsy", "shallow", "tedious", "silly", "stale", "confusing", "cold", "lazy", "forgettable"),
+    "kind": (
+        "moving",
+        "clever",
+        "charming",
+        "beautiful",
+        "funny",
+        "fresh",
+        "gripping",
+        "warm",
+        "honest",
+        "elegant",
+    ),
+    "harsh": (
+        "dull",
+        "clumsy",
+        "shallow",
+        "tedious",
+        "silly",
+        "stale",
+        "confusing",
+        "cold",
+        "lazy",
+        "forgettable",
+    ),
 }
 _FEELINGS = {
     "kind": ("happy", "hopeful", "proud", "cheerful", "grateful"),
     "harsh": ("bored", "angry", "tired", "annoyed", "uneasy"),
 }
 _DEGREES = ("", "", "very ", "rather ", "truly ", "oddly ", "quite ")
-_ASIDES = ("", "", " from start to finish", " in the second half", ", as I had expected", " most of the time")
+_ASIDES = (
+    "",
+    "",
+    " from start to finish",
+    " in the second half",
+    ", as I had expected",
+    " most of the time",
+)
 
 
 def word_problems() -> Splits:
@@ -54,15 +83,42 @@ def word_problems() -> Splits:
         question = story.format(name=rng.choice(_NAMES), things=rng.choice(_THINGS), a=a, b=b)
         return {"question": question, "answer": str(result)}
 
-    return {"test": [tell(*sum_) for sum_ in sums[:24] * 4], "train": [tell(*sum_) for sum_ in sums[24:] * 40]}
+    return {
+        "test": [tell(*sum_) for sum_ in sums[:24] * 4],
+        "train": [tell(*sum_) for sum_ in sums[24:] * 40],
+    }
 
 
 def review_openings() -> Splits:
     """Neutral first words of film reviews."""
-    leads = ("", "Honestly, ", "To me, ", "In the end, ", "I think ", "Overall, ", "We agreed that ", "At first ")
-    subjects = ("movie", "film", "plot", "acting", "ending", "script", "music", "cast", "sequel", "story", "dialogue")
+    leads = (
+        "",
+        "Honestly, ",
+        "To me, ",
+        "In the end, ",
+        "I think ",
+        "Overall, ",
+        "We agreed that ",
+        "At first ",
+    )
+    subjects = (
+        "movie",
+        "film",
+        "plot",
+        "acting",
+        "ending",
+        "script",
+        "music",
+        "cast",
+        "sequel",
+        "story",
+        "dialogue",
+    )
     verbs = ("was", "is", "felt", "seemed", "turned out to be", "left me", "made me")
-    openings = [f"{lead}the {subject} {verb}" for lead, subject, verb in itertools.product(leads, subjects, verbs)]
+    openings = [
+        f"{lead}the {subject} {verb}"
+        for lead, subject, verb in itertools.product(leads, subjects, verbs)
+    ]
     random.Random(0).shuffle(openings)
     rows = [{"prompt": opening[0].upper() + opening[1:]} for opening in openings]
     return {"test": rows[:96], "train": rows[96:]}
@@ -78,7 +134,10 @@ def reviews() -> Splits:
         return f" {rng.choice(_DEGREES)}{first}{rng.choice(('', f' and {second}'))}{rng.choice(_ASIDES)}."
 
     def finish(row: dict[str, str]) -> dict[str, str]:
-        endings = {"chosen": ending(row["prompt"], "kind"), "rejected": ending(row["prompt"], "harsh")}
+        endings = {
+            "chosen": ending(row["prompt"], "kind"),
+            "rejected": ending(row["prompt"], "harsh"),
+        }
         return row | endings | {"completion": rng.choice(list(endings.values()))}
 
     return {split: [finish(row) for row in rows] for split, rows in review_openings().items()}

@@ -25,12 +25,18 @@ def stall(rng: random.Random, left: int) -> Stall:
     """Two to five offers, with `left` things still to buy."""
     kind, other = rng.sample(list(_KINDS), 2)
     offers = [(kind, _SOUND, True), *[(kind, _SPOILT, True)] * rng.choice((0, 1, 1, 2))]
-    offers += [(other, rng.choice((_SOUND, _SPOILT)), True), *[(kind, _SOUND, False)] * (rng.random() < 0.3)]
+    offers += [
+        (other, rng.choice((_SOUND, _SPOILT)), True),
+        *[(kind, _SOUND, False)] * (rng.random() < 0.3),
+    ]
     rng.shuffle(offers)
     observation = {
         "state": f"{left} to buy. {rng.choice(_NEEDS).format(kind)}",
         "question": "Which?",
-        "choices": [rng.choice(_OFFERS).format(rng.choice(looks), rng.choice(_KINDS[of])) for of, looks, _ in offers],
+        "choices": [
+            rng.choice(_OFFERS).format(rng.choice(looks), rng.choice(_KINDS[of]))
+            for of, looks, _ in offers
+        ],
         "mask": [in_stock for _, _, in_stock in offers],
     }
     matching = [index for index, (of, _, in_stock) in enumerate(offers) if of == kind and in_stock]

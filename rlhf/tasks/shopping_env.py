@@ -11,7 +11,9 @@ from rlhf.tasks.shopping import stall
 class Shopping(gymnasium.Env[dict[str, Any], Any]):
     action_space = gymnasium.spaces.Discrete(5)
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: Any = None
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
         self._rng = random.Random(seed)
         self._left, self._all_right = self._rng.randint(2, 3), True
         self._stall = stall(self._rng, self._left)
@@ -22,4 +24,10 @@ class Shopping(gymnasium.Env[dict[str, Any], Any]):
         self._left -= 1
         self._stall = stall(self._rng, self._left)
         success = self._all_right and not self._left
-        return self._stall.observation, float(success), not self._left, False, {"is_success": success}
+        return (
+            self._stall.observation,
+            float(success),
+            not self._left,
+            False,
+            {"is_success": success},
+        )

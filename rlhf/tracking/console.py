@@ -22,7 +22,9 @@ _COLUMNS = (
 
 def printable(text: str) -> str:
     """Control characters are spelt out, so that no text can move the cursor or retitle the window."""
-    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
+    return "".join(
+        c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text
+    )
 
 
 class Handler(logging.Handler):
@@ -33,14 +35,19 @@ class Handler(logging.Handler):
         stream = sys.stderr if is_warning else sys.stdout
         text = printable(("Warning: " if is_warning else "") + record.getMessage())
         tqdm.write(
-            text.encode(stream.encoding or "utf-8", "backslashreplace").decode(stream.encoding or "utf-8"), stream
+            text.encode(stream.encoding or "utf-8", "backslashreplace").decode(
+                stream.encoding or "utf-8"
+            ),
+            stream,
         )
         stream.flush()
 
 
 def step_lines(metrics: Mapping[str, Any], steps: int, time_left: str) -> str:
     heading = f"step {metrics['step']:>{len(str(steps))}}/{steps}"
-    columns = [form.format(metrics[name]) for name, form in _COLUMNS if metrics.get(name) is not None]
+    columns = [
+        form.format(metrics[name]) for name, form in _COLUMNS if metrics.get(name) is not None
+    ]
     lines = ["  ".join([heading, *columns, time_left]).rstrip()] if columns else []
     if evaluation := evaluation_line(metrics):
         lines.append(f"{heading}  eval: {evaluation}")
@@ -48,7 +55,11 @@ def step_lines(metrics: Mapping[str, Any], steps: int, time_left: str) -> str:
 
 
 def evaluation_line(metrics: Mapping[str, Any]) -> str:
-    shown = (k for k, v in metrics.items() if k.startswith("eval/") and not k.endswith("_stderr") and v is not None)
+    shown = (
+        k
+        for k, v in metrics.items()
+        if k.startswith("eval/") and not k.endswith("_stderr") and v is not None
+    )
     return "  ".join(f"{name.removeprefix('eval/')} {metrics[name]:.3f}" for name in shown)
 
 
@@ -65,10 +76,15 @@ def before_and_after(samples: Iterable[Mapping[str, Any]], count: int = 3) -> st
         return f"{label:>9}: {textwrap.shorten(text, 300, placeholder=' ...')}"
 
     def said(sample: Mapping[str, Any]) -> str:
-        return " | ".join(message["content"] for message in sample.get("transcript", ())) or sample["response"]
+        return (
+            " | ".join(message["content"] for message in sample.get("transcript", ()))
+            or sample["response"]
+        )
 
     return "\n".join(
-        "\n".join(["", line("prompt", a["prompt"]), line("before", said(a)), line("after", said(b))])
+        "\n".join(
+            ["", line("prompt", a["prompt"]), line("before", said(a)), line("after", said(b))]
+        )
         for a, b in zip(first.values(), last.values(), strict=True)
         if a["step"] != b["step"]
     )

@@ -44,7 +44,10 @@ class Diagnostician:
         self._recent.append(row)
         found = {name: message for name, check in self._checks.items() if (message := check())}
         self._checks = {name: check for name, check in self._checks.items() if name not in found}
-        return [{"step": row["step"], "name": name, "message": message} for name, message in found.items()]
+        return [
+            {"step": row["step"], "name": name, "message": message}
+            for name, message in found.items()
+        ]
 
     def _last(self, name: str, steps: int = _WINDOW) -> list[float]:
         """Empty unless each of the last `steps` has it."""
@@ -53,13 +56,20 @@ class Diagnostician:
 
     def _change(self, name: str) -> tuple[float, float] | None:
         """The means of the first and the last steps, once those are different steps."""
-        before, after = [row[name] for row in self._first if row.get(name) is not None], self._last(name)
+        before, after = (
+            [row[name] for row in self._first if row.get(name) is not None],
+            self._last(name),
+        )
         is_apart = self._recent[0]["step"] > self._first[-1]["step"]
         return (fmean(before), fmean(after)) if before and after and is_apart else None
 
     def _tokens(self) -> float:
         """What `kl/ref` is summed over."""
-        return 1.0 if self._config.model.kind == "choice" else fmean(self._last("response/length", 1) or [1.0])
+        return (
+            1.0
+            if self._config.model.kind == "choice"
+            else fmean(self._last("response/length", 1) or [1.0])
+        )
 
     def _sampler_mismatch(self) -> str | None:
         row, config = self._recent[-1], self._config
@@ -78,7 +88,11 @@ class Diagnostician:
         kl, target = self._last("kl/ref", 3), self._config.kl.target
         if not kl or kl[-1] <= kl[0] or min(kl) <= (5 * target if target else 1.5 * self._tokens()):
             return None
-        fix = "Lower kl.horizon so that it reacts sooner" if target else "Raise kl.coef, set kl.target"
+        fix = (
+            "Lower kl.horizon so that it reacts sooner"
+            if target
+            else "Raise kl.coef, set kl.target"
+        )
         return (
             f"KL to the reference is running away: it is {kl[-1]:.1f} nats, or {kl[-1] / self._tokens():.1f} a token, "
             f"and still rising. {fix}, or lower optim.lr."
@@ -95,7 +109,9 @@ class Diagnostician:
 
     def _entropy_collapse(self) -> str | None:
         entropy = self._last("policy/entropy", 3)
-        start = next((row["policy/entropy"] for row in self._first if row.get("policy/entropy")), 0.0)
+        start = next(
+            (row["policy/entropy"] for row in self._first if row.get("policy/entropy")), 0.0
+        )
         if not entropy or max(entropy) >= 0.1 * start:
             return None
         return (
@@ -105,7 +121,11 @@ class Diagnostician:
 
     def _cut_off(self) -> str | None:
         finished = self._last("response/finished")
-        if not (self._expects_an_end and finished) or max(finished) >= 0.5 or finished[-1] > finished[0] + 0.2:
+        if (
+            not (self._expects_an_end and finished)
+            or max(finished) >= 0.5
+            or finished[-1] > finished[0] + 0.2
+        ):
             return None
         return (
             f"{1 - fmean(finished):.0%} of the responses in the last {_WINDOW} steps were cut off. Raise "
@@ -114,7 +134,9 @@ class Diagnostician:
 
     def _equal_rewards(self) -> str | None:
         flat, change = self._last("reward/equal_fraction"), self._change("reward/mean")
-        more = "algorithm.entropy_coef" if self._config.model.kind == "choice" else "rollout.samples"
+        more = (
+            "algorithm.entropy_coef" if self._config.model.kind == "choice" else "rollout.samples"
+        )
         has_learnt = change is not None and change[1] > change[0]
         if not flat or min(flat) < 0.95 or has_learnt:
             return None
@@ -140,7 +162,9 @@ class Diagnostician:
     def _heavy_clipping(self) -> str | None:
         clipped = self._last("policy/clip_fraction", 3)
         # GSPO's range is so narrow that it clips whole responses by design.
-        if not clipped or fmean(clipped) <= (0.8 if self._config.algorithm.loss.get("name") == "gspo" else 0.3):
+        if not clipped or fmean(clipped) <= (
+            0.8 if self._config.algorithm.loss.get("name") == "gspo" else 0.3
+        ):
             return None
         return (
             f"{fmean(clipped):.0%} of the tokens are clipped, so the policy moves too far within a step. "
@@ -157,7 +181,9 @@ class Diagnostician:
             return None
         first, last = self._evaluations
         measure = next(
-            name for name in ("eval/accuracy", "eval/reward") if None not in (first.get(name), last.get(name))
+            name
+            for name in ("eval/accuracy", "eval/reward")
+            if None not in (first.get(name), last.get(name))
         )
         length, repetition = self._change("response/length"), self._change("response/repetition")
         if last[measure] > first[measure] + (last.get(f"{measure}_stderr") or 0):
@@ -169,9 +195,15 @@ class Diagnostician:
                 )
             return None
         if repetition and repetition[1] > repetition[0] + 0.2:
-            evidence, fix = f"repetition ({repetition[0]:.0%} to {repetition[1]:.0%})", "Raise kl.coef"
+            evidence, fix = (
+                f"repetition ({repetition[0]:.0%} to {repetition[1]:.0%})",
+                "Raise kl.coef",
+            )
         elif length and length[1] > 1.5 * length[0]:
-            evidence, fix = f"length ({length[0]:.0f} to {length[1]:.0f})", "Set reward.overlong_buffer, raise kl.coef"
+            evidence, fix = (
+                f"length ({length[0]:.0f} to {length[1]:.0f})",
+                "Set reward.overlong_buffer, raise kl.coef",
+            )
         else:
             return None
         return (

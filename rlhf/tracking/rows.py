@@ -17,14 +17,21 @@ _NGRAM = 3
 
 
 def json_safe(values: dict[str, Any]) -> dict[str, Any]:
-    return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()}
+    return {
+        k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()
+    }
 
 
 def sample_rows(episodes: Iterable[Episode], step: int, split: str) -> list[dict[str, Any]]:
     """The lines of samples.jsonl."""
     fields = ("group", "prompt", "response", "reward", "length", "ending")
     return [
-        {"step": step, "split": split, **{name: getattr(e, name) for name in fields}, "extras": json_safe(e.extras)}
+        {
+            "step": step,
+            "split": split,
+            **{name: getattr(e, name) for name in fields},
+            "extras": json_safe(e.extras),
+        }
         | ({"transcript": e.transcript} if e.transcript else {})
         for e in episodes
     ]
@@ -36,19 +43,30 @@ def is_showcased(step: int) -> bool:
 
 
 def trace_rows(
-    episodes: list[Episode], batch: Batch, step: int, decode: Callable[[list[int]], str], has_reference: bool
+    episodes: list[Episode],
+    batch: Batch,
+    step: int,
+    decode: Callable[[list[int]], str],
+    has_reference: bool,
 ) -> list[dict[str, Any]]:
     """The lines of traces.jsonl: a few samples, each token with its advantage and KL, which are null if not chosen."""
-    indices = range(0, len(episodes), max(len(episodes) // _TRACED, 1))[:_TRACED]  # spread over the prompts
+    indices = range(0, len(episodes), max(len(episodes) // _TRACED, 1))[
+        :_TRACED
+    ]  # spread over the prompts
     rows = sample_rows((episodes[index] for index in indices), step, "trace")
     for index, row in zip(indices, rows, strict=True):
         episode = episodes[index]
         kl = ((batch.old_logprobs[index] - batch.ref_logprobs[index]) * has_reference).nan_to_num()
         found = zip(
-            episode.actions[episode.start :], batch.advantages[index].nan_to_num().tolist(), kl.tolist(), strict=False
+            episode.actions[episode.start :],
+            batch.advantages[index].nan_to_num().tolist(),
+            kl.tolist(),
+            strict=False,
         )
         numbers = [(round(a, 3), round(k, 3)) if chosen else (None, None) for chosen, a, k in found]
-        row["tokens"] = [[text, *pair] for text, pair in zip(_pieces(episode, decode), numbers, strict=True)]
+        row["tokens"] = [
+            [text, *pair] for text, pair in zip(_pieces(episode, decode), numbers, strict=True)
+        ]
         row["kl"] = round(sum(k or 0.0 for _, k in numbers), 3) if has_reference else None
     return rows
 
@@ -78,10 +96,14 @@ def rollout_metrics(sampled: list[Episode]) -> dict[str, float]:
     metrics = {f"reward/{name}": fmean(values) for name, values in reported.items()}
     if rewards := reported["mean"]:
         metrics["reward/std"] = stdev(rewards) if len(rewards) > 1 else 0.0
-    if compared := [group for group in groups.values() if len(group) > 1] or [rewards] * (len(rewards) > 1):
+    if compared := [group for group in groups.values() if len(group) > 1] or [rewards] * (
+        len(rewards) > 1
+    ):
         metrics["reward/equal_fraction"] = fmean(len(set(group)) == 1 for group in compared)
     if unscored := len(sampled) - len(rewards):
-        logger.warning("%d of %d responses have no reward, and are not trained on.", unscored, len(sampled))
+        logger.warning(
+            "%d of %d responses have no reward, and are not trained on.", unscored, len(sampled)
+        )
     if sampled[0].tokens:
         metrics["response/repetition"] = fmean(map(_repetition, sampled))
     return metrics | {
@@ -95,6 +117,8 @@ def rollout_metrics(sampled: list[Episode]) -> dict[str, float]:
 
 def _repetition(episode: Episode) -> float:
     """The share of its runs of three tokens that it has written before."""
-    chosen = [token for token, is_action in zip(episode.tokens, episode.actions, strict=True) if is_action]
+    chosen = [
+        token for token, is_action in zip(episode.tokens, episode.actions, strict=True) if is_action
+    ]
     runs = list(zip(*(chosen[offset:] for offset in range(_NGRAM)), strict=False))
     return 1 - len(set(runs)) / len(runs) if runs else 0.0

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from rlhf.checkpoint.manager import Store
+from rlhf.checkpoint.manager import CheckpointManager
 from rlhf.checkpoint.run_folder import read_log
 from rlhf.config.schema import Config
 from rlhf.errors import RunError
@@ -23,7 +23,14 @@ logger = logging.getLogger(__name__)
 class Tracker:
     """Every method but `close` is collective, and acts on rank 0."""
 
-    def __init__(self, config: Config, store: Store, progress: Progress, wandb_mode: str, expects_an_end: bool) -> None:
+    def __init__(
+        self,
+        config: Config,
+        store: CheckpointManager,
+        progress: Progress,
+        wandb_mode: str,
+        expects_an_end: bool,
+    ) -> None:
         self._steps, self._store, self._progress = config.run.steps, store, progress
         self._diagnostician = Diagnostician(config, expects_an_end)
         self.listeners: list[Callable[[dict[str, Any]], object]] = []
@@ -44,9 +51,13 @@ class Tracker:
     def record(self, metrics: dict[str, Any], rows: list[dict[str, Any]]) -> None:
         """`rows` are the step's samples and traces."""
         metrics = json_safe(metrics)
-        samples, traces = ([row for row in rows if (row["split"] == "trace") == wanted] for wanted in (False, True))
+        samples, traces = (
+            [row for row in rows if (row["split"] == "trace") == wanted] for wanted in (False, True)
+        )
         findings = self._diagnostician.see(metrics)
-        self._store.append_logs({"samples": samples, "traces": traces, "diagnoses": findings, "metrics": [metrics]})
+        self._store.append_logs(
+            {"samples": samples, "traces": traces, "diagnoses": findings, "metrics": [metrics]}
+        )
         if self._wandb is not None:
             self._wandb.log(metrics, samples, traces, findings)
         for name, value in metrics.items():
@@ -65,7 +76,9 @@ class Tracker:
 
         def conclude() -> None:
             self._write_report()
-            if comparison := console.before_and_after(read_log(path / "samples.jsonl", b'"split": "eval"')):
+            if comparison := console.before_and_after(
+                read_log(path / "samples.jsonl", b'"split": "eval"')
+            ):
                 logger.info("%s\n", comparison)
             if self._wandb is not None:
                 self._wandb.conclude(path)

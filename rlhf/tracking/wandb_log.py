@@ -28,7 +28,9 @@ def choose_mode(asked: str) -> str:
     if asked == "auto":
         return "online" if is_logged_in() else "disabled"
     if asked == "online" and not is_logged_in():
-        raise UserError("wandb.mode=online, but you are not logged in. Run `wandb login`, or set wandb.mode=offline.")
+        raise UserError(
+            "wandb.mode=online, but you are not logged in. Run `wandb login`, or set wandb.mode=offline."
+        )
     return asked
 
 
@@ -60,7 +62,10 @@ class WandbLog:
                 resume="allow" if mode == "online" else None,
                 allow_val_change=True,
                 settings=wandb.Settings(
-                    init_timeout=20, finish_timeout=600 if config.wandb.upload_model else 60, console="off", silent=True
+                    init_timeout=20,
+                    finish_timeout=600 if config.wandb.upload_model else 60,
+                    console="off",
+                    silent=True,
                 ),
             )
 
@@ -72,7 +77,9 @@ class WandbLog:
             try:
                 self._run = start(mode)
             except wandb.Error as error:
-                logger.warning("W&B did not start (%s). Logging offline, for `wandb sync`.", first_line(error))
+                logger.warning(
+                    "W&B did not start (%s). Logging offline, for `wandb sync`.", first_line(error)
+                )
                 wandb.teardown()
                 self._run = start("offline")
             self._run.define_metric("*", step_metric="step")
@@ -80,7 +87,9 @@ class WandbLog:
 
     def log(self, metrics: Row, samples: list[Row], traces: list[Row], findings: list[Row]) -> None:
         values = {name: value for name, value in metrics.items() if value is not None}
-        trained, evaluated = ([row for row in samples if row["split"] == split] for split in ("train", "eval"))
+        trained, evaluated = (
+            [row for row in samples if row["split"] == split] for split in ("train", "eval")
+        )
         self._findings += findings
         with self._outage_tolerated():
             for name in ("reward", "length"):
@@ -92,7 +101,10 @@ class WandbLog:
             }
             values |= {name: self._table(rows) for name, rows in tables.items() if rows}
             if findings:
-                rows = [[finding["step"], finding["name"], finding["message"]] for finding in self._findings]
+                rows = [
+                    [finding["step"], finding["name"], finding["message"]]
+                    for finding in self._findings
+                ]
                 values["diagnoses"] = self._wandb.Table(["step", "name", "message"], rows)
             self._run.log(values)
             for finding in findings:
@@ -103,27 +115,47 @@ class WandbLog:
         evaluations = list(read_log(folder / "metrics.jsonl", b'"eval/'))
         with self._outage_tolerated():
             for name in ("reward", "accuracy", "loss"):
-                if found := [row[f"eval/{name}"] for row in evaluations if row.get(f"eval/{name}") is not None]:
+                if found := [
+                    row[f"eval/{name}"]
+                    for row in evaluations
+                    if row.get(f"eval/{name}") is not None
+                ]:
                     best = min(found) if name == "loss" else max(found)
                     self._run.summary.update({f"first/{name}": found[0], f"best/{name}": best})
             if self._uploads_model:
-                self._run.log_artifact(str(folder / "final"), name=f"model-{self._run.id}", type="model")
+                self._run.log_artifact(
+                    str(folder / "final"), name=f"model-{self._run.id}", type="model"
+                )
 
     def close(self, exit_status: int) -> None:
         with self._outage_tolerated():
             self._run.finish(exit_status)
 
     def _table(self, rows: list[Row]) -> Any:
-        terms = sorted({name for row in rows for name, value in row["extras"].items() if isinstance(value, float)})
+        terms = sorted(
+            {
+                name
+                for row in rows
+                for name, value in row["extras"].items()
+                if isinstance(value, float)
+            }
+        )
         own = ["step", "prompt", "response", "reward", "kl", "length", "ending"]
         cells = [[*map(row.get, own), *map(row["extras"].get, terms)] for row in rows]
-        return self._wandb.Table([*own, *(f"reward/{name}" for name in terms)], cells, allow_mixed_types=True)
+        return self._wandb.Table(
+            [*own, *(f"reward/{name}" for name in terms)], cells, allow_mixed_types=True
+        )
 
     @contextmanager
     def _outage_tolerated(self) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # its own process may have died, and that shows as any kind of error
+        except (
+            Exception
+        ) as error:  # its own process may have died, and that shows as any kind of error
             if not self._has_warned:
-                logger.warning("W&B failed (%s). Training goes on, and the run folder has it all.", first_line(error))
+                logger.warning(
+                    "W&B failed (%s). Training goes on, and the run folder has it all.",
+                    first_line(error),
+                )
             self._has_warned = True

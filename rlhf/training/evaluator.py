@@ -9,7 +9,7 @@ from statistics import fmean, stdev
 from rlhf.config.schema import EvalConfig
 from rlhf.data.episode import Episode
 from rlhf.data.prompts import PromptSet
-from rlhf.rollout.collector import Draw, Generator
+from rlhf.rollout.collector import PromptGroup, RolloutCollector
 from rlhf.utils.seeding import derive_seed
 
 
@@ -20,7 +20,7 @@ def pass_at(k: int, samples: int, correct: int) -> float:
 
 @dataclass
 class Evaluator:
-    generator: Generator
+    generator: RolloutCollector
     sets: dict[str, PromptSet]
     options: EvalConfig
     seed: int
@@ -30,7 +30,10 @@ class Evaluator:
         options, groups, by_set = self.options, itertools.count(), {}
         for name, prompts in sorted(self.sets.items()):
             indices = prompts.first(options.limit)
-            draws = [Draw(prompts[i], i, next(groups), derive_seed(self.seed, "eval", i)) for i in indices]
+            draws = [
+                PromptGroup(prompts[i], i, next(groups), derive_seed(self.seed, "eval", i))
+                for i in indices
+            ]
             with self.generator.progress.phase("eval"):
                 by_set[name] = self.generator.run(draws, options.samples, options.temperature)
         episodes = [episode for found in by_set.values() for episode in found]
@@ -48,16 +51,24 @@ def set_prefix(name: str) -> str:
 def summarize(episodes: list[Episode], samples: int, prefix: str) -> dict[str, float]:
     by_prompt: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
     for episode in episodes:
-        own = {"reward": episode.reward, "length": float(episode.length), "finished": float(episode.finished)}
+        own = {
+            "reward": episode.reward,
+            "length": float(episode.length),
+            "finished": float(episode.finished),
+        }
         for name, value in (own | episode.extras | own).items():
             if isinstance(value, float) and math.isfinite(value):
                 by_prompt[name][episode.group].append(value)
-    columns = {name: [fmean(values) for values in groups.values()] for name, groups in by_prompt.items()}
+    columns = {
+        name: [fmean(values) for values in groups.values()] for name, groups in by_prompt.items()
+    }
     if samples > 1:
         # A reward that reports no accuracy counts as correct from a score of 1.
         outcomes = (by_prompt.get("accuracy") or by_prompt.get("reward", {})).values()
         for k in sorted({2**power for power in range(samples.bit_length())} | {samples}):
-            columns[f"pass@{k}"] = [pass_at(k, len(o), sum(value >= 1 for value in o)) for o in outcomes if len(o) >= k]
+            columns[f"pass@{k}"] = [
+                pass_at(k, len(o), sum(value >= 1 for value in o)) for o in outcomes if len(o) >= k
+            ]
     metrics = {f"{prefix}prompts": float(len(episodes) // samples)}
     if failures := sum(episode.failures for episode in episodes):
         metrics[f"{prefix}failures"] = failures

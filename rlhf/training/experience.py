@@ -14,7 +14,7 @@ from rlhf.algorithms.shaping import Moments
 from rlhf.data.episode import Episode
 from rlhf.models.assembly import Models
 from rlhf.rollout.sources import penalized_scores
-from rlhf.training.microbatches import Passes
+from rlhf.training.microbatches import MicrobatchRunner
 from rlhf.training.objective import Objective, per_token
 from rlhf.utils.memory import memory_advice
 
@@ -28,14 +28,16 @@ class Annotation(Protocol):
 
 
 @dataclass
-class Annotator:
+class ExperienceBuilder:
     models: Models
-    passes: Passes
+    passes: MicrobatchRunner
     objective: Objective
 
     def annotate(self, episodes: list[Episode]) -> tuple[Batch, dict[str, float]]:
         """Collective: a batch that has all but its rewards and advantages, and its metrics."""
-        mask = pad_sequence([torch.tensor(e.actions[e.start :]) for e in episodes], batch_first=True)
+        mask = pad_sequence(
+            [torch.tensor(e.actions[e.start :]) for e in episodes], batch_first=True
+        )
         sampler_logprobs = torch.zeros(mask.shape).masked_scatter(
             mask, torch.tensor([logprob for episode in episodes for logprob in episode.logprobs])
         )
@@ -51,7 +53,12 @@ class Annotator:
             batch = self._run_models(batch, episodes)
         metrics = {"policy/logprob_gap": (batch.old_logprobs - sampler_logprobs).abs().max().item()}
         if self.models.has_reference:
-            metrics["kl/ref"] = kl_estimate(batch.old_logprobs, batch.ref_logprobs, mask, "k1").sum(-1).mean().item()
+            metrics["kl/ref"] = (
+                kl_estimate(batch.old_logprobs, batch.ref_logprobs, mask, "k1")
+                .sum(-1)
+                .mean()
+                .item()
+            )
         return batch, metrics
 
     def estimate(
@@ -61,17 +68,25 @@ class Annotator:
         config, advantage = self.objective.config, self.objective.advantage
         shaping = kl_coef if config.kl.placement == "reward" else 0.0
         kl = kl_estimate(batch.old_logprobs, batch.ref_logprobs, batch.mask, config.kl.estimator)
-        rewards = token_rewards(penalized_scores(episodes, config, moments), kl, batch.mask, shaping)
+        rewards = token_rewards(
+            penalized_scores(episodes, config, moments), kl, batch.mask, shaping
+        )
         # A turn's reward is part of the score, and moves back to its turn unless the score was rescaled or replaced.
         is_as_earned = config.reward.clip is None and not config.reward.normalize
         for row, episode in enumerate(episodes):
             is_replaced = not episode.finished and config.reward.unfinished_score is not None
-            for position, earned in episode.turn_rewards if is_as_earned and not is_replaced else ():
+            for position, earned in (
+                episode.turn_rewards if is_as_earned and not is_replaced else ()
+            ):
                 rewards[row, position] += earned
                 rewards[row, len(episode.tokens) - episode.start - 1] -= earned
-        trained = batch.scored & torch.tensor([e.finished or not config.reward.mask_unfinished for e in episodes])
+        trained = batch.scored & torch.tensor(
+            [e.finished or not config.reward.mask_unfinished for e in episodes]
+        )
         batch = replace(batch, rewards=rewards, mask=batch.mask & trained[:, None])
-        batch = replace(batch, advantages=select(per_token(advantage(batch), batch, advantage), batch.mask))
+        batch = replace(
+            batch, advantages=select(per_token(advantage(batch), batch, advantage), batch.mask)
+        )
         if not advantage.needs_critic:
             return batch, {}
         batch = replace(batch, returns=advantage.returns(batch))

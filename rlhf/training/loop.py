@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import transformers
 
-from rlhf.checkpoint.manager import RunState, Store
+from rlhf.checkpoint.manager import CheckpointManager, RunState
 from rlhf.config.schema import Config
 from rlhf.data.episode import Episode
 from rlhf.errors import RunError, suggest
@@ -28,14 +28,14 @@ class Evaluation(Protocol):
 
 
 @dataclass
-class Loop(ABC):
+class TrainingLoop(ABC):
     """Every method is collective."""
 
     config: Config
     state: RunState
     optimizer: Optimizer
     evaluator: Evaluation | None
-    store: Store
+    store: CheckpointManager
     tracker: Tracker
     progress: Progress
     export: Callable[[], None]
@@ -56,7 +56,9 @@ class Loop(ABC):
                 self.step()
                 self._report()
         except RunError as error:
-            alone = isinstance(error, OutOfMemory) and self.store.world.size > 1  # saving takes every rank
+            alone = (
+                isinstance(error, OutOfMemory) and self.store.world.size > 1
+            )  # saving takes every rank
             if self.is_between_steps and not alone:
                 self._save()
             raise
@@ -77,7 +79,8 @@ class Loop(ABC):
     def publish(self, purpose: str) -> None:
         """Before the weights are used. The global streams are seeded for the sake of users' own code."""
         transformers.set_seed(
-            derive_seed(self.config.run.seed, purpose, self.state.step, self.store.world.rank) % 2**32
+            derive_seed(self.config.run.seed, purpose, self.state.step, self.store.world.rank)
+            % 2**32
         )
 
     def _report(self) -> None:
@@ -91,8 +94,17 @@ class Loop(ABC):
             scores, episodes = self.evaluator.evaluate()
             metrics = metrics | scores | self.progress.seconds()
             samples = samples + sample_rows(episodes, state.step, "eval")
-            if state.step and state.best_step is None and (best := config.checkpoint.best) and best not in metrics:
-                logger.warning("checkpoint.best=%s is no metric, so no best is kept.%s", best, suggest(best, metrics))
+            if (
+                state.step
+                and state.best_step is None
+                and (best := config.checkpoint.best)
+                and best not in metrics
+            ):
+                logger.warning(
+                    "checkpoint.best=%s is no metric, so no best is kept.%s",
+                    best,
+                    suggest(best, metrics),
+                )
         self.tracker.record(metrics, samples)
         state.unreported = None
 

@@ -9,7 +9,7 @@ import torch
 
 from rlhf.data.episode import Episode
 from rlhf.distributed.world import World
-from rlhf.models.microbatch import Microbatch, Scores
+from rlhf.models.microbatch import Microbatch, ModelOutputs
 from rlhf.models.packing import Pack, added_tokens, split_by_tokens
 from rlhf.tracking.progress import Progress
 
@@ -17,13 +17,18 @@ from rlhf.tracking.progress import Progress
 _FILLER = Episode(tokens=[0, 0], actions=[False, True], logprobs=[0.0])
 
 
-def plan(episodes: list[Episode], rows: list[int], ranks: int, budget: int) -> list[list[list[int]]]:
+def plan(
+    episodes: list[Episode], rows: list[int], ranks: int, budget: int
+) -> list[list[list[int]]]:
     """For each rank, equally many lists of rows; an empty list is a filler. Ranks get about equally many tokens."""
     sequences = [episode.tokens[:-1] for episode in episodes]
     # Sorted, the responses to a prompt are neighbours and share it.
     rows = sorted(rows, key=sequences.__getitem__)
     return share_out(
-        rows, added_tokens(sequences, rows), ranks, lambda share: split_by_tokens(sequences, share, budget)
+        rows,
+        added_tokens(sequences, rows),
+        ranks,
+        lambda share: split_by_tokens(sequences, share, budget),
     )
 
 
@@ -39,7 +44,7 @@ def share_out(
 
 
 @dataclass
-class Passes:
+class MicrobatchRunner:
     world: World
     progress: Progress
     token_budget: int  # 0 gives each episode a microbatch of its own
@@ -60,20 +65,29 @@ class Passes:
         return plan(episodes, rows, self.world.size, self.token_budget)
 
     def _microbatch(self, episodes: list[Episode], run: list[int]) -> Any:
-        return Microbatch([episodes[row] for row in run] or [_FILLER], self.world.device, self.pack_class)
+        return Microbatch(
+            [episodes[row] for row in run] or [_FILLER], self.world.device, self.pack_class
+        )
 
     @torch.no_grad()
     def outputs(
-        self, model: Callable[[Any], Scores], episodes: Sequence[Episode], rows: list[int], interruptible: bool
-    ) -> list[tuple[list[int], Scores]]:
+        self,
+        model: Callable[[Any], ModelOutputs],
+        episodes: Sequence[Episode],
+        rows: list[int],
+        interruptible: bool,
+    ) -> list[tuple[list[int], ModelOutputs]]:
         """Collective: this rank's rows and their scores, left on the device so that no microbatch waits for it."""
         with self.world.autocast():
-            found = [(run, model(part)) for run, part, _ in self.microbatches(list(episodes), rows, interruptible)]
+            found = [
+                (run, model(part))
+                for run, part, _ in self.microbatches(list(episodes), rows, interruptible)
+            ]
         return [(run, scores) for run, scores in found if run]
 
     def score(
         self,
-        model: Callable[[Microbatch], Scores],
+        model: Callable[[Microbatch], ModelOutputs],
         episodes: list[Episode],
         rows: list[int],
         interruptible: bool = True,

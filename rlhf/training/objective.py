@@ -4,14 +4,23 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from rlhf.algorithms import Advantage, Batch, Loss, approx_kl, exact_kl, importance_ratio, kl_estimate, value_loss
+from rlhf.algorithms import (
+    Advantage,
+    Batch,
+    Loss,
+    approx_kl,
+    exact_kl,
+    importance_ratio,
+    kl_estimate,
+    value_loss,
+)
 from rlhf.algorithms.aggregation import weighted_sum
 from rlhf.algorithms.registry import ADVANTAGES, LOSSES
 from rlhf.algorithms.regression import OptimalAdvantage
 from rlhf.config.schema import Config
-from rlhf.distributed.metrics import Tally
+from rlhf.distributed.metrics import MetricAccumulator
 from rlhf.errors import UserError, refuse_first
-from rlhf.models.microbatch import Scores
+from rlhf.models.microbatch import ModelOutputs
 from rlhf.utils.plugins import make_part
 
 
@@ -35,7 +44,9 @@ class Objective:
     def from_config(cls, config: Config) -> "Objective":
         algorithm = config.algorithm
         advantage = make_part("algorithm.advantage", algorithm.advantage, ADVANTAGES, Advantage)
-        objective = cls(advantage, make_part("algorithm.loss", algorithm.loss, LOSSES, Loss), config)
+        objective = cls(
+            advantage, make_part("algorithm.loss", algorithm.loss, LOSSES, Loss), config
+        )
         objective._check()
         return objective
 
@@ -61,7 +72,13 @@ class Objective:
         return batch, weights.clamp(max=algorithm.correction_cap)
 
     def __call__(
-        self, scores: Scores, batch: Batch, weights: Tensor, tokens: int, kl_coef: float, tally: Tally
+        self,
+        scores: ModelOutputs,
+        batch: Batch,
+        weights: Tensor,
+        tokens: int,
+        kl_coef: float,
+        tally: MetricAccumulator,
     ) -> Tensor:
         """A microbatch's part of the total loss, from whichever of the policy's and the critic's outputs it has.
 
@@ -75,18 +92,35 @@ class Objective:
             losses = per_token(policy.values, batch, self.loss)
             if importance is not None:
                 losses = losses * importance
-                tally.add_tokens("policy/capped_fraction", importance == config.algorithm.correction_cap, mask)
+                tally.add_tokens(
+                    "policy/capped_fraction", importance == config.algorithm.correction_cap, mask
+                )
             policy_loss = weighted_sum(losses, weights)
-            total = total + policy_loss - config.algorithm.entropy_coef * weighted_sum(scores.entropy, weights)
+            total = (
+                total
+                + policy_loss
+                - config.algorithm.entropy_coef * weighted_sum(scores.entropy, weights)
+            )
             if config.kl.placement == "loss" and kl_coef:
-                total = total + kl_coef * weighted_sum(self._kl(scores.logprobs, scores.choices, batch), weights)
+                total = total + kl_coef * weighted_sum(
+                    self._kl(scores.logprobs, scores.choices, batch), weights
+                )
             drift = approx_kl(scores.logprobs.detach(), batch.old_logprobs, mask)
             tally.add("policy/loss", policy_loss * tokens, mask.sum())
-            for name, values in ({"entropy": scores.entropy, "approx_kl": drift} | policy.metrics).items():
+            for name, values in (
+                {"entropy": scores.entropy, "approx_kl": drift} | policy.metrics
+            ).items():
                 tally.add_tokens(f"policy/{name}", values, mask)
         if scores.values is not None:
             critic = config.critic
-            value = value_loss(scores.values, batch.old_values, batch.returns, mask, critic.clip, critic.huber_delta)
+            value = value_loss(
+                scores.values,
+                batch.old_values,
+                batch.returns,
+                mask,
+                critic.clip,
+                critic.huber_delta,
+            )
             critic_loss = weighted_sum(value.values, weights)
             total = total + critic.coef * critic_loss
             tally.add("critic/loss", critic_loss * tokens, mask.sum())
@@ -96,14 +130,17 @@ class Objective:
     def _kl(self, logprobs: Tensor, choices: Tensor | None, batch: Batch) -> Tensor:
         estimator = self.config.kl.estimator
         if choices is None:
-            return kl_estimate(logprobs, batch.ref_logprobs, batch.mask, estimator, batch.old_logprobs)
+            return kl_estimate(
+                logprobs, batch.ref_logprobs, batch.mask, estimator, batch.old_logprobs
+            )
         return exact_kl(choices, batch.ref_choices[..., : choices.shape[-1]], estimator)
 
     def _check(self) -> None:
         config, name = self.config, f"algorithm={self.config.algorithm.name}"
         faults = [
             (
-                (self.advantage.needs_groups or self.loss.needs_groups) and config.rollout.samples < 2,
+                (self.advantage.needs_groups or self.loss.needs_groups)
+                and config.rollout.samples < 2,
                 f"{name} compares the responses to one prompt, so it needs rollout.samples of 2 or more.",
             ),
             (
@@ -125,11 +162,16 @@ class Objective:
             ),
             (
                 config.reward.normalize
-                and (self.advantage.needs_greedy_score or isinstance(self.advantage, OptimalAdvantage)),
+                and (
+                    self.advantage.needs_greedy_score
+                    or isinstance(self.advantage, OptimalAdvantage)
+                ),
                 f"The baselines of {name} are in the reward's own units. Set reward.normalize=false.",
             ),
             (
-                self.advantage.needs_critic and config.critic.kind == "shared" and config.critic.name is not None,
+                self.advantage.needs_critic
+                and config.critic.kind == "shared"
+                and config.critic.name is not None,
                 "critic.name is the start of a separate critic. Set critic.kind=separate too.",
             ),
         ]

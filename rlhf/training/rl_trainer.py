@@ -10,12 +10,12 @@ from rlhf.data.episode import Episode
 from rlhf.rollout.sources import Publisher, RolloutSource
 from rlhf.tracking.rows import is_showcased, rollout_metrics, sample_rows
 from rlhf.training.experience import Annotation
-from rlhf.training.loop import Loop
+from rlhf.training.loop import TrainingLoop
 from rlhf.training.updater import Updater
 
 
 @dataclass
-class Trainer(Loop):
+class RLTrainer(TrainingLoop):
     source: RolloutSource
     publisher: Publisher
     annotator: Annotation
@@ -25,22 +25,34 @@ class Trainer(Loop):
     def learn(self, step: int) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         state, kl = self.state, self.config.kl
         rollout = self.source.collect(state.position)
-        moments = Moments(*state.reward_moments).add([e.reward for e in rollout.sampled if e.reward is not None])
+        moments = Moments(*state.reward_moments).add(
+            [e.reward for e in rollout.sampled if e.reward is not None]
+        )
         batch, scoring = self.annotator.annotate(rollout.episodes)
         batch, critic = self.annotator.estimate(batch, rollout.episodes, state.kl_coef, moments)
         update = self.updater.update(batch, rollout.episodes, step, state.kl_coef)
 
-        state.position, state.bookmarks, state.reward_moments = rollout.position, rollout.bookmarks, list(moments)
+        state.position, state.bookmarks, state.reward_moments = (
+            rollout.position,
+            rollout.bookmarks,
+            list(moments),
+        )
         state.responses += len(rollout.sampled)
         metrics = rollout_metrics(rollout.sampled) | rollout.metrics | scoring | critic | update
-        metrics["policy/logprob_gap"] = max(scoring["policy/logprob_gap"], update["policy/logprob_gap"])
+        metrics["policy/logprob_gap"] = max(
+            scoring["policy/logprob_gap"], update["policy/logprob_gap"]
+        )
         metrics["kl/coef"], metrics["rollout/responses"] = state.kl_coef, state.responses
-        metrics["rollout/staleness"] = step - 1 - min(episode.policy_version for episode in rollout.episodes)
+        metrics["rollout/staleness"] = (
+            step - 1 - min(episode.policy_version for episode in rollout.episodes)
+        )
         if kl.target is not None:
             state.kl_coef = adapt_kl_coef(
                 state.kl_coef, scoring["kl/ref"], kl.target, len(rollout.episodes), kl.horizon
             )
-        traces = self.trace(rollout.episodes, batch, step) if self.trace and is_showcased(step) else []
+        traces = (
+            self.trace(rollout.episodes, batch, step) if self.trace and is_showcased(step) else []
+        )
         return metrics, sample_rows(rollout.sampled, step, "train") + traces
 
     def publish(self, purpose: str) -> None:
@@ -49,4 +61,4 @@ class Trainer(Loop):
 
     @property
     def is_between_steps(self) -> bool:
-        return not self.updater.has_moved
+        return not self.updater.weights_updated

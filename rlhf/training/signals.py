@@ -20,7 +20,11 @@ def deferred_signals(world: World) -> Iterator[None]:
         world.stop_signal = number
         os.write(2, b"\nStopping. Repeat the command with this run.dir to resume.\n")
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    numbers = (
+        (signal.SIGINT, signal.SIGTERM)
+        if threading.current_thread() is threading.main_thread()
+        else ()
+    )
     before = {number: signal.signal(number, ask_to_stop) for number in numbers}
     try:
         yield

@@ -28,7 +28,9 @@ def _failure(name: str, kind: str) -> str | None:
 
 def _is_cached(name: str, kind: str) -> bool:
     try:
-        return any(repo.repo_id == name and repo.repo_type == kind for repo in scan_cache_dir().repos)
+        return any(
+            repo.repo_id == name and repo.repo_type == kind for repo in scan_cache_dir().repos
+        )
     except CacheNotFound:
         return False
 
@@ -38,8 +40,12 @@ def is_local(name: str, key: str, kind: str = "model") -> bool:
     if Path(name).exists():
         return True
     if name.startswith((".", "/", "~")) or name.count("/") > 1 or Path(name.split("/")[0]).is_dir():
-        raise UserError(f"{key}={name}: there is no such file or folder (looked from {Path.cwd()}).")
+        raise UserError(
+            f"{key}={name}: there is no such file or folder (looked from {Path.cwd()})."
+        )
     failure = _failure(name, kind)
     if failure is not None and not _is_cached(name, kind):
-        raise UserError(f"{key}={name} is not a local path, and cannot be fetched from the hub: {failure}\n{_ADVICE}")
+        raise UserError(
+            f"{key}={name} is not a local path, and cannot be fetched from the hub: {failure}\n{_ADVICE}"
+        )
     return failure is not None

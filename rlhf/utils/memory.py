@@ -21,7 +21,9 @@ def memory_advice(advice: str) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+        if isinstance(
+            error, torch.OutOfMemoryError | MemoryError
+        ) or "can't allocate memory" in str(error):
             raise OutOfMemory(f"Out of memory. {advice}") from error
         raise
 
@@ -29,7 +31,9 @@ def memory_advice(advice: str) -> Iterator[None]:
 def peak_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
 
 
 def keep_freed_memory() -> None:
@@ -39,4 +43,6 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(m_trim_threshold, -1)
         libc.mallopt(m_mmap_max, 0)
-        libc.mallopt(m_mxfast, 0)  # small scraps left unmerged would keep the gaps between them from joining
+        libc.mallopt(
+            m_mxfast, 0
+        )  # small scraps left unmerged would keep the gaps between them from joining

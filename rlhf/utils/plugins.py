@@ -44,19 +44,31 @@ def load_object(reference: str, key: str) -> Any:
     if location == "python":
         return provided_object(reference, key)
     if not location or not name.isidentifier():
-        raise UserError(f"{key}={reference} must have the form FILE.py:NAME or package.module:NAME.")
+        raise UserError(
+            f"{key}={reference} must have the form FILE.py:NAME or package.module:NAME."
+        )
     path = Path(location).expanduser()
     if path.suffix == ".py" and not path.is_file():
         raise UserError(f"{key}: there is no file {path} (looked from {Path.cwd()}).")
     try:
         module = (
-            _run_file(path.resolve(), path.read_bytes()) if path.suffix == ".py" else importlib.import_module(location)
+            _run_file(path.resolve(), path.read_bytes())
+            if path.suffix == ".py"
+            else importlib.import_module(location)
         )
     except Exception as error:
-        raise UserError(f"{key}: importing {location} raised {type(error).__name__}: {error}") from error
+        raise UserError(
+            f"{key}: importing {location} raised {type(error).__name__}: {error}"
+        ) from error
     if not callable(getattr(module, name, None)):
-        defined = [n for n, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
-        raise UserError(f"{key}: {location} has no function or class {name}. It defines: {', '.join(defined)}.")
+        defined = [
+            n
+            for n, value in vars(module).items()
+            if getattr(value, "__module__", None) == module.__name__
+        ]
+        raise UserError(
+            f"{key}: {location} has no function or class {name}. It defines: {', '.join(defined)}."
+        )
     return getattr(module, name)
 
 
@@ -71,7 +83,9 @@ def load_named(reference: str, key: str, built_in: dict[str, Any]) -> Any:
     if not reference.startswith("builtin:"):
         return load_object(reference, key)
     if reference.removeprefix("builtin:") not in built_in:
-        raise UserError(f"{key}={reference} is not one of: {', '.join('builtin:' + name for name in built_in)}.")
+        raise UserError(
+            f"{key}={reference} is not one of: {', '.join('builtin:' + name for name in built_in)}."
+        )
     return built_in[reference.removeprefix("builtin:")]
 
 
@@ -93,26 +107,36 @@ def make_part(key: str, settings: dict[str, Any], built_in: dict[str, Any], base
     options = dict(settings)
     name = str(options.pop("name", None))
     if ":" not in name and name not in built_in:
-        raise UserError(f"{key}.name={name} is neither FILE.py:CLASS nor one of: {', '.join(built_in)}.")
+        raise UserError(
+            f"{key}.name={name} is neither FILE.py:CLASS nor one of: {', '.join(built_in)}."
+        )
     part = load_object(name, f"{key}.name") if ":" in name else built_in[name]
     if not (isinstance(part, type) and issubclass(part, base)) or inspect.isabstract(part):
-        raise UserError(f"{key}.name={name} must be a subclass of rlhf.algorithms.{base.__name__} with a __call__.")
+        raise UserError(
+            f"{key}.name={name} must be a subclass of rlhf.algorithms.{base.__name__} with a __call__."
+        )
     known = inspect.signature(part, eval_str=True).parameters
     for option, value in options.items():
         if option not in known:
             listing = ", ".join(known) or "none"
-            raise UserError(f"Unknown key {key}.{option}.{suggest(option, known)} The options of {name}: {listing}.")
+            raise UserError(
+                f"Unknown key {key}.{option}.{suggest(option, known)} The options of {name}: {listing}."
+            )
         if not _fits(value, known[option].annotation):
             wanted = getattr(known[option].annotation, "__name__", known[option].annotation)
             raise UserError(f"{key}.{option} must be of type {wanted}, not {value!r}.")
-    if missing := [option for option, p in known.items() if p.default is p.empty and option not in options]:
+    if missing := [
+        option for option, p in known.items() if p.default is p.empty and option not in options
+    ]:
         raise UserError(f"{name} has no default for {missing[0]}. Set {key}.{missing[0]}.")
     try:
         made = part(**options)
     except UserError as error:
         raise UserError(f"{key}: {error}") from error
     # The saved config then holds every option, and a resume can tell when one has changed.
-    settings |= {k: p.default for k, p in known.items() if k not in options and _fits(p.default, _PLAIN)}
+    settings |= {
+        k: p.default for k, p in known.items() if k not in options and _fits(p.default, _PLAIN)
+    }
     return made
 
 

@@ -44,13 +44,17 @@ def sides_of(name: str, base: Workload, folder: Path) -> list[Side]:
     work = base
     if name == "ppo":
         save_reward_model(base.model, folder / "reward")
-        work = replace(base, name="ppo", prompts_per_step=32, samples=1, reward_model=str(folder / "reward"))
+        work = replace(
+            base, name="ppo", prompts_per_step=32, samples=1, reward_model=str(folder / "reward")
+        )
     trl = Side("TRL", f"trl_{name}", work, f"trl-{name}")
     sides = [trl, Side("rlhf", "ours", work)]
     if base.device == "cpu":
         sides.append(replace(trl, label="TRL, our allocator settings", variables=ALLOCATOR))
     if name == "ppo":
-        shared = replace(work, overrides=[*work.overrides, "critic.kind=shared", "critic.name=null"])
+        shared = replace(
+            work, overrides=[*work.overrides, "critic.kind=shared", "critic.name=null"]
+        )
         sides.append(Side("rlhf, shared critic", "ours", shared))
     return sides
 
@@ -58,14 +62,23 @@ def sides_of(name: str, base: Workload, folder: Path) -> list[Side]:
 def scaling_sides(base: Workload, folder: Path) -> list[Side]:
     short = replace(base, max_new_tokens=32)
     model = random_inputs.save_model(folder / "wide", random_inputs.WIDE_VOCABULARY)
-    long = replace(base, model=model, questions=random_inputs.questions(8), samples=2, max_new_tokens=2048, steps=1)
+    long = replace(
+        base,
+        model=model,
+        questions=random_inputs.questions(8),
+        samples=2,
+        max_new_tokens=2048,
+        steps=1,
+    )
     return [
         *(Side(f"{n} prompts", "ours", replace(short, prompts_per_step=n)) for n in (2, 20)),
         *(
             Side(
                 f"{2 * prompts} responses of 2,048 tokens, microbatch {tokens}",
                 "ours",
-                replace(long, prompts_per_step=prompts, overrides=[f"update.microbatch_tokens={tokens}"]),
+                replace(
+                    long, prompts_per_step=prompts, overrides=[f"update.microbatch_tokens={tokens}"]
+                ),
             )
             for prompts, tokens in ((2, 2304), (8, 2304), (8, 18432))
         ),
@@ -85,33 +98,53 @@ def run(side: Side, folder: Path) -> Result:
     ]
     done = subprocess.run(command, env=os.environ | side.variables, capture_output=True, text=True)
     if done.returncode:
-        sys.exit(f"{done.stdout[-4000:]}{done.stderr[-4000:]}\n{side.label} failed. --no-peers leaves the peers out.")
+        sys.exit(
+            f"{done.stdout[-4000:]}{done.stderr[-4000:]}\n{side.label} failed. --no-peers leaves the peers out."
+        )
     return Result.load(folder / "result.json")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m scripts.benchmark", description=__doc__)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)}; default: all")
+    parser.add_argument(
+        "workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)}; default: all"
+    )
     parser.add_argument("--rounds", type=int, default=1, help="times that each side takes its turn")
-    parser.add_argument("--random", action="store_true", help="a random model and prompts, with no download")
-    parser.add_argument("--no-peers", action="store_true", help="leave out what would have to be installed")
-    parser.add_argument("--set", action="append", default=[], metavar="key=value", help="a config key for our side")
+    parser.add_argument(
+        "--random", action="store_true", help="a random model and prompts, with no download"
+    )
+    parser.add_argument(
+        "--no-peers", action="store_true", help="leave out what would have to be installed"
+    )
+    parser.add_argument(
+        "--set", action="append", default=[], metavar="key=value", help="a config key for our side"
+    )
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"{min(unknown)} is not one of: {', '.join(WORKLOADS)}")
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        base = Workload("grpo", (random_inputs.questions if options.random else gsm8k_questions)(80))
+        base = Workload(
+            "grpo", (random_inputs.questions if options.random else gsm8k_questions)(80)
+        )
         if options.random:
-            base = replace(base, model=random_inputs.save_model(folder / "policy", random_inputs.LIKE_SMOLLM2))
+            base = replace(
+                base, model=random_inputs.save_model(folder / "policy", random_inputs.LIKE_SMOLLM2)
+            )
         # On a CPU a smaller microbatch costs little time and saves much memory.
         microbatch = f"update.microbatch_tokens={8192 if torch.cuda.is_available() else 512}"
         base = replace(
-            base, device="cuda" if torch.cuda.is_available() else "cpu", overrides=[microbatch, *options.set]
+            base,
+            device="cuda" if torch.cuda.is_available() else "cpu",
+            overrides=[microbatch, *options.set],
         )
         for workload in options.workloads or WORKLOADS:
-            sides = [side for side in sides_of(workload, base, folder) if not (side.peer and options.no_peers)]
+            sides = [
+                side
+                for side in sides_of(workload, base, folder)
+                if not (side.peer and options.no_peers)
+            ]
             for side in sides:  # installed first, so that nothing runs beside a timing
                 if side.peer:
                     python_for(side.peer, base.device)
@@ -119,7 +152,9 @@ def main() -> None:
             for side in sides * options.rounds:
                 rates.append(matmul_rate(base))
                 results[side.label].extend(run(side, folder))
-            (print_scaling if workload == "scaling" else print_comparison)(workload, results, max(rates))
+            (print_scaling if workload == "scaling" else print_comparison)(
+                workload, results, max(rates)
+            )
 
 
 if __name__ == "__main__":

@@ -15,7 +15,9 @@ from scripts.benchmark.environments import python_for
 
 def timed(command: list[str]) -> tuple[str, float]:
     started = time.perf_counter()
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout, time.perf_counter() - started
+    return subprocess.run(
+        command, check=True, stdout=subprocess.PIPE, text=True
+    ).stdout, time.perf_counter() - started
 
 
 def main(seeds: int) -> None:
@@ -26,12 +28,22 @@ def main(seeds: int) -> None:
         + "|"
     )
     for seed in range(seeds):
-        arguments = ["+recipe=cartpole_ppo", f"run.seed={seed}", "hardware=cpu", "wandb.mode=disabled"]
+        arguments = [
+            "+recipe=cartpole_ppo",
+            f"run.seed={seed}",
+            "hardware=cpu",
+            "wandb.mode=disabled",
+        ]
         with tempfile.TemporaryDirectory() as folder:
             _, ours = timed([sys.executable, "-m", "rlhf.train", *arguments, f"run.dir={folder}"])
             *_, last = read_log(Path(folder, "metrics.jsonl"))
         printed, theirs = timed(
-            [str(peer), "-m", "scripts.benchmark.sb3_ppo", json.dumps(asdict(load_config(arguments)))]
+            [
+                str(peer),
+                "-m",
+                "scripts.benchmark.sb3_ppo",
+                json.dumps(asdict(load_config(arguments))),
+            ]
         )
         cells = (seed, last["rollout/env_steps"], last["eval/reward"], ours, float(printed), theirs)
         print(f"| {' | '.join(f'{cell:,.0f}' for cell in cells)} |", flush=True)

@@ -9,7 +9,9 @@ from scripts.benchmark.workload import Recorder, Result, Workload, count_respons
 def measure(workload: Workload) -> Result:
     tokenizer = AutoTokenizer.from_pretrained(workload.model, padding_side="left")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    model = AutoModelForCausalLM.from_pretrained(workload.model, dtype=workload.dtype).to(workload.device)
+    model = AutoModelForCausalLM.from_pretrained(workload.model, dtype=workload.dtype).to(
+        workload.device
+    )
     # Replaced rather than overridden, so that none of the checkpoint's own sampling defaults apply.
     model.generation_config = GenerationConfig(
         do_sample=True,
@@ -23,7 +25,9 @@ def measure(workload: Workload) -> Result:
     @torch.inference_mode()
     def sample(prompts: list[list[int]], max_new_tokens: int) -> list[list[int]]:
         batch = tokenizer.pad({"input_ids": prompts}, return_tensors="pt").to(workload.device)
-        return model.generate(**batch, max_new_tokens=max_new_tokens)[:, batch["input_ids"].shape[1] :].tolist()
+        return model.generate(**batch, max_new_tokens=max_new_tokens)[
+            :, batch["input_ids"].shape[1] :
+        ].tolist()
 
     sample([tokenizer.encode("Warm up.")], max_new_tokens=4)
     torch.manual_seed(workload.seed)

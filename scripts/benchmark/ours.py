@@ -17,13 +17,23 @@ from rlhf.inference.sampling import Response
 from rlhf.utils.memory import keep_freed_memory
 from scripts.benchmark.workload import Recorder, Result, Workload, run_worker
 
-_PHASES = {"sample": "sampling", "reward": "scoring", "reference": "scoring", "critic": "scoring", "policy": "scoring"}
+_PHASES = {
+    "sample": "sampling",
+    "reward": "scoring",
+    "reference": "scoring",
+    "critic": "scoring",
+    "policy": "scoring",
+}
 
 
 def overrides(workload: Workload) -> list[str]:
     task = ["algorithm=grpo", "reward.function=scripts.benchmark.workload:checksum_reward"]
     if workload.name == "ppo":
-        task = [f"reward.model={workload.reward_model}", "critic.kind=separate", f"critic.name={workload.reward_model}"]
+        task = [
+            f"reward.model={workload.reward_model}",
+            "critic.kind=separate",
+            f"critic.name={workload.reward_model}",
+        ]
     return [
         *task,
         f"hardware={'gpu' if workload.device == 'cuda' else 'cpu'}",
@@ -48,7 +58,9 @@ def trainer_for(workload: Workload) -> Iterator[Any]:
     in_order = patch("rlhf.data.sets.index_at", lambda position, *_: position)
     with tempfile.TemporaryDirectory() as folder, in_order:
         data = Path(folder, "train.jsonl")
-        data.write_text("".join(json.dumps({"prompt": question}) + "\n" for question in workload.questions))
+        data.write_text(
+            "".join(json.dumps({"prompt": question}) + "\n" for question in workload.questions)
+        )
         config = load_config([*overrides(workload), f"data.path={data}", f"run.dir={folder}/run"])
         apply_launcher(config)
         if workload.device == "cpu":
@@ -64,7 +76,9 @@ def least_flops(trainer: Any, workload: Workload, step: int, response_tokens: in
     trunk = sum(weight.numel() for weight in models.policy.model.base_model.parameters()) - head
     tokens = response_tokens + sum(map(len, workload.prompt_ids(trainer.publisher.tokenizer, step)))
     with_head = 1 if workload.name == "sampling" else 1 + 1 + 3  # sampling, reference, update
-    without_head = 0 if workload.name != "ppo" else 1 + (4 if models.critic else 0)  # reward model, critic
+    without_head = (
+        0 if workload.name != "ppo" else 1 + (4 if models.critic else 0)
+    )  # reward model, critic
     return 2 * ((with_head + without_head) * trunk * tokens + with_head * head * response_tokens)
 
 
@@ -72,14 +86,18 @@ def warm_up(trainer: Any, workload: Workload) -> None:
     """Eight tokens after reversed prompts, as vLLM gets."""
     prompts = workload.prompt_ids(trainer.publisher.tokenizer, 0) * workload.samples
     looks = itertools.count()
-    trainer.publisher.sampler.sample([Response(ids[::-1], 0) for ids in prompts], 1.0, lambda _: next(looks) < 8)
+    trainer.publisher.sampler.sample(
+        [Response(ids[::-1], 0) for ids in prompts], 1.0, lambda _: next(looks) < 8
+    )
 
 
 def measure(workload: Workload) -> Result:
     with trainer_for(workload) as trainer:
         if workload.name == "sampling":
             warm_up(trainer, workload)
-        recorder = Recorder(workload.device, rest="sampling" if workload.name == "sampling" else "update")
+        recorder = Recorder(
+            workload.device, rest="sampling" if workload.name == "sampling" else "update"
+        )
         for step in range(workload.steps):
             if workload.name == "sampling":
                 episodes = trainer.source.collect(step * workload.prompts_per_step).episodes
@@ -93,7 +111,9 @@ def measure(workload: Workload) -> Result:
                     recorder.add_seconds(common, metrics.get(f"perf/{ours}_seconds", 0.0))
             recorder.end_step()
         result = recorder.result()
-        result.flops = [least_flops(trainer, workload, *step) for step in enumerate(result.response_tokens)]
+        result.flops = [
+            least_flops(trainer, workload, *step) for step in enumerate(result.response_tokens)
+        ]
         return result
 
 

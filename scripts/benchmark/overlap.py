@@ -15,13 +15,20 @@ from scripts.benchmark.workload import checksum_reward
 ROUNDS, WARM_UP, TIMED = 2, 4, 8  # the first steps fill the buffer and grow the heap
 
 
-def run(staleness: int, reward_seconds: float, steps: int, overrides: dict[str, Any]) -> list[dict[str, Any]]:
+def run(
+    staleness: int, reward_seconds: float, steps: int, overrides: dict[str, Any]
+) -> list[dict[str, Any]]:
     def slow_reward(completion_ids: list[list[int]]) -> list[float]:
         time.sleep(reward_seconds)  # as for a judge or a sandbox elsewhere
         return checksum_reward(completion_ids)
 
     with tempfile.TemporaryDirectory() as folder:
-        keys = {"run.dir": folder, "run.steps": steps, "rollout.max_staleness": staleness, "wandb.mode": "disabled"}
+        keys = {
+            "run.dir": folder,
+            "run.steps": steps,
+            "rollout.max_staleness": staleness,
+            "wandb.mode": "disabled",
+        }
         keys |= {"eval.every": 0, "checkpoint.every": 0}
         return rlhf.fit("sentiment_ppo", keys | overrides, reward=slow_reward).metrics
 
@@ -36,7 +43,9 @@ def main(overrides: dict[str, Any]) -> None:
     print(f"\nAn update, and so the reward, takes {update:.2f} s.")
     for staleness, step in seconds.items():
         print(f"rollout.max_staleness={staleness}: {step:.2f} s a step, {seconds[0] / step:.2f}x")
-    print(f"Hiding the wait, and nothing else, would give {seconds[0] / (seconds[0] - update):.2f}x")
+    print(
+        f"Hiding the wait, and nothing else, would give {seconds[0] / (seconds[0] - update):.2f}x"
+    )
 
 
 if __name__ == "__main__":

@@ -28,16 +28,23 @@ _SPECIAL = {"pad_token": "<pad>", "eos_token": "<eos>", "unk_token": "<unk>"}
 
 def questions(count: int) -> list[str]:
     rng = random.Random(0)
-    return [" ".join(str(rng.randrange(1000)) for _ in range(rng.randint(80, 150))) for _ in range(count)]
+    return [
+        " ".join(str(rng.randrange(1000)) for _ in range(rng.randint(80, 150)))
+        for _ in range(count)
+    ]
 
 
 def save_model(folder: Path, shape: dict[str, int]) -> str:
     """Its words are numbers. It almost never draws EOS, so nearly every response has the full length."""
     words = [*_SPECIAL.values(), *map(str, range(shape["vocab_size"] - len(_SPECIAL)))]
-    backend = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, unk_token="<unk>"))
+    backend = Tokenizer(
+        models.WordLevel({word: i for i, word in enumerate(words)}, unk_token="<unk>")
+    )
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     template = "{% for message in messages %}{{ message.content }} {% endfor %}"
-    PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **_SPECIAL).save_pretrained(folder)
+    PreTrainedTokenizerFast(
+        tokenizer_object=backend, chat_template=template, **_SPECIAL
+    ).save_pretrained(folder)
     ids = {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None}
     torch.manual_seed(0)
     config = LlamaConfig(**shape, **ids, max_position_embeddings=4096, tie_word_embeddings=True)

@@ -10,7 +10,12 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 
 def train(config: dict[str, Any]) -> float:
-    env, algorithm, optim, seed = config["env"], config["algorithm"], config["optim"], config["run"]["seed"]
+    env, algorithm, optim, seed = (
+        config["env"],
+        config["algorithm"],
+        config["optim"],
+        config["run"]["seed"],
+    )
     decisions = env["count"] * env["steps"]
     model = PPO(
         "MlpPolicy",

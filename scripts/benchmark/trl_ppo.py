@@ -10,7 +10,14 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from trl.experimental.ppo import PPOConfig, PPOTrainer, ppo_trainer
 
 from scripts.benchmark.trl_common import StepTimer, training_arguments
-from scripts.benchmark.workload import Recorder, Result, Workload, count_response_tokens, run_worker, separate_padding
+from scripts.benchmark.workload import (
+    Recorder,
+    Result,
+    Workload,
+    count_response_tokens,
+    run_worker,
+    separate_padding,
+)
 
 
 def build_trainer(workload: Workload, tokenizer: Any, output_dir: str) -> PPOTrainer:
@@ -21,8 +28,12 @@ def build_trainer(workload: Workload, tokenizer: Any, output_dir: str) -> PPOTra
 
     policy = load(AutoModelForCausalLM, workload.model)
     policy.generation_config.pad_token_id = tokenizer.pad_token_id
-    prompts = [ids for step in range(workload.steps) for ids in workload.prompt_ids(tokenizer, step)]
-    dataset = Dataset.from_dict({"input_ids": [ids for ids in prompts for _ in range(workload.samples)]})
+    prompts = [
+        ids for step in range(workload.steps) for ids in workload.prompt_ids(tokenizer, step)
+    ]
+    dataset = Dataset.from_dict(
+        {"input_ids": [ids for ids in prompts for _ in range(workload.samples)]}
+    )
     trainer = PPOTrainer(
         args=PPOConfig(
             **training_arguments(workload, output_dir),
@@ -43,7 +54,9 @@ def build_trainer(workload: Workload, tokenizer: Any, output_dir: str) -> PPOTra
         train_dataset=dataset,
     )
     # TRL's own loader always shuffles, and on its last batch makes accelerate update after every microbatch.
-    trainer.dataloader = DataLoader(dataset, batch_size=workload.rows, collate_fn=trainer.data_collator)
+    trainer.dataloader = DataLoader(
+        dataset, batch_size=workload.rows, collate_fn=trainer.data_collator
+    )
     return trainer
 
 
@@ -56,11 +69,15 @@ def measure(workload: Workload) -> Result:
     def timed_generation(model: Any, queries: Any, *args: Any) -> Any:
         with recorder.phase("sampling"):
             sequences, logits = batch_generation(model, queries, *args)
-        recorder.add_tokens(count_response_tokens(sequences[:, queries.shape[1] :].tolist(), tokenizer.eos_token_id))
+        recorder.add_tokens(
+            count_response_tokens(sequences[:, queries.shape[1] :].tolist(), tokenizer.eos_token_id)
+        )
         return sequences, logits
 
     def timed_forward(model: Any, *args: Any) -> Any:
-        return (recorder.phase("scoring")(forward) if model is trainer.ref_model else forward)(model, *args)
+        return (recorder.phase("scoring")(forward) if model is trainer.ref_model else forward)(
+            model, *args
+        )
 
     # The whole loop is one method, so the functions it calls are the only places to time its phases.
     timers = patch.multiple(

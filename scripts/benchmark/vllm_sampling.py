@@ -51,14 +51,30 @@ def request(port: int, path: str, body: dict[str, Any] | None = None) -> bytes:
     return content
 
 
-def sample(port: int, prompts: list[list[int]], samples: int, max_new_tokens: int) -> list[list[int]]:
+def sample(
+    port: int, prompts: list[list[int]], samples: int, max_new_tokens: int
+) -> list[list[int]]:
     # No log-probs and no seed for the request: either would slow vLLM's sampler.
-    body = {"prompt": prompts, "n": samples, "max_tokens": max_new_tokens, "temperature": 1.0, "return_token_ids": True}
-    return [choice["token_ids"] for choice in json.loads(request(port, "/v1/completions", body))["choices"]]
+    body = {
+        "prompt": prompts,
+        "n": samples,
+        "max_tokens": max_new_tokens,
+        "temperature": 1.0,
+        "return_token_ids": True,
+    }
+    return [
+        choice["token_ids"]
+        for choice in json.loads(request(port, "/v1/completions", body))["choices"]
+    ]
 
 
 def launch(
-    workload: Workload, port: int, max_length: int, python: Path, flags: Sequence[str], variables: dict[str, str]
+    workload: Workload,
+    port: int,
+    max_length: int,
+    python: Path,
+    flags: Sequence[str],
+    variables: dict[str, str],
 ) -> subprocess.Popen[bytes]:
     folder = workload.model
     if not Path(folder).is_dir():  # the server runs offline
@@ -73,7 +89,13 @@ def launch(
         "max-model-len": max_length,
         "generation-config": "vllm",
     }
-    command = [str(python), "-m", "vllm.entrypoints.openai.api_server", "--disable-log-stats", *flags]
+    command = [
+        str(python),
+        "-m",
+        "vllm.entrypoints.openai.api_server",
+        "--disable-log-stats",
+        *flags,
+    ]
     command += [f"--{name}={value}" for name, value in options.items()]
     environment = os.environ | LOCAL_ONLY | variables
     # vLLM's compilers run tools that are installed beside its interpreter.
@@ -82,13 +104,19 @@ def launch(
         command.append("--enforce-eager")
         environment.setdefault("VLLM_CPU_KVCACHE_SPACE", "2")  # GiB
         # Left to choose, vLLM keeps a core from the model.
-        environment.setdefault("VLLM_CPU_OMP_THREADS_BIND", ",".join(map(str, sorted(os.sched_getaffinity(0)))))
+        environment.setdefault(
+            "VLLM_CPU_OMP_THREADS_BIND", ",".join(map(str, sorted(os.sched_getaffinity(0))))
+        )
     return subprocess.Popen(command, env=environment)
 
 
 @contextmanager
 def serving(
-    workload: Workload, max_length: int, python: Path, flags: Sequence[str], variables: dict[str, str]
+    workload: Workload,
+    max_length: int,
+    python: Path,
+    flags: Sequence[str],
+    variables: dict[str, str],
 ) -> Iterator[tuple[int, psutil.Process]]:
     """A ready server's port and process. It and its workers are stopped on the way out."""
     with socket.create_server((HOST, 0)) as probe:
@@ -120,8 +148,12 @@ def measure(workload: Workload) -> Result:
     max_length = max(len(ids) for prompts in steps for ids in prompts) + workload.max_new_tokens
     with serving(workload, max_length, Path(sys.executable), [], {}) as (port, server):
         # Reversed prompts warm up the real shapes without leaving the real prompts in the prefix cache.
-        sample(port, [ids[::-1] for ids in steps[0]], workload.samples, min(8, workload.max_new_tokens))
-        recorder = Recorder("cpu", rest="sampling")  # the device belongs to the server, not to this process
+        sample(
+            port, [ids[::-1] for ids in steps[0]], workload.samples, min(8, workload.max_new_tokens)
+        )
+        recorder = Recorder(
+            "cpu", rest="sampling"
+        )  # the device belongs to the server, not to this process
         for prompts in steps:
             responses = sample(port, prompts, workload.samples, workload.max_new_tokens)
             recorder.add_tokens(count_response_tokens(responses, tokenizer.eos_token_id))
@@ -129,10 +161,14 @@ def measure(workload: Workload) -> Result:
         result = recorder.result()
         # On CUDA vLLM fills a set share of the card whatever the work, so a peak would say nothing.
         family = [server, *server.children(recursive=True)]
-        result.peak_memory_bytes = sum(peak_resident_bytes(p.pid) for p in family) if workload.device == "cpu" else None
+        result.peak_memory_bytes = (
+            sum(peak_resident_bytes(p.pid) for p in family) if workload.device == "cpu" else None
+        )
     return result
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # unwind, so that the server is stopped too
+    signal.signal(
+        signal.SIGTERM, lambda *_: sys.exit("terminated")
+    )  # unwind, so that the server is stopped too
     run_worker(measure)

@@ -34,15 +34,21 @@ class Workload:
     seed: int = 0
     kl_coef: float = 0.04
     learning_rate: float = 1e-6
-    reward_model: str | None = None  # a folder from `save_reward_model`; PPO's critic starts from it too
+    reward_model: str | None = (
+        None  # a folder from `save_reward_model`; PPO's critic starts from it too
+    )
     overrides: list[str] = field(default_factory=list)  # further config keys, for our side
 
     def __post_init__(self) -> None:
         needed = self.steps * self.prompts_per_step
         if len(self.questions) < needed:
-            raise ValueError(f"{self.steps} steps need {needed} questions, got {len(self.questions)}")
+            raise ValueError(
+                f"{self.steps} steps need {needed} questions, got {len(self.questions)}"
+            )
         if self.name != "sampling" and self.rows % self.microbatch_rows:
-            raise ValueError(f"microbatch_rows ({self.microbatch_rows}) must divide a step's {self.rows} responses")
+            raise ValueError(
+                f"microbatch_rows ({self.microbatch_rows}) must divide a step's {self.rows} responses"
+            )
         if self.name == "ppo" and self.reward_model is None:
             raise ValueError("the PPO workload needs a reward_model folder")
 
@@ -58,11 +64,16 @@ class Workload:
     def chats(self, step: int) -> list[Chat]:
         """The prompts of a step, counted from 0, in file order."""
         start = step * self.prompts_per_step
-        return [[{"role": "user", "content": text}] for text in self.questions[start : start + self.prompts_per_step]]
+        return [
+            [{"role": "user", "content": text}]
+            for text in self.questions[start : start + self.prompts_per_step]
+        ]
 
     def prompt_ids(self, tokenizer: Any, step: int) -> list[list[int]]:
         """The prompts of a step in the chat template, unpadded."""
-        encoded = tokenizer.apply_chat_template(self.chats(step), add_generation_prompt=True, return_dict=True)
+        encoded = tokenizer.apply_chat_template(
+            self.chats(step), add_generation_prompt=True, return_dict=True
+        )
         return list(encoded["input_ids"])
 
     def save(self, path: str | Path) -> None:
@@ -78,16 +89,22 @@ class Result:
     """One run's measurements. Each list has an entry for each step."""
 
     seconds: list[float] = field(default_factory=list)
-    response_tokens: list[int] = field(default_factory=list)  # through the first EOS, without padding
+    response_tokens: list[int] = field(
+        default_factory=list
+    )  # through the first EOS, without padding
     phases: list[dict[str, float]] = field(default_factory=list)  # seconds, adding up to the step's
     peak_memory_bytes: int | None = None  # None where it cannot be measured
-    flops: list[float] = field(default_factory=list)  # of the matrix products that the step cannot do without
+    flops: list[float] = field(
+        default_factory=list
+    )  # of the matrix products that the step cannot do without
     stolen_seconds: float = 0.0  # for each core, while a virtual machine's host ran something else
 
     def extend(self, other: "Result") -> None:
         for name in ("seconds", "response_tokens", "phases", "flops", "stolen_seconds"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
-        self.peak_memory_bytes = max(self.peak_memory_bytes or 0, other.peak_memory_bytes or 0) or None
+        self.peak_memory_bytes = (
+            max(self.peak_memory_bytes or 0, other.peak_memory_bytes or 0) or None
+        )
 
     @property
     def tokens_per_second(self) -> float:
@@ -152,7 +169,11 @@ class Recorder:
 
 
 def _stolen_seconds() -> float:
-    return int(Path("/proc/stat").read_text().split()[8]) / os.sysconf("SC_CLK_TCK") / (os.cpu_count() or 1)
+    return (
+        int(Path("/proc/stat").read_text().split()[8])
+        / os.sysconf("SC_CLK_TCK")
+        / (os.cpu_count() or 1)
+    )
 
 
 def peak_memory_bytes(device: str) -> int:
@@ -197,7 +218,9 @@ def separate_padding(tokenizer: Any) -> None:
     """Pad with the unknown token where EOS is the padding: code that masks padding by id would hide each turn's end."""
     if tokenizer.pad_token_id in (None, tokenizer.eos_token_id):
         if tokenizer.unk_token_id in (None, tokenizer.eos_token_id):
-            raise ValueError(f"{tokenizer.name_or_path} needs a padding or unknown token other than its EOS")
+            raise ValueError(
+                f"{tokenizer.name_or_path} needs a padding or unknown token other than its EOS"
+            )
         tokenizer.pad_token = tokenizer.unk_token
 
 
@@ -220,5 +243,7 @@ def save_reward_model(model: str, folder: str | Path, seed: int = 0) -> None:
 def run_worker(measure: Callable[[Workload], Result]) -> None:
     """The command line that every worker shares."""
     if len(sys.argv) != 3:
-        sys.exit(f"usage: python -m {__package__}.{Path(sys.argv[0]).stem} WORKLOAD.json RESULT.json")
+        sys.exit(
+            f"usage: python -m {__package__}.{Path(sys.argv[0]).stem} WORKLOAD.json RESULT.json"
+        )
     measure(Workload.load(sys.argv[1])).save(sys.argv[2])

@@ -18,14 +18,20 @@ def full(*shape):
 
 
 def close(found, expected, tolerance=1e-4):
-    torch.testing.assert_close(found, torch.as_tensor(expected, dtype=found.dtype), rtol=0, atol=tolerance)
+    torch.testing.assert_close(
+        found, torch.as_tensor(expected, dtype=found.dtype), rtol=0, atol=tolerance
+    )
 
 
 def loss_and_gradient(name, gaps, advantages, mask=None, **options):
     """Of one response whose log-ratios to the old policy are `gaps`."""
     logprobs, loss = tensor([gaps], requires_grad=True), LOSSES[name](**options)
-    batch = alg.Batch.of(full(1, len(gaps)) if mask is None else tensor([mask]), advantages=tensor([advantages]))
-    batch = replace(batch, prepared=loss.prepare(logprobs.detach(), batch)) if loss.prepares else batch
+    batch = alg.Batch.of(
+        full(1, len(gaps)) if mask is None else tensor([mask]), advantages=tensor([advantages])
+    )
+    batch = (
+        replace(batch, prepared=loss.prepare(logprobs.detach(), batch)) if loss.prepares else batch
+    )
     value = alg.aggregate(loss(logprobs, batch).values, batch.mask)
     return value.detach(), torch.autograd.grad(value, logprobs)[0][0]
 
@@ -47,12 +53,18 @@ def test_statistics_survive_a_masked_nan_and_too_few_tokens(mask):
 
 @pytest.mark.parametrize("padding", [9.0, NAN])
 def test_gae_ignores_the_padding(padding):
-    _, returns = alg.gae(tensor([[0, 1, padding]]), tensor([[0.5, 0.5, padding]]), tensor([[1, 1, 0]]), 1.0, 0.95)
+    _, returns = alg.gae(
+        tensor([[0, 1, padding]]), tensor([[0.5, 0.5, padding]]), tensor([[1, 1, 0]]), 1.0, 0.95
+    )
     close(returns, [[0.975, 1, 0]])
 
 
 def test_gae_steps_over_masked_tokens_inside_a_response():
-    rewards, values, live = tensor([[0.1, 0.2, 5, 5, 1]]), tensor([[0.3, 0.4, 1e6, 1e6, 0.5]]), [0, 1, 4]
+    rewards, values, live = (
+        tensor([[0.1, 0.2, 5, 5, 1]]),
+        tensor([[0.3, 0.4, 1e6, 1e6, 0.5]]),
+        [0, 1, 4],
+    )
     found, _ = alg.gae(rewards, values, tensor([[1, 1, 0, 0, 1]]), 0.9, 0.8)
     assert found[:, live].equal(alg.gae(rewards[:, live], values[:, live], full(1, 3), 0.9, 0.8)[0])
 
@@ -81,7 +93,10 @@ def test_the_score_lands_on_the_last_token_and_the_kl_reward_is_masked():
 )
 def test_penalties_go_by_the_true_length_and_the_ending(options, expected):
     finished = tensor([True, True, True, False])
-    close(alg.penalize(torch.ones(4), tensor([2, 3, 6, 6]), finished, max_length=6, **options), expected)
+    close(
+        alg.penalize(torch.ones(4), tensor([2, 3, 6, 6]), finished, max_length=6, **options),
+        expected,
+    )
 
 
 @pytest.mark.parametrize(
@@ -92,11 +107,23 @@ def test_penalties_go_by_the_true_length_and_the_ending(options, expected):
 def test_the_expected_value_and_gradient_of_each_kl_estimator(estimator, value, gradient):
     logits = tensor([0.9, 0.1]).double().log().requires_grad_()
     ours, theirs = logits.log_softmax(0), tensor([0.5, 0.5]).double().log()
-    exact = {"reverse": ours.exp() @ (ours - theirs), "forward": theirs.exp() @ (theirs - ours), "none": 0 * ours.sum()}
+    exact = {
+        "reverse": ours.exp() @ (ours - theirs),
+        "forward": theirs.exp() @ (theirs - ours),
+        "none": 0 * ours.sum(),
+    }
     close(torch.stack([exact["reverse"], exact["forward"]]), [0.3681, 0.5108])
-    expected = ours.exp().detach() @ alg.kl_estimate(ours[None], theirs[None], full(1, 2), estimator)[0]
+    expected = (
+        ours.exp().detach() @ alg.kl_estimate(ours[None], theirs[None], full(1, 2), estimator)[0]
+    )
     assert value is None or expected.isclose(exact[value])
-    close(*(torch.autograd.grad(y, logits, retain_graph=True)[0] for y in (expected, exact[gradient])), 1e-9)
+    close(
+        *(
+            torch.autograd.grad(y, logits, retain_graph=True)[0]
+            for y in (expected, exact[gradient])
+        ),
+        1e-9,
+    )
 
 
 @pytest.mark.parametrize("estimator", ["k1", "k2", "k3", "k3_plus", "k3_ratio"])
@@ -109,7 +136,9 @@ def test_huge_log_ratios_give_finite_kl_and_gradients(estimator):
 
 @pytest.mark.parametrize("name", LOSSES)
 def test_huge_log_ratios_and_padded_nans_give_a_finite_loss_and_gradient(name):
-    loss, gradient = loss_and_gradient(name, [200.0, -200, 100, 100], [-1.0, -1, -1, NAN], [1, 1, 1, 0])
+    loss, gradient = loss_and_gradient(
+        name, [200.0, -200, 100, 100], [-1.0, -1, -1, NAN], [1, 1, 1, 0]
+    )
     assert loss.isfinite()
     assert gradient.isfinite().all()
 
@@ -120,7 +149,10 @@ def test_the_adaptive_coefficient_moves_by_a_bounded_error():
 
 
 def test_drift_is_never_negative():
-    close(alg.approx_kl(tensor([[math.log(1.5)]]), torch.zeros(1, 1), full(1, 1)), [[0.5 - math.log(1.5)]])
+    close(
+        alg.approx_kl(tensor([[math.log(1.5)]]), torch.zeros(1, 1), full(1, 1)),
+        [[0.5 - math.log(1.5)]],
+    )
 
 
 def test_clip_fractions_count_only_what_is_clipped():
@@ -134,7 +166,11 @@ def test_clip_fractions_count_only_what_is_clipped():
 def test_the_value_clip_fraction_is_exact_at_any_old_value():
     old = torch.randn(1, 500, generator=torch.Generator().manual_seed(0))
     assert alg.value_loss(old + 1, old, old + 2, full(1, 500), 0.2).metrics["clip_fraction"].all()
-    assert not alg.value_loss(old + 0.1, old, old + 2, full(1, 500), 0.2).metrics["clip_fraction"].any()
+    assert (
+        not alg.value_loss(old + 0.1, old, old + 2, full(1, 500), 0.2)
+        .metrics["clip_fraction"]
+        .any()
+    )
 
 
 def test_an_empty_batch_has_a_zero_loss_that_is_on_the_graph():
@@ -151,7 +187,9 @@ def test_group_advantages():
 
 
 def test_a_groups_deviation_is_over_responses_not_over_the_token_grid():
-    batch = alg.Batch.of(full(2, 4), groups=torch.zeros(2), rewards=tensor([[0.0, 0, 0, 1], [0, 0, 0, 0]]))
+    batch = alg.Batch.of(
+        full(2, 4), groups=torch.zeros(2), rewards=tensor([[0.0, 0, 0, 1], [0, 0, 0, 0]])
+    )
     close(ADVANTAGES["group"]()(batch)[:, 0], [0.5 / 0.7071, -0.5 / 0.7071])
 
 
@@ -163,14 +201,17 @@ def test_rounding_and_missing_scores_never_become_advantages():
     assert not alg.leave_one_out_advantages(tensor([1, NAN, NAN]), torch.zeros(3), scored).any()
 
 
-@pytest.mark.parametrize(("gaps", "kept"), [([0.1, 0.2, 0.3, 1], [1, 1, 0, 0]), ([0.05, 0.25, 0.26], [1, 1, 0])])
+@pytest.mark.parametrize(
+    ("gaps", "kept"), [([0.1, 0.2, 0.3, 1], [1, 1, 0, 0]), ([0.05, 0.25, 0.26], [1, 1, 0])]
+)
 def test_m2po_keeps_the_longest_prefix_within_the_threshold(gaps, kept):
     gaps = tensor([gaps])
     assert alg.m2po_keep(gaps, 0 * gaps, 1 + 0 * gaps, full(*gaps.shape)).tolist() == [kept]
 
 
 @pytest.mark.parametrize(
-    ("ratio", "advantage", "gradient"), [(1.9, 1.0, 0), (1.21, 1.0, -1.21), (3, -1.0, 3), (0.01, -1.0, 0)]
+    ("ratio", "advantage", "gradient"),
+    [(1.9, 1.0, 0), (1.21, 1.0, -1.21), (3, -1.0, 3), (0.01, -1.0, 0)],
 )
 def test_m2po_never_clips_and_drops_only_what_moved_with_its_advantage(ratio, advantage, gradient):
     close(loss_and_gradient("m2po", [math.log(ratio)], [advantage])[1], [gradient])
@@ -181,10 +222,16 @@ def test_m2po_leaves_padding_out_of_its_mean():
 
 
 def test_the_optimal_value_lies_between_the_mean_and_the_best():
-    close(alg.optimal_value((torch.arange(8) < tensor([[0], [1], [4], [8]])).float()), [0, 0.2935, 0.7169, 1])
+    close(
+        alg.optimal_value((torch.arange(8) < tensor([[0], [1], [4], [8]])).float()),
+        [0, 0.2935, 0.7169, 1],
+    )
     with pytest.raises(ValueError, match="positive beta"):
         alg.optimal_value(torch.ones(8), beta=0)
 
 
 def test_apo_advantages_are_not_whitened():
-    close(ADVANTAGES["optimal"]()(alg.Batch.of(full(3, 1), rewards=tensor([[1.0], [2], [3]]))), [[1], [2], [3]])
+    close(
+        ADVANTAGES["optimal"]()(alg.Batch.of(full(3, 1), rewards=tensor([[1.0], [2], [3]]))),
+        [[1], [2], [3]],
+    )

@@ -14,7 +14,15 @@ from rlhf.config.keys import OPTIONS
 from tests.helpers import slow_math
 
 SEEDS = range(8)
-TOKEN_FIELDS = ("rewards", "old_values", "old_logprobs", "sampler_logprobs", "ref_logprobs", "advantages", "logprobs")
+TOKEN_FIELDS = (
+    "rewards",
+    "old_values",
+    "old_logprobs",
+    "sampler_logprobs",
+    "ref_logprobs",
+    "advantages",
+    "logprobs",
+)
 
 
 class Case:
@@ -25,26 +33,42 @@ class Case:
         self.lengths = [rng.randint(1, 7) for _ in range(12)]
         self.groups = rng.sample([3, 11, 40] * 4, 12)
         self.baselines = [rng.random() for _ in range(12)]
-        self.rows = {name: [[rng.gauss(-1, 0.5) for _ in range(n)] for n in self.lengths] for name in TOKEN_FIELDS}
+        self.rows = {
+            name: [[rng.gauss(-1, 0.5) for _ in range(n)] for n in self.lengths]
+            for name in TOKEN_FIELDS
+        }
         advantages = [[x + 1 for x in row] for row in self.rows["advantages"]]
-        self.rows["advantages"] = [[row[0]] * len(row) if advantage_per_response else row for row in advantages]
+        self.rows["advantages"] = [
+            [row[0]] * len(row) if advantage_per_response else row for row in advantages
+        ]
         width, junk = 7 + seed, [torch.nan, 100.0, -torch.inf][seed % 3]
         grids = {
-            name: torch.tensor([row + [junk] * (width - len(row)) for row in rows], dtype=torch.float64)
+            name: torch.tensor(
+                [row + [junk] * (width - len(row)) for row in rows], dtype=torch.float64
+            )
             for name, rows in self.rows.items()
         }
         self.logprobs = grids.pop("logprobs").requires_grad_()
         self.mask = torch.arange(width) < torch.tensor(self.lengths)[:, None]
         grids["rewards"][~self.mask] = 0  # as `token_rewards` leaves them
         baselines = torch.tensor(self.baselines, dtype=torch.float64)
-        self.batch = Batch.of(self.mask, groups=torch.tensor(self.groups), baselines=baselines, **grids)
+        self.batch = Batch.of(
+            self.mask, groups=torch.tensor(self.groups), baselines=baselines, **grids
+        )
 
     def tokens(self):
-        names = {"old": "old_logprobs", "sampler": "sampler_logprobs", "ref": "ref_logprobs", "advantage": "advantages"}
+        names = {
+            "old": "old_logprobs",
+            "sampler": "sampler_logprobs",
+            "ref": "ref_logprobs",
+            "advantage": "advantages",
+        }
         return [
             [
                 SimpleNamespace(
-                    lp=self.logprobs[i, t], group=group, **{k: self.rows[v][i][t] for k, v in names.items()}
+                    lp=self.logprobs[i, t],
+                    group=group,
+                    **{k: self.rows[v][i][t] for k, v in names.items()},
                 )
                 for t in range(length)
             ]
@@ -52,7 +76,9 @@ class Case:
         ]
 
     def assert_grid(self, found, rows):
-        assert found[self.mask].tolist() == pytest.approx([x for row in rows for x in row], abs=1e-9)
+        assert found[self.mask].tolist() == pytest.approx(
+            [x for row in rows for x in row], abs=1e-9
+        )
         assert not found[~self.mask].any()
 
     def assert_loss(self, found, expected):
@@ -66,7 +92,9 @@ class Case:
 @pytest.mark.parametrize("name", ADVANTAGES)
 def test_an_advantage_matches_its_definition(name, seed):
     case = Case(seed)
-    expected = slow_math.advantages(name, case.rows["rewards"], case.rows["old_values"], case.groups, case.baselines)
+    expected = slow_math.advantages(
+        name, case.rows["rewards"], case.rows["old_values"], case.groups, case.baselines
+    )
     case.assert_grid(ADVANTAGES[name]()(case.batch), expected)
 
 
@@ -75,7 +103,11 @@ def test_an_advantage_matches_its_definition(name, seed):
 def test_equal_rewards_give_no_advantage(name, seed):
     mask, score = Case(seed).mask, torch.full((12,), 0.35 + seed)
     is_last = mask & ~mask.roll(-1, 1).index_fill(1, torch.tensor([mask.shape[1] - 1]), False)
-    given = {"rewards": score[:, None] * is_last, "old_values": score[:, None] * mask, "baselines": score}
+    given = {
+        "rewards": score[:, None] * is_last,
+        "old_values": score[:, None] * mask,
+        "baselines": score,
+    }
     assert not ADVANTAGES[name]()(Batch.of(mask, groups=torch.arange(12) // 4, **given)).any()
 
 
@@ -84,7 +116,9 @@ def test_gae_and_its_returns_match_the_sum_of_td_errors(seed):
     case = Case(seed)
     advantages, returns = gae(case.batch.rewards, case.batch.old_values, case.mask, 0.9, 0.7)
     pairs = zip(case.rows["rewards"], case.rows["old_values"], strict=True)
-    case.assert_grid(advantages, [slow_math.gae(rewards, values, 0.9, 0.7) for rewards, values in pairs])
+    case.assert_grid(
+        advantages, [slow_math.gae(rewards, values, 0.9, 0.7) for rewards, values in pairs]
+    )
     torch.testing.assert_close(returns[case.mask], (advantages + case.batch.old_values)[case.mask])
 
 
@@ -94,7 +128,11 @@ def test_gae_and_its_returns_match_the_sum_of_td_errors(seed):
     [
         ("clip", {"clip_low": 0.2, "clip_high": 0.2, "dual_clip": None}, "token_mean"),
         ("clip", {"clip_low": 0.1, "clip_high": 0.28, "dual_clip": 1.5}, "token_mean"),
-        ("clip", {"clip_low": 0.2, "clip_high": 0.2, "dual_clip": 3.0, "ratio_cap": 2.0}, "token_mean"),
+        (
+            "clip",
+            {"clip_low": 0.2, "clip_high": 0.2, "dual_clip": 3.0, "ratio_cap": 2.0},
+            "token_mean",
+        ),
         ("gspo", {"clip_low": 0.1, "clip_high": 0.2}, "seq_mean_token_mean"),
         ("cispo", {"clip_high": 0.2}, "token_mean"),
         ("m2po", {"tau": 0.04}, "token_mean"),
@@ -105,11 +143,15 @@ def test_gae_and_its_returns_match_the_sum_of_td_errors(seed):
 def test_a_loss_and_its_gradient_match_the_definition_in_any_split(name, options, mode, seed):
     case, loss = Case(seed, advantage_per_response=mode != "token_mean"), LOSSES[name](**options)
     batch = (
-        replace(case.batch, prepared=loss.prepare(case.logprobs.detach(), case.batch)) if loss.prepares else case.batch
+        replace(case.batch, prepared=loss.prepare(case.logprobs.detach(), case.batch))
+        if loss.prepares
+        else case.batch
     )
     weights, found = aggregation_weights(case.mask, mode), 0
     for rows in torch.arange(12).tensor_split(seed + 1):
-        found += weighted_sum(loss(case.logprobs[rows], batch.take(rows.tolist())).values, weights[rows])
+        found += weighted_sum(
+            loss(case.logprobs[rows], batch.take(rows.tolist())).values, weights[rows]
+        )
     case.assert_loss(found, getattr(slow_math, f"{name}_loss")(case.tokens(), **options))
 
 
@@ -126,13 +168,19 @@ def test_an_aggregation_matches_its_definition(mode, seed):
 def test_a_kl_estimate_matches_its_definition(name, seed):
     case = Case(seed)
     expected = sum(slow_math.kl(name, t.lp - t.ref) for row in case.tokens() for t in row)
-    case.assert_loss(kl_estimate(case.logprobs, case.batch.ref_logprobs, case.mask, name).sum(), expected)
+    case.assert_loss(
+        kl_estimate(case.logprobs, case.batch.ref_logprobs, case.mask, name).sum(), expected
+    )
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("delta", [None, 0.4])
 def test_the_value_loss_matches_its_definition(delta, seed):
     case = Case(seed)
-    found = value_loss(case.logprobs, case.batch.old_logprobs, case.batch.ref_logprobs, case.mask, 0.2, delta)
-    expected = sum(slow_math.value_loss(t.lp, t.old, t.ref, 0.2, delta) for row in case.tokens() for t in row)
+    found = value_loss(
+        case.logprobs, case.batch.old_logprobs, case.batch.ref_logprobs, case.mask, 0.2, delta
+    )
+    expected = sum(
+        slow_math.value_loss(t.lp, t.old, t.ref, 0.2, delta) for row in case.tokens() for t in row
+    )
     case.assert_loss(found.values.sum(), expected)

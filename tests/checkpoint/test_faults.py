@@ -75,19 +75,26 @@ def test_a_write_that_finds_no_room_keeps_the_last_checkpoint(runs):
     options = [*EACH_STEP, "checkpoint.keep=1"]
     runs.train(*options, name="run")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))  # the kernel now refuses a checkpoint's size
+    resource.setrlimit(
+        resource.RLIMIT_FSIZE, (100_000, limits[1])
+    )  # the kernel now refuses a checkpoint's size
     try:
         failed = runs.train(*options, "run.steps=4", name="run", status=1)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "If the disk is full" in failed.output
     assert [path.name for path in (failed.path / "checkpoints").iterdir()] == ["step-000002"]
-    runs.train(*options, "run.steps=4", name="run").assert_identical(runs.train(*options, "run.steps=4"))
+    runs.train(*options, "run.steps=4", name="run").assert_identical(
+        runs.train(*options, "run.steps=4")
+    )
 
 
 @pytest.mark.parametrize(
     ("owner", "name", "key"),
-    [(Policy, "forward", "update.microbatch_tokens"), (fast_sampler, "CpuCache", "rollout.max_rows")],
+    [
+        (Policy, "forward", "update.microbatch_tokens"),
+        (fast_sampler, "CpuCache", "rollout.max_rows"),
+    ],
 )
 def test_out_of_memory_names_the_key_to_lower(runs, monkeypatch, owner, name, key):
     monkeypatch.setattr(owner, name, lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
@@ -102,9 +109,13 @@ def test_a_folder_that_holds_something_else_is_left_alone(runs, tmp_path):
 
 
 def test_nothing_piles_up_over_500_steps(runs, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("rlhf"), "handlers", [])  # pytest's would keep every record
+    monkeypatch.setattr(
+        logging.getLogger("rlhf"), "handlers", []
+    )  # pytest's would keep every record
     held = []
-    with runs.trainer("rollout.prompts=2", "rollout.max_new_tokens=3", "eval.every=50", "run.steps=500") as trainer:
+    with runs.trainer(
+        "rollout.prompts=2", "rollout.max_new_tokens=3", "eval.every=50", "run.steps=500"
+    ) as trainer:
         for steps in (100, 500):
             trainer.config.run.max_responses = 2 * steps
             trainer.run()
@@ -114,6 +125,8 @@ def test_nothing_piles_up_over_500_steps(runs, monkeypatch):
             objects = sum(type(item) not in (weakref.ref, type(len)) for item in gc.get_objects())
             held.append((tensors, objects, psutil.Process().memory_info().rss))
     tensors, objects, resident = (late - early for early, late in zip(*held, strict=True))
-    print(f"from step 100 to 500: {tensors} more tensors, {objects} more objects, {resident / 1e6:.1f} MB more")
+    print(
+        f"from step 100 to 500: {tensors} more tensors, {objects} more objects, {resident / 1e6:.1f} MB more"
+    )
     assert tensors <= 0
     assert objects < 100

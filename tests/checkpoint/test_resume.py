@@ -9,11 +9,17 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 from rlhf.checkpoint import formats as checkpoints
 from rlhf.config.recipes import algorithm_files
-from rlhf.training.rl_trainer import Trainer
+from rlhf.training.rl_trainer import RLTrainer
 from tests.helpers import tiny
 from tests.helpers.running import ROOT
 
-STATEFUL = ["kl.coef=0.1", "kl.target=0.05", "kl.horizon=20", "optim.schedule=cosine", "update.minibatches=2"]
+STATEFUL = [
+    "kl.coef=0.1",
+    "kl.target=0.05",
+    "kl.horizon=20",
+    "optim.schedule=cosine",
+    "update.minibatches=2",
+]
 EACH_STEP = ["checkpoint.every=1", "eval.every=0"]
 
 
@@ -22,7 +28,7 @@ class Crash(BaseException):
 
 
 def crash_after(runs, monkeypatch, last_step, *overrides):
-    step = Trainer.step
+    step = RLTrainer.step
 
     def crashing(trainer):
         if trainer.state.step == last_step:
@@ -30,21 +36,36 @@ def crash_after(runs, monkeypatch, last_step, *overrides):
         step(trainer)
 
     with monkeypatch.context() as patch, pytest.raises(Crash):  # noqa: PT012
-        patch.setattr(Trainer, "step", crashing)
+        patch.setattr(RLTrainer, "step", crashing)
         runs.train(*overrides, name="run")
 
 
 def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+    return {
+        path: path.read_bytes()
+        for path in folder.rglob("*")
+        if path.is_file() and path.name != ".lock"
+    }
 
 
 @pytest.mark.parametrize(
     "options",
-    [[], ["critic.kind=separate", "critic.warmup_steps=3"], ["critic.kind=separate", "model.lora.rank=2"]],
+    [
+        [],
+        ["critic.kind=separate", "critic.warmup_steps=3"],
+        ["critic.kind=separate", "model.lora.rank=2"],
+    ],
     ids=["shared", "separate", "lora"],
 )
 def test_six_steps_in_three_goes_are_bit_identical(runs, monkeypatch, options):
-    options = [*STATEFUL, *options, "run.steps=6", "checkpoint.every=2", "eval.every=3", "checkpoint.best=null"]
+    options = [
+        *STATEFUL,
+        *options,
+        "run.steps=6",
+        "checkpoint.every=2",
+        "eval.every=3",
+        "checkpoint.best=null",
+    ]
     crash_after(runs, monkeypatch, 3, *options)
     crash_after(runs, monkeypatch, 4, *options)
     resumed = runs.train(*options, name="run")
@@ -67,8 +88,14 @@ def test_a_resume_at_the_end_of_the_data_goes_on_into_the_next_epoch(runs, tmp_p
         *EACH_STEP,
     ]
     runs.train(*options, name="run")
-    prompts = [sample["prompt"] for sample in runs.train(*options, "run.steps=4", name="run").samples]
-    assert sorted(prompts[:8]) == sorted(prompts[8:]) == sorted(row["prompt"] for row in tiny.toy_rows(8))
+    prompts = [
+        sample["prompt"] for sample in runs.train(*options, "run.steps=4", name="run").samples
+    ]
+    assert (
+        sorted(prompts[:8])
+        == sorted(prompts[8:])
+        == sorted(row["prompt"] for row in tiny.toy_rows(8))
+    )
 
 
 @pytest.mark.parametrize(
@@ -84,7 +111,10 @@ def test_a_resume_at_the_end_of_the_data_goes_on_into_the_next_epoch(runs, tmp_p
     ],
 )
 def test_a_changed_run_is_refused_by_name_and_loses_nothing(runs, tmp_path, change, message):
-    model, data = tiny.save_model(tmp_path / "other", seed=1), tiny.write_rows(tmp_path / "d.jsonl", tiny.toy_rows(9))
+    model, data = (
+        tiny.save_model(tmp_path / "other", seed=1),
+        tiny.write_rows(tmp_path / "d.jsonl", tiny.toy_rows(9)),
+    )
     before = contents(runs.train(name="run").path)
     assert message in runs.refusal("run.steps=3", change.format(model=model, data=data), name="run")
     assert contents(tmp_path / "run") == before
@@ -104,7 +134,11 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before_and_says_so(runs, fil
     content = victim.read_bytes()
     victim.unlink()
     if damage != "deleted":
-        victim.write_bytes(content[:-9] if damage == "cut" else content[:-9] + bytes([content[-9] ^ 1]) + content[-8:])
+        victim.write_bytes(
+            content[:-9]
+            if damage == "cut"
+            else content[:-9] + bytes([content[-9] ^ 1]) + content[-8:]
+        )
     resumed = runs.train(*EACH_STEP, "run.steps=3", name="run")
     assert "is damaged" in resumed.output
     assert "Resuming after step 1" in resumed.output
@@ -117,7 +151,9 @@ def test_a_damaged_only_checkpoint_is_an_error_not_a_fresh_start(runs):
 
 
 def test_the_newest_and_the_best_checkpoints_are_kept(runs):
-    run = runs.train("run.steps=6", "checkpoint.every=1", "eval.every=1", "eval.temperature=1", "optim.lr=3e-2")
+    run = runs.train(
+        "run.steps=6", "checkpoint.every=1", "eval.every=1", "eval.temperature=1", "optim.lr=3e-2"
+    )
     scores = run.column("eval/reward")[1:]
     best = 1 + scores.index(max(scores))
     assert best < 5
@@ -134,11 +170,14 @@ def test_a_named_checkpoint_starts_a_branch_in_a_new_folder(runs, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "change"), [("apo", "rollout.prompts=2"), ("dapo", "algorithm.resample_rounds=20")]
+    ("algorithm", "change"),
+    [("apo", "rollout.prompts=2"), ("dapo", "algorithm.resample_rounds=20")],
 )
 def test_a_resume_may_change_how_much_is_sampled(runs, algorithm, change):
     runs.train(f"algorithm={algorithm}", name="run")
-    assert runs.train(f"algorithm={algorithm}", change, "run.steps=3", name="run").column("step") == [0, 1, 2, 3]
+    assert runs.train(f"algorithm={algorithm}", change, "run.steps=3", name="run").column(
+        "step"
+    ) == [0, 1, 2, 3]
 
 
 def test_format_version_1_still_opens(runs, tmp_path, monkeypatch):
@@ -149,7 +188,9 @@ def test_format_version_1_still_opens(runs, tmp_path, monkeypatch):
     assert "Resuming after step 2" in run.output
     assert run.column("step") == [0, 1, 2, 3]
     expected = json.loads((tmp_path / "step-3.json").read_text())
-    assert {name: run.metrics[-1][name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)
+    assert {name: run.metrics[-1][name] for name in expected} == pytest.approx(
+        expected, rel=1e-3, abs=1e-5
+    )
 
 
 def test_a_newer_format_is_refused(runs):
@@ -182,6 +223,8 @@ def test_wandb_goes_on_in_the_same_run_on_our_step_axis(runs, monkeypatch, tmp_p
         ids |= {record.run.run_id for record in records if record.HasField("run")}
         assert any(record.metric.step_metric == "step" for record in records)
         items = (item for record in records for item in record.history.item)
-        steps.append([int(item.value_json) for item in items if "step" in (item.key, *item.nested_key)])
+        steps.append(
+            [int(item.value_json) for item in items if "step" in (item.key, *item.nested_key)]
+        )
     assert len(ids) == 1
     assert steps == [[1, 2, 3], [3, 4, 5]]

@@ -28,25 +28,33 @@ def shopping(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("terminated", "truncated", "expected"), [(0, 1, [7.56, 8, 1.6]), (1, 0, [1.08, -1, 1.6]), (1, 1, [1.08, -1, 1.6])]
+    ("terminated", "truncated", "expected"),
+    [(0, 1, [7.56, 8, 1.6]), (1, 0, [1.08, -1, 1.6]), (1, 1, [1.08, -1, 1.6])],
 )
 def test_vector_gae_tells_termination_from_truncation(terminated, truncated, expected):
     columns = [1, 1, 1], [1.0, 2, 3], [2.0, 10, 4], [0, terminated, 0], [0, truncated, 0]
-    advantages, returns = vector_gae(*(torch.tensor(column)[:, None] for column in columns), gamma=0.9, lam=0.8)
+    advantages, returns = vector_gae(
+        *(torch.tensor(column)[:, None] for column in columns), gamma=0.9, lam=0.8
+    )
     assert advantages[:, 0].tolist() == pytest.approx(expected)
     assert (returns - advantages)[:, 0].tolist() == pytest.approx([1, 2, 3])
 
 
 def test_a_time_limit_is_no_termination_and_integer_rewards_are_not_rounded():
     one, ten = torch.ones(1, 1, dtype=torch.long), torch.full((1, 1), 10.0)
-    assert vector_gae(one, ten, ten, 0 * one, one, gamma=0.99, lam=1)[0].item() == pytest.approx(0.9, abs=1e-5)
+    assert vector_gae(one, ten, ten, 0 * one, one, gamma=0.99, lam=1)[0].item() == pytest.approx(
+        0.9, abs=1e-5
+    )
 
 
 @pytest.mark.parametrize(("direction", "expected"), [("reverse", 0.3681), ("forward", 0.5108)])
 def test_exact_kl_has_a_direction_and_a_finite_gradient_beside_invalid_choices(direction, expected):
     logits = torch.tensor([0.9, 0.1, 0.3]).log().requires_grad_()
     logprobs = logits.masked_fill(torch.tensor([False, False, True]), -torch.inf).log_softmax(0)
-    kl, entropy = exact_kl(logprobs, torch.tensor([0.5, 0.5, 0]).log(), direction), exact_entropy(logprobs)
+    kl, entropy = (
+        exact_kl(logprobs, torch.tensor([0.5, 0.5, 0]).log(), direction),
+        exact_entropy(logprobs),
+    )
     assert kl.item() == pytest.approx(expected, abs=1e-4)
     assert entropy.item() == pytest.approx(-0.9 * math.log(0.9) - 0.1 * math.log(0.1))
     (kl + entropy).backward()
@@ -61,15 +69,21 @@ def test_each_episode_weighs_the_same_and_an_empty_slot_is_harmless():
 
 
 def test_calibration_error():
-    found = calibration_error(torch.tensor([0.95, 1.0, 0.55, 0.55]), torch.tensor([True, False, True, True]))
+    found = calibration_error(
+        torch.tensor([0.95, 1.0, 0.55, 0.55]), torch.tensor([True, False, True, True])
+    )
     assert found == pytest.approx((0.95 + 0.9) / 4)
 
 
 @pytest.mark.parametrize("end", ["terminated", "truncated"])
 def test_a_rollout_has_no_reset_step_and_bootstraps_from_the_true_successor(runs, end):
-    with runs.trainer(*COUNTER, f"env.kwargs.end={end}", "algorithm.advantage.whiten=false") as trainer:
+    with runs.trainer(
+        *COUNTER, f"env.kwargs.end={end}", "algorithm.advantage.whiten=false"
+    ) as trainer:
         rollout = trainer.source.collect(0)
-        batch, _ = trainer.annotator.estimate(trainer.annotator.annotate(rollout.episodes)[0], rollout.episodes, 0.0)
+        batch, _ = trainer.annotator.estimate(
+            trainer.annotator.annotate(rollout.episodes)[0], rollout.episodes, 0.0
+        )
         value = trainer.updater.models.policy.value_head(torch.arange(4.0)[:, None])[:, 0].tolist()
     states = [0, 1, 2, 0, 1, 2, 0]
     assert [decision.situation.state[0] for decision in rollout.episodes[::2]] == states
@@ -85,28 +99,53 @@ def test_a_rollout_has_no_reset_step_and_bootstraps_from_the_true_successor(runs
 
 @pytest.mark.parametrize("direction", ["reverse", "forward"])
 def test_an_updates_gradient_is_that_of_a_plain_loop(runs, shopping, direction):
-    options = [f"kl.estimator={direction}", "update.minibatches=1", "critic.warmup_steps=0", "critic.train_trunk=true"]
-    with runs.trainer(*shopping, *options, "update.microbatch_tokens=150", "critic.huber_delta=0.1") as trainer:
+    options = [
+        f"kl.estimator={direction}",
+        "update.minibatches=1",
+        "critic.warmup_steps=0",
+        "critic.train_trunk=true",
+    ]
+    with runs.trainer(
+        *shopping, *options, "update.microbatch_tokens=150", "critic.huber_delta=0.1"
+    ) as trainer:
         trainer.step()
         policy, decisions = trainer.updater.models.policy, trainer.source.collect(4).episodes
-        batch, _ = trainer.annotator.estimate(trainer.annotator.annotate(decisions)[0], decisions, 0.2)
+        batch, _ = trainer.annotator.estimate(
+            trainer.annotator.annotate(decisions)[0], decisions, 0.2
+        )
         start = rlhf.load_choice_policy(trainer.store.path / "start/final")
 
         def first_token(*texts):
-            return policy.encoder(**policy.tokenizer(*texts, return_tensors="pt")).last_hidden_state[:, 0]
+            return policy.encoder(
+                **policy.tokenizer(*texts, return_tensors="pt")
+            ).last_hidden_state[:, 0]
 
         total = 0
-        for decision, advantage, target in zip(decisions, batch.advantages, batch.returns, strict=True):
+        for decision, advantage, target in zip(
+            decisions, batch.advantages, batch.returns, strict=True
+        ):
             seen = decision.situation
             valid = [choice for choice, ok in zip(seen.choices, seen.valid, strict=True) if ok]
-            p = torch.cat([policy.score_head(first_token(seen.text, choice)) for choice in valid]).softmax(0)
+            p = torch.cat(
+                [policy.score_head(first_token(seen.text, choice)) for choice in valid]
+            ).softmax(0)
             q = torch.tensor(start.probabilities(seen.state, valid, seen.question))
             kl = (p * (p / q).log() if direction == "reverse" else q * (q / p).log()).sum()
-            value = torch.nn.functional.huber_loss(policy.value_head(first_token(seen.text)), target, delta=0.1)
-            loss = -advantage * p[sum(seen.valid[: decision.action])].log() + 0.2 * kl + 0.01 * (p * p.log()).sum()
+            value = torch.nn.functional.huber_loss(
+                policy.value_head(first_token(seen.text)), target, delta=0.1
+            )
+            loss = (
+                -advantage * p[sum(seen.valid[: decision.action])].log()
+                + 0.2 * kl
+                + 0.01 * (p * p.log()).sum()
+            )
             total = total + (loss + value) * 3 / decision.episode_length / len(decisions)
         total.sum().backward()
-        named = {k.removeprefix("weight/"): w for k, w in trainer.optimizer.tensors() if k.startswith("weight/")}
+        named = {
+            k.removeprefix("weight/"): w
+            for k, w in trainer.optimizer.tensors()
+            if k.startswith("weight/")
+        }
         expected = {name: weight.grad.clone() for name, weight in named.items()}
         trainer.optimizer.discard_gradients()
         recorded = record_gradients(trainer)
@@ -117,9 +156,14 @@ def test_an_updates_gradient_is_that_of_a_plain_loop(runs, shopping, direction):
 def test_the_result_is_a_distribution_that_ignores_order_and_padding(runs, shopping, capsys):
     run = runs.train(*shopping)
     assert max(run.column("policy/logprob_gap")) < 1e-5
-    assert run.column("kl/ref")[:2] == pytest.approx([0, 0], abs=1e-6)  # the first step warms the critic up
+    assert run.column("kl/ref")[:2] == pytest.approx(
+        [0, 0], abs=1e-6
+    )  # the first step warms the critic up
     assert {"eval/success", "eval/calibration_error", "eval/reward"} < set(run.metrics[0])
-    policy, choices = rlhf.load_choice_policy(run.path / "final"), ["fresh cod", "some rotten plums", "roses"]
+    policy, choices = (
+        rlhf.load_choice_policy(run.path / "final"),
+        ["fresh cod", "some rotten plums", "roses"],
+    )
     found = policy.probabilities("Get fish.", choices)
     assert sum(found) == pytest.approx(1)
     assert max(found) - min(found) > 1e-4
@@ -128,35 +172,55 @@ def test_the_result_is_a_distribution_that_ignores_order_and_padding(runs, shopp
     assert padded == pytest.approx([0, *found], abs=1e-6)
     longer = policy.probabilities("Get fish.", [*choices, "cod " * 30])
     assert longer[0] / longer[1] == pytest.approx(found[0] / found[1], rel=1e-5)
-    assert AutoModel.from_pretrained(run.path / "final").state_dict().keys() == policy.encoder.state_dict().keys()
+    assert (
+        AutoModel.from_pretrained(run.path / "final").state_dict().keys()
+        == policy.encoder.state_dict().keys()
+    )
     assert evaluate.main([*shopping, f"model.name={run.path}/final"]) == 0
     assert f'"eval/loss": {run.metrics[-1]["eval/loss"]}' in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("task", ["cartpole", "shopping"])
 def test_a_resume_in_the_middle_of_episodes_is_bit_identical(runs, shopping, task):
-    options = [*(CARTPOLE if task == "cartpole" else shopping), "optim.schedule=constant", "eval.every=1"]
+    options = [
+        *(CARTPOLE if task == "cartpole" else shopping),
+        "optim.schedule=constant",
+        "eval.every=1",
+    ]
     runs.train(*options, "run.steps=1", name="run")
     runs.train(*options, name="run").assert_identical(runs.train(*options))
 
 
 def test_a_resume_keeps_its_anchor(runs, shopping):
     runs.train(*shopping, "run.steps=1", name="run")
-    assert "supervised.start_epochs was 0.04" in runs.refusal(*shopping, "supervised.start_epochs=0", name="run")
+    assert "supervised.start_epochs was 0.04" in runs.refusal(
+        *shopping, "supervised.start_epochs=0", name="run"
+    )
 
 
 def test_cartpole_is_learnt(runs):
     run = runs.train(
-        "+recipe=cartpole_ppo", "run.steps=30", "optim.schedule=constant", "eval.limit=3", "env.max_turns=150"
+        "+recipe=cartpole_ppo",
+        "run.steps=30",
+        "optim.schedule=constant",
+        "eval.limit=3",
+        "env.max_turns=150",
     )
     assert run.column("reward/mean")[-1] > 2 * run.column("reward/mean")[0]
     assert run.column("eval/reward")[-1] > 100
-    assert sum(rlhf.load_choice_policy(run.path / "final").probabilities([0, 0, 0.1, 0])) == pytest.approx(1)
+    assert sum(
+        rlhf.load_choice_policy(run.path / "final").probabilities([0, 0, 0.1, 0])
+    ) == pytest.approx(1)
 
 
 @pytest.mark.parametrize(
     ("end", "words"),
-    [("mask", "no valid choice"), ("observation", "not finite"), ("reward", "reward is nan"), ("raises", "KeyError")],
+    [
+        ("mask", "no valid choice"),
+        ("observation", "not finite"),
+        ("reward", "reward is nan"),
+        ("raises", "KeyError"),
+    ],
 )
 def test_a_faulty_environment_is_named_with_its_step(runs, end, words):
     output = runs.refusal(*COUNTER, f"env.kwargs.end={end}")
@@ -181,9 +245,18 @@ def test_what_cannot_work_is_refused(runs, override, words):
 
 
 def test_labels_are_read_from_a_spreadsheet_and_a_bad_one_is_placed(runs, shopping, tmp_path):
-    rows = "State,Choices,Label\n" + 'Get fish.,"[""cod"", ""roses""]",cod\nGet fish.,"[""roses"", ""cod""]",1\n' * 5
+    rows = (
+        "State,Choices,Label\n"
+        + 'Get fish.,"[""cod"", ""roses""]",cod\nGet fish.,"[""roses"", ""cod""]",1\n' * 5
+    )
     (tmp_path / "labels.csv").write_text(rows)
-    options = [*shopping, "stage=sft", f"data.path={tmp_path}/labels.csv", "supervised.epochs=20", "optim.lr=1e-2"]
+    options = [
+        *shopping,
+        "stage=sft",
+        f"data.path={tmp_path}/labels.csv",
+        "supervised.epochs=20",
+        "optim.lr=1e-2",
+    ]
     assert runs.train(*options).column("eval/loss")[-1] < 0.2
     (tmp_path / "labels.csv").write_text(rows + 'Get fish.,"[""cod""]",4\n')
     assert "line 12: the label '4'" in runs.refusal(*options)

@@ -70,7 +70,9 @@ def test_a_reward_that_gives_no_usable_numbers_is_refused(runs, tmp_path, body, 
 
 
 def test_a_model_without_eos_is_refused(runs, tmp_path):
-    model = tiny.save_model(tmp_path / "model", tokenizer=tiny.make_tokenizer(eos=None), eos_token_id=None)
+    model = tiny.save_model(
+        tmp_path / "model", tokenizer=tiny.make_tokenizer(eos=None), eos_token_id=None
+    )
     assert "declares no EOS" in runs.refusal(f"model.name={model}")
 
 
@@ -103,13 +105,22 @@ def test_a_broken_line_is_named(runs, tmp_path):
 def test_overlong_prompts_are_dropped_and_counted(runs):
     run = runs.train("data.max_prompt_tokens=9")
     assert "Dropped 12 of 24 training prompts" in run.output
-    assert {sample["prompt"] for sample in run.samples} <= {row["prompt"] for row in tiny.toy_rows(29)}
+    assert {sample["prompt"] for sample in run.samples} <= {
+        row["prompt"] for row in tiny.toy_rows(29)
+    }
 
 
 def test_an_unreachable_hub_is_reported_without_retries(tmp_path):
     closed = f"http://127.0.0.1:{launching.free_port()}"
-    environment = {"HF_ENDPOINT": closed, "HF_HUB_OFFLINE": "0", "HF_HOME": str(tmp_path), "NO_PROXY": "127.0.0.1"}
-    output = launching.run([*launching.TRAIN, "+recipe=gsm8k_ppo"], status=2, cwd=tmp_path, **environment)
+    environment = {
+        "HF_ENDPOINT": closed,
+        "HF_HUB_OFFLINE": "0",
+        "HF_HOME": str(tmp_path),
+        "NO_PROXY": "127.0.0.1",
+    }
+    output = launching.run(
+        [*launching.TRAIN, "+recipe=gsm8k_ppo"], status=2, cwd=tmp_path, **environment
+    )
     assert all(word in output for word in ("model.name", "data.path", "quickstart"))
     assert "Traceback" not in output
     assert "Retrying" not in output

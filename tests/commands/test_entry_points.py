@@ -36,15 +36,28 @@ def test_fit_raises_a_users_mistake_also_inside_a_hydra_application():
         rlhf.fit("quickstart", {"optim.lrr": 1})
 
 
-def test_a_dry_run_loads_no_weights_writes_nothing_and_tries_the_reward(runs, monkeypatch, tmp_path):
+def test_a_dry_run_loads_no_weights_writes_nothing_and_tries_the_reward(
+    runs, monkeypatch, tmp_path
+):
     monkeypatch.setattr(Pretrained, "load", None)
     run = runs.train("run.dry=true", "algorithm=grpo", "update.minibatches=2")
-    for words in ("<bos> b c d b c a a", "5 prompts x 8 = 40 responses", "2 updates", "of 20 responses", "GB a rank"):
+    for words in (
+        "<bos> b c d b c a a",
+        "5 prompts x 8 = 40 responses",
+        "2 updates",
+        "of 20 responses",
+        "GB a rank",
+    ):
         assert words in run.output
     assert not run.path.exists()
     (tmp_path / "short.py").write_text("def score(completions):\n    return []")
-    assert "0 values for 1" in runs.refusal("run.dry=true", f"reward.function={tmp_path}/short.py:score")
-    assert "one update on 5 examples" in runs.train(tiny.stage_of(runs.toy, "dpo"), "run.dry=true").output
+    assert "0 values for 1" in runs.refusal(
+        "run.dry=true", f"reward.function={tmp_path}/short.py:score"
+    )
+    assert (
+        "one update on 5 examples"
+        in runs.train(tiny.stage_of(runs.toy, "dpo"), "run.dry=true").output
+    )
     assert "5 environments x 12 steps" in runs.train(*choosing.CARTPOLE, "run.dry=true").output
 
 
@@ -56,7 +69,12 @@ def test_a_multirun_gives_each_job_its_folder_and_wandb_run(runs):
     assert (
         len(
             expand_sweep(
-                ["algorithm=ppo,grpo", "run.seed=range(3)", "rollout.stop=[a,b]", "data.template={prompt}, ok"]
+                [
+                    "algorithm=ppo,grpo",
+                    "run.seed=range(3)",
+                    "rollout.stop=[a,b]",
+                    "data.template={prompt}, ok",
+                ]
             )
         )
         == 6

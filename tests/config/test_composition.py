@@ -43,22 +43,43 @@ def test_the_gpu_preset_of_gsm8k_has_the_published_settings():
     assert config.model.name == "Qwen/Qwen2.5-0.5B-Instruct"
     assert (config.rollout.prompts, config.update.minibatches, config.run.steps) == (256, 4, 435)
     assert (config.optim.lr, config.critic.lr, config.critic.kind) == (1e-6, 1e-5, "separate")
-    assert (config.kl.coef, config.kl.placement, config.algorithm.advantage["lam"]) == (0.001, "reward", 1.0)
+    assert (config.kl.coef, config.kl.placement, config.algorithm.advantage["lam"]) == (
+        0.001,
+        "reward",
+        1.0,
+    )
     assert not config.reward.kwargs
 
 
 def test_a_swapped_algorithm_leaves_nothing_of_the_old_one():
     config = config_of("+recipe=gsm8k_dapo", "algorithm=rloo", "hardware=gpu")
-    assert asdict(config.algorithm) == asdict(config_of("+recipe=quickstart", "algorithm=rloo").algorithm)
-    assert (config.reward.overlong_buffer, config.rollout.samples, config.kl.placement) == (0, 4, "reward")
-    assert config_of("+recipe=gsm8k_ppo", "algorithm=grpo", "hardware=gpu").algorithm.entropy_coef == 0
+    assert asdict(config.algorithm) == asdict(
+        config_of("+recipe=quickstart", "algorithm=rloo").algorithm
+    )
+    assert (config.reward.overlong_buffer, config.rollout.samples, config.kl.placement) == (
+        0,
+        4,
+        "reward",
+    )
+    assert (
+        config_of("+recipe=gsm8k_ppo", "algorithm=grpo", "hardware=gpu").algorithm.entropy_coef == 0
+    )
 
 
 @pytest.mark.parametrize("step", [1, -1])
 def test_the_command_line_wins_in_any_order(step):
-    overrides = ["rollout.samples=3", "algorithm.loss.clip_high=0.5", "algorithm=dapo", "+recipe=gsm8k_ppo"]
+    overrides = [
+        "rollout.samples=3",
+        "algorithm.loss.clip_high=0.5",
+        "algorithm=dapo",
+        "+recipe=gsm8k_ppo",
+    ]
     config = config_of(*overrides[::step], "rollout.max_new_tokens=50")
-    assert (config.rollout.samples, config.algorithm.loss["clip_high"], config.reward.overlong_buffer) == (3, 0.5, 10)
+    assert (
+        config.rollout.samples,
+        config.algorithm.loss["clip_high"],
+        config.reward.overlong_buffer,
+    ) == (3, 0.5, 10)
 
 
 def test_another_reward_replaces_the_recipes_with_its_options():
@@ -82,7 +103,9 @@ def test_a_recipe_beats_its_parents_presets_and_swaps_their_algorithm(tmp_path):
 
 
 def test_a_recipes_reward_and_data_replace_those_of_its_parent(tmp_path):
-    (tmp_path / "mine.yaml").write_text("defaults: [gsm8k_ppo]\nreward: {model: a/b}\ndata: {path: c/d}\n")
+    (tmp_path / "mine.yaml").write_text(
+        "defaults: [gsm8k_ppo]\nreward: {model: a/b}\ndata: {path: c/d}\n"
+    )
     config = config_of(f"+recipe={tmp_path}/mine.yaml")
     assert (config.reward.function, config.reward.kwargs, config.data.subset) == (None, {}, None)
 
@@ -102,7 +125,9 @@ def test_the_saved_config_repeats_the_run(runs):
 def test_the_wheel_carries_every_recipe_and_trains_outside_the_checkout(runs, tmp_path):
     launching.run(["-m", "hatchling", "build", "--target=wheel", f"--directory={tmp_path}"])
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
-    (tmp_path / "score.py").write_text("def score(completions):\n    return [len(c) for c in completions]\n")
+    (tmp_path / "score.py").write_text(
+        "def score(completions):\n    return [len(c) for c in completions]\n"
+    )
     arguments, path = runs.arguments("reward.function=score.py:score", "algorithm=grpo")
     program = f"""
 import runpy, rlhf

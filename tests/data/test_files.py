@@ -14,7 +14,11 @@ from rlhf.data.schemas import Fields
 from rlhf.data.splits import load_sources
 from rlhf.errors import UserError
 
-ROWS = [("Caf\u00e9; \u201c1, 2\u201d {x}?", "007"), ('Say "hi"\n\nthen go ', "1,000"), ("NA", "18")]
+ROWS = [
+    ("Caf\u00e9; \u201c1, 2\u201d {x}?", "007"),
+    ('Say "hi"\n\nthen go ', "1,000"),
+    ("NA", "18"),
+]
 OBJECTS = [{"question": question, "answer": answer} for question, answer in ROWS]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in OBJECTS)
 
@@ -30,14 +34,23 @@ def read(path, content=None, **options):
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
     data = DataConfig(path=str(path), prompt_column="question", answer_column="answer", **options)
     (source,), _ = load_sources(data, needs_eval=False)
-    return [(fields.prompt(), fields.columns()["answer"]) for fields in (Fields(row, data) for _, row in source.rows())]
+    return [
+        (fields.prompt(), fields.columns()["answer"])
+        for fields in (Fields(row, data) for _, row in source.rows())
+    ]
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32", "cp1252"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32", "cp1252"]
+)
 @pytest.mark.parametrize(
     ("name", "text"),
-    [("a.csv", delimited()), ("a.jsonl", JSONL), ("a.json", json.dumps(OBJECTS, indent=2, ensure_ascii=False))],
+    [
+        ("a.csv", delimited()),
+        ("a.jsonl", JSONL),
+        ("a.json", json.dumps(OBJECTS, indent=2, ensure_ascii=False)),
+    ],
     ids=["csv", "jsonl", "json"],
 )
 def test_encodings_and_line_breaks(tmp_path, name, text, encoding, newline):
@@ -55,7 +68,10 @@ def test_encodings_and_line_breaks(tmp_path, name, text, encoding, newline):
         ("title-like-a-column.csv", "Question\n" + delimited()),
         ("blank.csv", delimited().replace("NA,", "\n,\n \nNA,") + ",\n\n"),
         ("names.csv", delimited(header=(" Question", "ANSWER"))),
-        ("index.csv", delimited(header=("", "question", "answer", ""), rows=[(1, *row, "") for row in ROWS])),
+        (
+            "index.csv",
+            delimited(header=("", "question", "answer", ""), rows=[(1, *row, "") for row in ROWS]),
+        ),
         ("joined.csv", delimited(rows=ROWS[:1]) + delimited(rows=ROWS[1:])),
         ("blank.jsonl", "\n" + JSONL.replace("}\n", "}\n  \n").rstrip()),
         ("names.jsonl", JSONL.replace('"question"', '"Question "')),
@@ -94,7 +110,9 @@ def test_parquet_saved_folders_and_splits_by_name(tmp_path):
 
 def test_a_hub_id_is_loaded_with_its_configuration_and_split(tmp_path, monkeypatch):
     monkeypatch.setattr("rlhf.utils.hub._failure", lambda *_: None)
-    monkeypatch.setattr(datasets, "load_dataset", lambda *asked: {("a/b", "main"): {"hard": OBJECTS}}[asked])
+    monkeypatch.setattr(
+        datasets, "load_dataset", lambda *asked: {("a/b", "main"): {"hard": OBJECTS}}[asked]
+    )
     assert read("a/b", subset="main", split="hard") == ROWS
 
 
@@ -112,10 +130,18 @@ def test_a_hub_id_is_loaded_with_its_configuration_and_split(tmp_path, monkeypat
             "question,answer\n\u043f\u0440\u0438\u043c\u0435\u0440,1\n".encode("cp1251"),
             "line 2: .* Save it as UTF-8",
         ),
-        ("a.csv", "question,answer\n\u00e9,1\n".encode() + b"\xe9,2\n", "line 3: .* Save it as UTF-8"),
+        (
+            "a.csv",
+            "question,answer\n\u00e9,1\n".encode() + b"\xe9,2\n",
+            "line 3: .* Save it as UTF-8",
+        ),
         ("a.jsonl", JSONL + '{"question": "a",}\n' + JSONL, "line 4: not valid JSON"),
         ("a.jsonl", JSONL + '{"question": "a", "answer": NaN}', "line 4: there is nothing"),
-        ("a.jsonl", JSONL + '{"question": "a", "answer": 1, "answer": 2}', "line 4: the key answer has two values"),
+        (
+            "a.jsonl",
+            JSONL + '{"question": "a", "answer": 1, "answer": 2}',
+            "line 4: the key answer has two values",
+        ),
         ("a.jsonl", JSONL + '{"question": "\\ud83d", "answer": 1}', "line 4: it holds half"),
         ("a.jsonl", JSONL + '"text"', "line 4: each row must be a JSON object"),
         ("a.json", json.dumps(OBJECTS)[:-1], "line 1: the file ends before its array"),
@@ -130,7 +156,8 @@ def test_what_is_ambiguous_or_broken_is_named(tmp_path, name, content, message):
 
 
 @pytest.mark.parametrize(
-    ("name", "form"), [("a.csv", "question,answer\n{},1\n"), ("a.jsonl", '\n{{"question": "{}", "answer": 1}}')]
+    ("name", "form"),
+    [("a.csv", "question,answer\n{},1\n"), ("a.jsonl", '\n{{"question": "{}", "answer": 1}}')],
 )
 def test_a_long_row_is_read_and_one_beyond_the_limit_is_refused(tmp_path, name, form):
     assert read(tmp_path / name, form.format("a" * 10**6)) == [("a" * 10**6, "1")]
@@ -141,11 +168,19 @@ def test_a_long_row_is_read_and_one_beyond_the_limit_is_refused(tmp_path, name, 
 @pytest.mark.parametrize("name", ["a.json", "a.csv"])
 def test_rows_are_not_held_in_memory(tmp_path, name):
     rows = [(f"{number} " + "word " * 400, "1") for number in range(5000)]
-    text = json.dumps([{"question": q, "answer": a} for q, a in rows]) if name == "a.json" else delimited(rows=rows)
+    text = (
+        json.dumps([{"question": q, "answer": a} for q, a in rows])
+        if name == "a.json"
+        else delimited(rows=rows)
+    )
     (tmp_path / name).write_text(text)
     tracemalloc.start()
-    (source,), _ = load_sources(DataConfig(path=str(tmp_path / name), prompt_column="question"), needs_eval=False)
+    (source,), _ = load_sources(
+        DataConfig(path=str(tmp_path / name), prompt_column="question"), needs_eval=False
+    )
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < len(text) / 2
-    assert [source.table[index].values["question"] for index in range(5000)] == [question for question, _ in rows]
+    assert [source.table[index].values["question"] for index in range(5000)] == [
+        question for question, _ in rows
+    ]

@@ -14,7 +14,11 @@ from rlhf.errors import UserError
 from tests.helpers import tiny
 
 CHAT, PLAIN = tiny.make_tokenizer(chat=True), tiny.make_tokenizer()
-VERL = {"data_source": "sums", "reward_model": {"style": "rule", "ground_truth": "7"}, "extra_info": {"index": 3}}
+VERL = {
+    "data_source": "sums",
+    "reward_model": {"style": "rule", "ground_truth": "7"},
+    "extra_info": {"index": 3},
+}
 
 
 def user(text):
@@ -32,7 +36,10 @@ def fields(row, **options):
 def shown(episode):
     """The words, with those that are trained on in capitals."""
     words = CHAT.convert_ids_to_tokens(episode.tokens)
-    return " ".join(word.upper() if trained else word for word, trained in zip(words, episode.actions, strict=True))
+    return " ".join(
+        word.upper() if trained else word
+        for word, trained in zip(words, episode.actions, strict=True)
+    )
 
 
 def examples(kind, row, tokenizer=CHAT):
@@ -73,12 +80,16 @@ def test_a_prompt_is_never_guessed(row, message):
 
 def test_a_template_cannot_show_the_answer():
     with pytest.raises(UserError, match="would show the answer"):
-        encode_prompts(PLAIN, *fields({"prompt": "a", "answer": "b"}, template="{prompt} \\boxed{Answer}"))
+        encode_prompts(
+            PLAIN, *fields({"prompt": "a", "answer": "b"}, template="{prompt} \\boxed{Answer}")
+        )
 
 
 def test_a_rows_tools_reach_the_chat_template():
     tokenizer = tiny.make_tokenizer(chat=True)
-    tokenizer.chat_template = "{% for tool in tools or [] %}{{ tool.name }} {% endfor %}" + tiny.CHAT_TEMPLATE
+    tokenizer.chat_template = (
+        "{% for tool in tools or [] %}{{ tool.name }} {% endfor %}" + tiny.CHAT_TEMPLATE
+    )
     row = {"messages": [user("a"), assistant("b")], "tools": '[{"name": "j"}]'}
     assert tokenizer.decode(encode_prompts(tokenizer, *fields(row))[0].tokens).startswith("j <bos>")
     assert shown(examples("demonstrations", row, tokenizer).episodes[0]).startswith("j <bos>")
@@ -87,9 +98,9 @@ def test_a_rows_tools_reach_the_chat_template():
 def test_sft_teaches_an_eos_even_if_the_template_has_none():
     tokenizer = tiny.make_tokenizer(chat=True)
     tokenizer.chat_template = tiny.CHAT_TEMPLATE.replace("{{ eos_token }}", "j ")
-    assert shown(examples("demonstrations", {"prompt": "a", "completion": "b"}, tokenizer).episodes[0]).endswith(
-        "> B J <EOS>"
-    )
+    assert shown(
+        examples("demonstrations", {"prompt": "a", "completion": "b"}, tokenizer).episodes[0]
+    ).endswith("> B J <EOS>")
 
 
 def test_braces_in_the_text_stay_text():
@@ -135,14 +146,19 @@ def test_explicit_and_implicit_pairs_agree(kind):
 
 def test_verls_parquet_and_function_work_under_a_recipe_made_for_other_columns(runs, tmp_path):
     model = tiny.save_model(tmp_path / "chat", tokenizer=CHAT)
-    datasets.Dataset.from_list([{"prompt": [user("a b")], **VERL}]).to_parquet(tmp_path / "train.parquet")
+    datasets.Dataset.from_list([{"prompt": [user("a b")], **VERL}]).to_parquet(
+        tmp_path / "train.parquet"
+    )
     (tmp_path / "mine.py").write_text("""
 def compute_score(data_source, solution_str, ground_truth, extra_info=None):
     return (data_source, ground_truth, extra_info["index"]) == ("sums", "7", 3)
 """)
     columns = ["data.prompt_column=question", "data.answer_column=answer", "eval.every=0"]
     run = runs.train(
-        f"model.name={model}", f"data.path={tmp_path}/train.parquet", f"reward.function={tmp_path}/mine.py", *columns
+        f"model.name={model}",
+        f"data.path={tmp_path}/train.parquet",
+        f"reward.function={tmp_path}/mine.py",
+        *columns,
     )
     assert run.column("reward/mean") == [1, 1]
 
@@ -162,12 +178,17 @@ def test_a_mixture_follows_its_weights_and_resumes(runs, mixture):
     run.assert_identical(runs.train(*options))
     met = Counter(sample["prompt"] for sample in run.samples)
     assert sorted(met.values()) == [1] * 6 + [6] * 3
-    assert "not what the run began with" in runs.refusal(*options, "data.mixture.small.weight=1", name="run")
+    assert "not what the run began with" in runs.refusal(
+        *options, "data.mixture.small.weight=1", name="run"
+    )
     assert "Did you mean weight?" in runs.refusal(*options, "data.mixture.small.wieght=1")
 
 
 def test_rows_are_held_out_of_every_source_the_same_for_every_seed(runs, mixture):
-    seeds = [runs.train(*mixture, "data.eval_path=null", "rollout.prompts=48", f"run.seed={seed}") for seed in (0, 1)]
+    seeds = [
+        runs.train(*mixture, "data.eval_path=null", "rollout.prompts=48", f"run.seed={seed}")
+        for seed in (0, 1)
+    ]
     held, again = ({s["prompt"] for s in run.samples if s["split"] == "eval"} for run in seeds)
     assert held == again
     assert sorted(prompt[0] for prompt in held) == ["b", "b", "j"]
@@ -180,9 +201,15 @@ def test_named_evaluation_sets_are_reported_apart_and_a_leak_is_warned_of(runs, 
         tiny.write_rows(tmp_path / "s.jsonl", tiny.toy_rows(3)),
         tiny.write_rows(tmp_path / "f.jsonl", [{"q": "j"}]),
     )
-    sets = [f"data.eval_sets.seen={seen}", f"data.eval_sets.new.path={fresh}", "data.eval_sets.new.prompt_column=q"]
+    sets = [
+        f"data.eval_sets.seen={seen}",
+        f"data.eval_sets.new.path={fresh}",
+        "data.eval_sets.new.prompt_column=q",
+    ]
     run = runs.train(*sets)
     assert [run.metrics[0][f"eval/{name}prompts"] for name in ("", "seen/", "new/")] == [5, 3, 1]
     assert "3 evaluation prompts also occur in the training data" in run.output
     pooled = runs.train(*sets, "data.eval_path=null").metrics[0]
-    assert pooled["eval/reward"] == pytest.approx((3 * pooled["eval/seen/reward"] + pooled["eval/new/reward"]) / 4)
+    assert pooled["eval/reward"] == pytest.approx(
+        (3 * pooled["eval/seen/reward"] + pooled["eval/new/reward"]) / 4
+    )

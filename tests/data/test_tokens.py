@@ -16,20 +16,30 @@ def episodes_of(runs, *overrides):
 
 @pytest.fixture
 def chat_model(tmp_path):
-    return tiny.save_model(tmp_path / "chat", tokenizer=tiny.make_tokenizer(chat=True, pad="<eos>"), pad_token_id=EOS)
+    return tiny.save_model(
+        tmp_path / "chat", tokenizer=tiny.make_tokenizer(chat=True, pad="<eos>"), pad_token_id=EOS
+    )
 
 
 def test_the_sampler_gets_the_templates_ids_with_one_bos(runs, chat_model):
-    options = ["data.chat_template_kwargs.think=true", "data.system_prompt=e", "data.template={prompt} f"]
+    options = [
+        "data.chat_template_kwargs.think=true",
+        "data.system_prompt=e",
+        "data.template={prompt} f",
+    ]
     for episode in episodes_of(runs, f"model.name={chat_model}", *options):
         words = f"<bos> <user> e <eos> <user> {episode.prompt} <eos> <assistant> j".split()
-        assert episode.tokens[: episode.start] == [(tiny.SPECIAL + tiny.WORDS).index(word) for word in words]
+        assert episode.tokens[: episode.start] == [
+            (tiny.SPECIAL + tiny.WORDS).index(word) for word in words
+        ]
         assert episode.prompt.endswith(" f")
 
 
 @pytest.mark.parametrize("template", ["{prompt}", "<bos> {prompt}"])
 def test_plain_text_gets_one_bos(runs, template):
-    assert all(e.tokens[0] == BOS != e.tokens[1] for e in episodes_of(runs, f"data.template={template}"))
+    assert all(
+        e.tokens[0] == BOS != e.tokens[1] for e in episodes_of(runs, f"data.template={template}")
+    )
 
 
 def test_a_template_that_states_the_date_gives_the_same_prompt_every_day():
@@ -39,17 +49,30 @@ def test_a_template_that_states_the_date_gives_the_same_prompt_every_day():
 
 
 def test_only_the_response_decides_whether_it_finished(runs, chat_model):
-    options = ["rollout.prompts=64", "rollout.max_new_tokens=3", "reward.unfinished_score=-5", "data.system_prompt=e"]
+    options = [
+        "rollout.prompts=64",
+        "rollout.max_new_tokens=3",
+        "reward.unfinished_score=-5",
+        "data.system_prompt=e",
+    ]
     with runs.trainer(f"model.name={chat_model}", *options) as trainer:
         episodes = trainer.source.collect(0).episodes
-        batch, _ = trainer.annotator.estimate(trainer.annotator.annotate(episodes)[0], episodes, 0.0)
+        batch, _ = trainer.annotator.estimate(
+            trainer.annotator.annotate(episodes)[0], episodes, 0.0
+        )
     assert {e.finished for e in episodes if e.length == 3} == {True, False}
-    assert (batch.rewards.sum(-1) == -5).tolist() == [episode.tokens[-1] != EOS for episode in episodes]
-    assert batch.mask.sum(-1).tolist() == [len(episode.tokens) - episode.start for episode in episodes]
+    assert (batch.rewards.sum(-1) == -5).tolist() == [
+        episode.tokens[-1] != EOS for episode in episodes
+    ]
+    assert batch.mask.sum(-1).tolist() == [
+        len(episode.tokens) - episode.start for episode in episodes
+    ]
 
 
 def test_the_pad_id_changes_nothing(runs, tmp_path):
-    same = tiny.save_model(tmp_path / "same", "gpt2", tiny.make_tokenizer(pad="<eos>"), pad_token_id=EOS)
+    same = tiny.save_model(
+        tmp_path / "same", "gpt2", tiny.make_tokenizer(pad="<eos>"), pad_token_id=EOS
+    )
     distinct = tiny.save_model(tmp_path / "distinct", "gpt2")
     runs.train(f"model.name={same}").assert_identical(runs.train(f"model.name={distinct}"))
 
@@ -66,7 +89,9 @@ def test_every_declared_eos_ends_a_response(runs, tmp_path):
 def test_the_checkpoints_sampling_defaults_are_ignored(runs, tmp_path, family):
     model = tiny.save_model(tmp_path / "model", family)
     expected = episodes_of(runs, f"model.name={model}")
-    GenerationConfig(do_sample=True, top_k=1, temperature=0.01, repetition_penalty=1.5).save_pretrained(model)
+    GenerationConfig(
+        do_sample=True, top_k=1, temperature=0.01, repetition_penalty=1.5
+    ).save_pretrained(model)
     assert episodes_of(runs, f"model.name={model}") == expected
 
 
@@ -79,13 +104,20 @@ def test_a_reward_model_scores_text_through_its_own_tokenizer_and_template(
     settings = {"vocab_size": 13, "pad_token_id": tokenizer.pad_token_id, "num_labels": labels}
     folder = tiny.save_classifier(tmp_path / "rm", "gpt2", tokenizer, **settings)
     model = AutoModelForSequenceClassification.from_pretrained(folder)
-    episodes = episodes_of(runs, f"model.name={chat_model}", f"reward.model={folder}", f"reward.label={label}")
+    episodes = episodes_of(
+        runs, f"model.name={chat_model}", f"reward.model={folder}", f"reward.label={label}"
+    )
     for episode in episodes:
-        messages = [{"role": "user", "content": episode.prompt}, {"role": "assistant", "content": episode.response}]
+        messages = [
+            {"role": "user", "content": episode.prompt},
+            {"role": "assistant", "content": episode.response},
+        ]
         tokens = tokenizer.apply_chat_template(messages, return_dict=True)["input_ids"]
         assert tokens.count(BOS) == 1
         logits = model.score(model.base_model(torch.tensor([tokens])).last_hidden_state[0, -1])
-        assert episode.reward == pytest.approx((logits[0] if labels == 1 else logits.softmax(0)[2]).item(), abs=1e-5)
+        assert episode.reward == pytest.approx(
+            (logits[0] if labels == 1 else logits.softmax(0)[2]).item(), abs=1e-5
+        )
 
 
 def test_a_reward_function_is_called_as_trl_calls_it(runs, tmp_path, chat_model):

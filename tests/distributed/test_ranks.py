@@ -27,14 +27,24 @@ SCENARIOS = {
         "run.steps=3",
         "kl.target=0.1",
     ],
-    "separate": ["critic.kind=separate", "reward.model={classifier}", "parallel.offload=true", "update.epochs=2"],
+    "separate": [
+        "critic.kind=separate",
+        "reward.model={classifier}",
+        "parallel.offload=true",
+        "update.epochs=2",
+    ],
     "lora": [
         "critic.kind=separate",
         "model.lora.rank=2",
         "model.activation_checkpointing=true",
         "critic.warmup_steps=1",
     ],
-    "idle_ranks": ["rollout.prompts=1", "rollout.samples=2", "eval.limit=1", "reward.model={classifier}"],
+    "idle_ranks": [
+        "rollout.prompts=1",
+        "rollout.samples=2",
+        "eval.limit=1",
+        "reward.model={classifier}",
+    ],
     "unscored": [
         "reward.function=tests.helpers.rank_worker:uneven_reward",
         "reward.mask_unfinished=true",
@@ -44,11 +54,25 @@ SCENARIOS = {
     "sft": ["{sft}", "supervised.batch_size=2"],
     "reward_model": ["{reward_model}", "model.lora.rank=2"],
     "dpo": ["{dpo}"],
-    "conversation": ["env.name=tests.rollout.test_multi_turn:Echo", "env.max_turn_tokens=2", "rollout.prompts=2"],
-    "cartpole": [*choosing.CARTPOLE, "kl.estimator=forward", "kl.placement=loss", "env.count=2", "run.steps=2"],
+    "conversation": [
+        "env.name=tests.rollout.test_multi_turn:Echo",
+        "env.max_turn_tokens=2",
+        "rollout.prompts=2",
+    ],
+    "cartpole": [
+        *choosing.CARTPOLE,
+        "kl.estimator=forward",
+        "kl.placement=loss",
+        "env.count=2",
+        "run.steps=2",
+    ],
     "shopping": [],
     "plain_path": ["model.name={bloom}"],
-    **{name: [f"algorithm={name}", "rollout.samples=3"] for name in algorithm_files() if name != "ppo"},
+    **{
+        name: [f"algorithm={name}", "rollout.samples=3"]
+        for name in algorithm_files()
+        if name != "ppo"
+    },
 }
 SCENARIOS["apo"] += ["kl.coef=0", "algorithm.loss.beta=0.1"]
 SCENARIOS["m2po"] += ["algorithm.loss.tau=0.001", "update.epochs=2"]
@@ -58,9 +82,16 @@ EVERYWHERE = ("shared", "separate", "lora")
 # To keep the suite short, any other scenario meets one layout of each mode, and an algorithm one of those.
 CASES = [(name, *layout) for name in EVERYWHERE for layout in LAYOUTS]
 CASES += [
-    (name, *layout) for name in SCENARIOS if name not in (*EVERYWHERE, *algorithm_files()) for layout in LAYOUTS[1::3]
+    (name, *layout)
+    for name in SCENARIOS
+    if name not in (*EVERYWHERE, *algorithm_files())
+    for layout in LAYOUTS[1::3]
 ]
-CASES += [(name, *LAYOUTS[4 if name in ("m2po", "rebel") else 1]) for name in algorithm_files() if name != "ppo"]
+CASES += [
+    (name, *LAYOUTS[4 if name in ("m2po", "rebel") else 1])
+    for name in algorithm_files()
+    if name != "ppo"
+]
 AHEAD = ["rollout.max_staleness=2", "run.steps=5", "eval.every=2"]
 BUDGETS = {1: 1, 2: 24, 3: 45}
 
@@ -80,7 +111,13 @@ def results(toy, tmp_path_factory):
     scenarios = SCENARIOS | {"shopping": [*choosing.shopping(root / "encoder"), "run.steps=2"]}
 
     def arguments(scenario, folder, *more):
-        return [*toy, *COMMON, *(o.format(**names) for o in scenarios[scenario]), f"run.dir={root / folder}", *more]
+        return [
+            *toy,
+            *COMMON,
+            *(o.format(**names) for o in scenarios[scenario]),
+            f"run.dir={root / folder}",
+            *more,
+        ]
 
     def saved_sharded(folder, *more):
         return arguments("shared", folder, "checkpoint.every=1", "checkpoint.keep=9", *more)
@@ -92,22 +129,35 @@ def results(toy, tmp_path_factory):
     run_scenario(saved_sharded("one-then-two", "run.steps=2"))
     for ranks, budget in BUDGETS.items():
         jobs = [
-            arguments(s, f"{s}-{ranks}-{mode}", f"parallel.mode={mode}", f"update.microbatch_tokens={budget}")
+            arguments(
+                s,
+                f"{s}-{ranks}-{mode}",
+                f"parallel.mode={mode}",
+                f"update.microbatch_tokens={budget}",
+            )
             for s, count, mode in CASES
             if count == ranks
         ]
         if ranks == 2:
             jobs += [saved_sharded("one-then-two", "parallel.mode=fsdp2")]
             jobs += [saved_sharded("two-then-one", "parallel.mode=fsdp2", "run.steps=2")]
-            jobs += [arguments("shared", f"ahead-{m}", f"parallel.mode={m}", *AHEAD) for m in ("ddp", "fsdp2")]
+            jobs += [
+                arguments("shared", f"ahead-{m}", f"parallel.mode={m}", *AHEAD)
+                for m in ("ddp", "fsdp2")
+            ]
             jobs += [arguments("lora", "bf16", "parallel.mode=fsdp2", "model.precision=bf16")]
         if ranks == 3:
             for mode in ("ddp", "fsdp2"):
                 layout = [f"parallel.mode={mode}", f"update.microbatch_tokens={budget}"]
-                jobs += [saved_sharded(f"resumed-{mode}", *layout, f"run.steps={steps}") for steps in (1, 2, 3)]
+                jobs += [
+                    saved_sharded(f"resumed-{mode}", *layout, f"run.steps={steps}")
+                    for steps in (1, 2, 3)
+                ]
         (root / "jobs.json").write_text(json.dumps(jobs))
         cache = str(root / f"cache-{ranks}")
-        launching.run_ranks(ranks, ["-m", "tests.helpers.rank_worker", root / "jobs.json"], RLHF_CACHE_DIR=cache)
+        launching.run_ranks(
+            ranks, ["-m", "tests.helpers.rank_worker", root / "jobs.json"], RLHF_CACHE_DIR=cache
+        )
     run_scenario(saved_sharded("two-then-one"))
     return root
 
@@ -120,17 +170,28 @@ def assert_same_run(found, expected):
     for ours, theirs in zip(found.results, expected.results, strict=True):
         # A token on the edge of a clip range may fall either way.
         assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-4)
-    assert relative_error(*({k: v for k, v in r.tensors().items() if "weight/" in k} for r in (found, expected))) < 1e-5
+    assert (
+        relative_error(
+            *({k: v for k, v in r.tensors().items() if "weight/" in k} for r in (found, expected))
+        )
+        < 1e-5
+    )
 
 
 @pytest.mark.parametrize(("scenario", "ranks", "mode"), CASES)
 def test_every_layout_gives_the_same_samples_gradients_and_metrics(results, scenario, ranks, mode):
-    found, expected = Run(results / f"{scenario}-{ranks}-{mode}"), Run(results / f"{scenario}-yardstick")
+    found, expected = (
+        Run(results / f"{scenario}-{ranks}-{mode}"),
+        Run(results / f"{scenario}-yardstick"),
+    )
     assert_same_run(found, expected)
     ours, theirs = (load_file(run.path / "gradients.safetensors") for run in (found, expected))
     assert ours.keys() == theirs.keys()
     for part in {name.partition(".")[0] for name in theirs}:  # each update's policy and critic
-        pair = [{k: v for k, v in gradients.items() if k.startswith(part + ".")} for gradients in (ours, theirs)]
+        pair = [
+            {k: v for k, v in gradients.items() if k.startswith(part + ".")}
+            for gradients in (ours, theirs)
+        ]
         if any(value.any() for value in pair[1].values()):
             assert relative_error(*pair) < 1e-5, part
     exported = [load_file(next(run.path.glob("final/*.safetensors"))) for run in (found, expected)]
@@ -149,7 +210,9 @@ def test_the_scenarios_reach_what_they_are_for(results):
 @pytest.mark.parametrize(("ranks", "mode"), LAYOUTS)
 def test_fsdp_shards_every_model_and_the_optimizer(results, scenario, ranks, mode):
     for rank in range(ranks):
-        held = json.loads((results / f"{scenario}-{ranks}-{mode}" / f"held-{rank}.json").read_text())
+        held = json.loads(
+            (results / f"{scenario}-{ranks}-{mode}" / f"held-{rank}.json").read_text()
+        )
         assert set(held) == {"policy", "critic", "optimizer"} | (
             {"reference", "reward"} if scenario != "lora" else set()
         )
@@ -164,7 +227,9 @@ def test_fsdp_shards_every_model_and_the_optimizer(results, scenario, ranks, mod
 def test_ranks_sample_ahead_within_the_bound_on_the_same_prompts(results, mode):
     runs = Run(results / f"ahead-{mode}"), Run(results / "shared-yardstick")
     assert 0 < max(runs[0].column("rollout/staleness")) <= 2
-    found, expected = ([sample["prompt"] for sample in run.samples if sample["split"] == "train"] for run in runs)
+    found, expected = (
+        [sample["prompt"] for sample in run.samples if sample["split"] == "train"] for run in runs
+    )
     assert found[: len(expected)] == expected
 
 
@@ -192,7 +257,9 @@ def test_a_resume_on_the_same_ranks_is_bit_identical(results, mode):
 
 def test_ranks_get_about_equal_tokens_however_the_lengths_fall():
     lengths = [400, 390, *[20] * 40]
-    episodes = [Episode([i] * n, [False] + [True] * (n - 1), [0.0] * (n - 1)) for i, n in enumerate(lengths)]
+    episodes = [
+        Episode([i] * n, [False] + [True] * (n - 1), [0.0] * (n - 1)) for i, n in enumerate(lengths)
+    ]
     plans = plan(episodes, list(range(len(episodes))), 2, 400)
     tokens = [sum(lengths[row] for run in runs for row in run) for runs in plans]
     assert abs(tokens[0] - tokens[1]) <= 20
@@ -204,7 +271,10 @@ def test_two_launchers_train_together_as_two_nodes(runs):
     port = launching.free_port()
     with ExitStack() as stack:
         launchers = [torchrun(1, "--nnodes=2", f"--node-rank={node}", port=port) for node in (0, 1)]
-        nodes = [stack.enter_context(launching.started([*launcher, *TRAIN, *arguments])) for launcher in launchers]
+        nodes = [
+            stack.enter_context(launching.started([*launcher, *TRAIN, *arguments]))
+            for launcher in launchers
+        ]
         outputs = [launching.finish(node) for node in nodes]
     assert "2 ranks with ddp" in outputs[0]
     assert "step" not in outputs[1]
@@ -215,15 +285,25 @@ def test_two_launchers_train_together_as_two_nodes(runs):
 @pytest.mark.parametrize("mode", ["ddp", "fsdp2"])
 def test_our_accelerate_configs_launch_what_they_say(runs, mode):
     arguments, path = runs.arguments("model.precision=fp32")
-    launcher = ["-m", "accelerate.commands.launch", f"--config_file={ROOT}/configs/launch/{mode}.yaml"]
-    address = ["--num_processes=2", "--main_process_ip=127.0.0.1", f"--main_process_port={launching.free_port()}"]
+    launcher = [
+        "-m",
+        "accelerate.commands.launch",
+        f"--config_file={ROOT}/configs/launch/{mode}.yaml",
+    ]
+    address = [
+        "--num_processes=2",
+        "--main_process_ip=127.0.0.1",
+        f"--main_process_port={launching.free_port()}",
+    ]
     assert f"2 ranks with {mode}" in launching.run([*launcher, *address, *TRAIN, *arguments])
     assert Run(path).column("step") == [0, 1, 2]
 
 
 def test_accelerate_starting_one_cpu_process_for_two_is_refused(runs):
     launcher = ["-m", "accelerate.commands.launch", "--cpu", "--num_processes", "2"]
-    assert "started one process, not 2" in launching.run([*launcher, *TRAIN, *runs.arguments()[0]], status=1)
+    assert "started one process, not 2" in launching.run(
+        [*launcher, *TRAIN, *runs.arguments()[0]], status=1
+    )
 
 
 @pytest.mark.parametrize(
@@ -242,7 +322,9 @@ def test_an_unsupported_launch_mode_is_refused_by_name(runs, monkeypatch, enviro
 
 
 def test_a_signal_to_one_rank_saves_and_stops_all(runs):
-    arguments, path = runs.arguments("run.steps=9999", "parallel.mode=fsdp2", "eval.every=0", "checkpoint.every=9999")
+    arguments, path = runs.arguments(
+        "run.steps=9999", "parallel.mode=fsdp2", "eval.every=0", "checkpoint.every=9999"
+    )
     with launching.ranks(2, [*TRAIN, *arguments]) as ranks:
         launching.wait_for_step(path, 2, ranks[0])
         ranks[1].terminate()
@@ -264,6 +346,11 @@ def test_a_dead_rank_ends_the_others_with_a_message_and_the_run_resumes(runs):
 
 
 def test_a_bad_reward_on_one_rank_stops_all_with_its_message_and_a_checkpoint(runs):
-    arguments, path = runs.arguments("run.steps=5", "reward.function=tests.helpers.rank_worker:fails_on_rank_one")
-    assert all("returned NaN" in output for output in launching.run_ranks(2, [*TRAIN, *arguments], status=2))
+    arguments, path = runs.arguments(
+        "run.steps=5", "reward.function=tests.helpers.rank_worker:fails_on_rank_one"
+    )
+    assert all(
+        "returned NaN" in output
+        for output in launching.run_ranks(2, [*TRAIN, *arguments], status=2)
+    )
     assert [checkpoint.name for checkpoint in Run(path).checkpoints] == ["step-000002"]

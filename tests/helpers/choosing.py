@@ -9,24 +9,47 @@ from tokenizers import processors
 from rlhf.tasks.shopping import shopping_labels
 from tests.helpers import tiny
 
-CARTPOLE = ["+recipe=cartpole_ppo", "hardware=cpu", "run.steps=3", "update.epochs=2", "eval.limit=3"]
+CARTPOLE = [
+    "+recipe=cartpole_ppo",
+    "hardware=cpu",
+    "run.steps=3",
+    "update.epochs=2",
+    "eval.limit=3",
+]
 CARTPOLE += ["env.count=5", "env.steps=12", "env.max_turns=15", "update.minibatches=2"]
 
 
 def shopping(folder):
     """The overrides of a short run of `choices_ppo` on a tiny BERT with dropout."""
     rows = shopping_labels()["train"]
-    words = {word for row in rows for text in (row["state"], *row["choices"]) for word in text.split()}
+    words = {
+        word for row in rows for text in (row["state"], *row["choices"]) for word in text.split()
+    }
     tokenizer = tiny.make_tokenizer(sorted(words))
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
-        single="<bos> $A", pair="<bos> $A <eos> $B", special_tokens=[("<bos>", tiny.BOS), ("<eos>", tiny.EOS)]
+        single="<bos> $A",
+        pair="<bos> $A <eos> $B",
+        special_tokens=[("<bos>", tiny.BOS), ("<eos>", tiny.EOS)],
     )
-    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
+    sizes = {
+        "hidden_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "intermediate_size": 48,
+    }
     torch.manual_seed(0)
-    config = transformers.BertConfig(vocab_size=len(tokenizer), hidden_dropout_prob=0.5, initializer_range=0.1, **sizes)
+    config = transformers.BertConfig(
+        vocab_size=len(tokenizer), hidden_dropout_prob=0.5, initializer_range=0.1, **sizes
+    )
     transformers.BertModel(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    short = ["run.steps=3", "supervised.start_epochs=0.04", "env.count=5", "eval.limit=7", "optim.lr=1e-3"]
+    short = [
+        "run.steps=3",
+        "supervised.start_epochs=0.04",
+        "env.count=5",
+        "eval.limit=7",
+        "optim.lr=1e-3",
+    ]
     return ["+recipe=choices_ppo", "hardware=cpu", f"model.name={folder}", *short]
 
 
@@ -50,5 +73,13 @@ class Counter(gymnasium.Env):
         if end == "raises":
             raise KeyError("oops")
         observation = np.array([np.inf if end == "observation" else self.count], np.float32)
-        info = {"action_mask": [0, 0, 0] if end in ("mask", "truncated", "terminated") else [1, 0, 1]}
-        return observation, np.nan if end == "reward" else 1, end == "terminated", end == "truncated", info
+        info = {
+            "action_mask": [0, 0, 0] if end in ("mask", "truncated", "terminated") else [1, 0, 1]
+        }
+        return (
+            observation,
+            np.nan if end == "reward" else 1,
+            end == "terminated",
+            end == "truncated",
+            info,
+        )

@@ -58,16 +58,27 @@ class FakeVllm(ThreadingHTTPServer):
         """A client that gave up has closed its end."""
 
     def sampling_requests(self):
-        return [body for route, body in self.requests if route == "/v1/completions" and body["logprobs"] == 0]
+        return [
+            body
+            for route, body in self.requests
+            if route == "/v1/completions" and body["logprobs"] == 0
+        ]
 
     def answer(self, route, body):
         match route:
             case "/v1/models":
-                return 200, {"data": [{"id": n, "parent": None if n == "base" else "base"} for n in list(self.models)]}
+                return 200, {
+                    "data": [
+                        {"id": n, "parent": None if n == "base" else "base"}
+                        for n in list(self.models)
+                    ]
+                }
             case "/server_info?config_format=json":
                 return 200, {"vllm_config": {"model_config": {"dtype": "torch.float32"}}}
             case "/v1/load_lora_adapter":
-                self.models[body["lora_name"]] = _load(self.folder, self.takes_effect and body["lora_path"])
+                self.models[body["lora_name"]] = _load(
+                    self.folder, self.takes_effect and body["lora_path"]
+                )
             case "/v1/unload_lora_adapter":
                 del self.models[body["lora_name"]]
             case "/collective_rpc" if self.takes_effect:
@@ -75,18 +86,35 @@ class FakeVllm(ThreadingHTTPServer):
             case "/v1/completions":
                 if body["model"] not in self.models:
                     return 404, {"error": "no such model"}
-                return 200, {"choices": [self._complete(p, body) | {"index": i} for i, p in enumerate(body["prompt"])]}
+                return 200, {
+                    "choices": [
+                        self._complete(p, body) | {"index": i} for i, p in enumerate(body["prompt"])
+                    ]
+                }
         return 200, None
 
     @torch.no_grad()
     def _complete(self, prompt, body):
         model, temperature = self.models[body["model"]], body["temperature"]
         generator, tokens, picked, tops = torch.Generator().manual_seed(body["seed"]), [], [], []
-        while len(tokens) < body["max_tokens"] and not set(tokens[-1:]) & set(body.get("stop_token_ids", [])):
+        while len(tokens) < body["max_tokens"] and not set(tokens[-1:]) & set(
+            body.get("stop_token_ids", [])
+        ):
             logits = model(torch.tensor([prompt + tokens]), use_cache=False).logits[0, -1]
             tempered = (logits / (temperature or 1)).log_softmax(0)
-            tokens.append(int(tempered.exp().multinomial(1, generator=generator) if temperature else logits.argmax()))
+            tokens.append(
+                int(
+                    tempered.exp().multinomial(1, generator=generator)
+                    if temperature
+                    else logits.argmax()
+                )
+            )
             told = tempered if self.tempers else logits.log_softmax(0)
             picked.append(told[tokens[-1]].item())
-            tops.append({f"token_id:{i}": told[i].item() for i in told.topk(body["logprobs"]).indices.tolist()})
+            tops.append(
+                {
+                    f"token_id:{i}": told[i].item()
+                    for i in told.topk(body["logprobs"]).indices.tolist()
+                }
+            )
         return {"token_ids": tokens, "logprobs": {"token_logprobs": picked, "top_logprobs": tops}}

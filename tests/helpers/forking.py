@@ -30,10 +30,16 @@ class Forked:
     def __init__(self, module, arguments, cwd, environment):
         reader, writer = _CONTEXT.Pipe(duplex=False)
         with reader, writer:
-            self._process = _CONTEXT.Process(target=_run, args=(module, arguments, cwd, environment, writer))
+            self._process = _CONTEXT.Process(
+                target=_run, args=(module, arguments, cwd, environment, writer)
+            )
             self._process.start()
             self.stdout = os.fdopen(os.dup(reader.fileno()))
-        self.pid, self.terminate, self.kill = self._process.pid, self._process.terminate, self._process.kill
+        self.pid, self.terminate, self.kill = (
+            self._process.pid,
+            self._process.terminate,
+            self._process.kill,
+        )
 
     def poll(self):
         return self._process.exitcode

@@ -24,7 +24,11 @@ def free_port():
 
 
 def torchrun(ranks, *options, port=None):
-    address = ["--master-addr=127.0.0.1", f"--master-port={port or free_port()}", "--local-addr=127.0.0.1"]
+    address = [
+        "--master-addr=127.0.0.1",
+        f"--master-port={port or free_port()}",
+        "--local-addr=127.0.0.1",
+    ]
     return ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *address, *options]
 
 
@@ -67,9 +71,16 @@ def ranks(count, arguments, **environment):
     """Processes with the variables that a launcher sets, so that a test sees each rank's own exit."""
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
-    own = [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)] if count > 1 else [{}]
+    own = (
+        [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
+        if count > 1
+        else [{}]
+    )
     with ExitStack() as stack:
-        yield [stack.enter_context(started(arguments, forked=True, **environment, **variables)) for variables in own]
+        yield [
+            stack.enter_context(started(arguments, forked=True, **environment, **variables))
+            for variables in own
+        ]
 
 
 def run_ranks(count, arguments, status=0, **environment):

@@ -9,11 +9,13 @@ import torch
 from safetensors.torch import save_file
 from torch.distributed.tensor import DTensor
 
-from rlhf.distributed.world import local
+from rlhf.distributed.world import local_shard
 from tests.helpers.running import record_gradients, trainer_for
 
 
-@patch("rlhf.kernels.cpu.linear._MIN_WEIGHTS", 1)  # so that the CPU's own layers meet DDP and FSDP too
+@patch(
+    "rlhf.kernels.cpu.linear._MIN_WEIGHTS", 1
+)  # so that the CPU's own layers meet DDP and FSDP too
 def run_scenario(arguments):
     """Train, and leave the gradients and what this rank held in the run folder."""
     with trainer_for(arguments) as trainer:
@@ -22,20 +24,35 @@ def run_scenario(arguments):
         path, world, networks = trainer.store.path, trainer.store.world, {}
         if hasattr(getattr(trainer, "publisher", None), "reward"):
             models, scorer = trainer.updater.models, trainer.publisher.reward.terms[0].scorer
-            networks = {"policy": models.policy, "critic": models.critic, "reference": models.frozen_reference}
+            networks = {
+                "policy": models.policy,
+                "critic": models.critic,
+                "reference": models.frozen_reference,
+            }
             networks["reward"] = scorer.model.model if hasattr(scorer, "model") else None
-        held = {name: list(network.parameters()) for name, network in networks.items() if network is not None}
-        held["optimizer"] = [value for key, value in trainer.optimizer.tensors() if key.startswith("exp_avg")]
+        held = {
+            name: list(network.parameters())
+            for name, network in networks.items()
+            if network is not None
+        }
+        held["optimizer"] = [
+            value for key, value in trainer.optimizer.tensors() if key.startswith("exp_avg")
+        ]
         report = {
             name: {
                 "sharded": all(isinstance(tensor, DTensor) for tensor in tensors),
-                "share": sum(local(t).numel() for t in tensors) / max(sum(t.numel() for t in tensors), 1),
+                "share": sum(local_shard(t).numel() for t in tensors)
+                / max(sum(t.numel() for t in tensors), 1),
             }
             for name, tensors in held.items()
         }
         (path / f"held-{world.rank}.json").write_text(json.dumps(report))
         if world.is_main:
-            flat = {f"{update}/{name}": value for update, step in enumerate(recorded) for name, value in step.items()}
+            flat = {
+                f"{update}/{name}": value
+                for update, step in enumerate(recorded)
+                for name, value in step.items()
+            }
             save_file(flat, path / "gradients.safetensors")
 
 
@@ -43,8 +60,13 @@ def uneven_reward(completion_ids, prompts, log_extra):
     """Half of the prompts get no reward, and what is logged differs between ranks."""
     applies = [len(prompt.split()) % 2 == 0 for prompt in prompts]
     if any(applies):
-        log_extra("even_length", [len(ids) if ok else None for ids, ok in zip(completion_ids, applies, strict=True)])
-    return [sum(ids) % 5 / 4 if ok else None for ids, ok in zip(completion_ids, applies, strict=True)]
+        log_extra(
+            "even_length",
+            [len(ids) if ok else None for ids, ok in zip(completion_ids, applies, strict=True)],
+        )
+    return [
+        sum(ids) % 5 / 4 if ok else None for ids, ok in zip(completion_ids, applies, strict=True)
+    ]
 
 
 def fails_on_rank_one(completions, trainer_state):

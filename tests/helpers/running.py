@@ -13,7 +13,7 @@ from rlhf.builders.runs import open_trainer
 from rlhf.checkpoint.run_folder import read_log
 from rlhf.config.loader import load_config
 from rlhf.distributed.launch import apply_launcher
-from rlhf.distributed.world import World, whole
+from rlhf.distributed.world import World, full_tensor
 
 ROOT = Path(__file__).parents[2]
 
@@ -45,7 +45,11 @@ class Run:
 
     def tensors(self):
         """Of the last checkpoint."""
-        return {k: v for file in self.checkpoints[-1].glob("*.safetensors") for k, v in load_file(file).items()}
+        return {
+            k: v
+            for file in self.checkpoints[-1].glob("*.safetensors")
+            for k, v in load_file(file).items()
+        }
 
     def assert_identical(self, other):
         assert self.samples == other.samples
@@ -91,8 +95,14 @@ def record_gradients(trainer):
     step = optimizer.step
 
     def recording_step():
-        named = {key.removeprefix("weight/"): w for key, w in optimizer.tensors() if key.startswith("weight/")}
-        recorded.append({name: whole(w.grad).clone() for name, w in named.items() if w.grad is not None})
+        named = {
+            key.removeprefix("weight/"): w
+            for key, w in optimizer.tensors()
+            if key.startswith("weight/")
+        }
+        recorded.append(
+            {name: full_tensor(w.grad).clone() for name, w in named.items() if w.grad is not None}
+        )
         return step()
 
     optimizer.step = recording_step
@@ -102,6 +112,9 @@ def record_gradients(trainer):
 def relative_error(found, expected):
     """Over all the tensors of two dictionaries, taken as one vector."""
     assert found.keys() == expected.keys()
-    a, b = (torch.cat([part[name].flatten().double() for name in sorted(expected)]) for part in (found, expected))
+    a, b = (
+        torch.cat([part[name].flatten().double() for name in sorted(expected)])
+        for part in (found, expected)
+    )
     assert b.norm() > 0
     return ((a - b).norm() / b.norm()).item()

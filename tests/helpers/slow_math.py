@@ -15,14 +15,22 @@ def whiten(rows):
 
 def gae(rewards, values, gamma, lam):
     """As the sum of discounted TD errors, not as a recursion."""
-    errors = [r + gamma * after - before for r, before, after in zip(rewards, values, [*values[1:], 0], strict=True)]
-    return [sum((gamma * lam) ** k * e for k, e in enumerate(errors[t:])) for t in range(len(errors))]
+    errors = [
+        r + gamma * after - before
+        for r, before, after in zip(rewards, values, [*values[1:], 0], strict=True)
+    ]
+    return [
+        sum((gamma * lam) ** k * e for k, e in enumerate(errors[t:])) for t in range(len(errors))
+    ]
 
 
 def advantages(name, rewards, values, groups, baselines):
     """With each estimator's default options."""
     totals = [sum(row) for row in rewards]
-    peers = [[total for total, other in zip(totals, groups, strict=True) if other == group] for group in groups]
+    peers = [
+        [total for total, other in zip(totals, groups, strict=True) if other == group]
+        for group in groups
+    ]
     to_go = [[sum(row[t:]) for t in range(len(row))] for row in rewards]
 
     def on_tokens(of_response):
@@ -30,11 +38,17 @@ def advantages(name, rewards, values, groups, baselines):
 
     return {
         "gae": lambda: whiten([gae(r, v, 1.0, 0.95) for r, v in zip(rewards, values, strict=True)]),
-        "group": lambda: on_tokens(lambda i: (totals[i] - fmean(peers[i])) / (stdev(peers[i]) + 1e-6)),
-        "leave_one_out": lambda: on_tokens(lambda i: totals[i] - (sum(peers[i]) - totals[i]) / (len(peers[i]) - 1)),
+        "group": lambda: on_tokens(
+            lambda i: (totals[i] - fmean(peers[i])) / (stdev(peers[i]) + 1e-6)
+        ),
+        "leave_one_out": lambda: on_tokens(
+            lambda i: totals[i] - (sum(peers[i]) - totals[i]) / (len(peers[i]) - 1)
+        ),
         "whitened_return": lambda: whiten(to_go),
         "whitened_group": lambda: whiten(on_tokens(lambda i: totals[i] - fmean(peers[i]))),
-        "greedy_baseline": lambda: [[x - b for x in row] for row, b in zip(to_go, baselines, strict=True)],
+        "greedy_baseline": lambda: [
+            [x - b for x in row] for row, b in zip(to_go, baselines, strict=True)
+        ],
         "optimal": lambda: on_tokens(lambda i: totals[i] - baselines[i]),
     }[name]()
 
@@ -58,7 +72,11 @@ def clipped(ratio, advantage, low, high, dual=None):
 
 def value_loss(value, old, target, clip, delta=None):
     def cost(error):
-        return error**2 / 2 if delta is None or abs(error) < delta else delta * (abs(error) - delta / 2)
+        return (
+            error**2 / 2
+            if delta is None or abs(error) < delta
+            else delta * (abs(error) - delta / 2)
+        )
 
     return max(cost(value - target), cost(old + (value - old).clamp(-clip, clip) - target))
 
@@ -70,20 +88,25 @@ def kl(name, gap):
 def clip_loss(rows, clip_low, clip_high, dual_clip, ratio_cap=None):
     """`rows` here and below: for each response, its tokens as records of lp, old, sampler, ref and advantage."""
     kept = [t for row in rows for t in row if ratio_cap is None or (t.lp - t.old).exp() < ratio_cap]
-    return sum(clipped((t.lp - t.old).exp(), t.advantage, clip_low, clip_high, dual_clip) for t in kept) / len(kept)
+    return sum(
+        clipped((t.lp - t.old).exp(), t.advantage, clip_low, clip_high, dual_clip) for t in kept
+    ) / len(kept)
 
 
 def gspo_loss(rows, clip_low, clip_high):
     """In the paper's sequence form, with the gradient through the geometric mean itself."""
     ratios = [(sum(t.lp - t.old for t in row) / len(row)).exp() for row in rows]
-    return sum(clipped(r, row[0].advantage, clip_low, clip_high) for r, row in zip(ratios, rows, strict=True)) / len(
-        rows
-    )
+    return sum(
+        clipped(r, row[0].advantage, clip_low, clip_high)
+        for r, row in zip(ratios, rows, strict=True)
+    ) / len(rows)
 
 
 def cispo_loss(rows, clip_high):
     tokens = [t for row in rows for t in row]
-    return sum(-min(math.exp(t.lp.item() - t.old), 1 + clip_high) * t.advantage * t.lp for t in tokens) / len(tokens)
+    return sum(
+        -min(math.exp(t.lp.item() - t.old), 1 + clip_high) * t.advantage * t.lp for t in tokens
+    ) / len(tokens)
 
 
 def m2po_loss(rows, tau):
@@ -95,11 +118,15 @@ def m2po_loss(rows, tau):
         worst = max(constrained, key=lambda i: gaps[i] ** 2)
         constrained.remove(worst)
         kept.remove(worst)
-    return sum(-(tokens[i].lp - tokens[i].sampler).exp() * tokens[i].advantage for i in kept) / len(tokens)
+    return sum(-(tokens[i].lp - tokens[i].sampler).exp() * tokens[i].advantage for i in kept) / len(
+        tokens
+    )
 
 
 def apo_loss(rows, beta):
-    return sum((beta * sum(t.lp - t.ref for t in row) - row[0].advantage) ** 2 for row in rows) / len(rows)
+    return sum(
+        (beta * sum(t.lp - t.ref for t in row) - row[0].advantage) ** 2 for row in rows
+    ) / len(rows)
 
 
 def rebel_loss(rows, eta):
@@ -109,4 +136,6 @@ def rebel_loss(rows, eta):
     def moved(row):
         return sum(t.lp - t.old for t in row)
 
-    return sum((moved(a) - moved(b) - eta * (a[0].advantage - b[0].advantage)) ** 2 for a, b in pairs) / len(pairs)
+    return sum(
+        (moved(a) - moved(b) - eta * (a[0].advantage - b[0].advantage)) ** 2 for a, b in pairs
+    ) / len(pairs)

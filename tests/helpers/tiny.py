@@ -25,7 +25,9 @@ _LLAMA = {
     "head_dim": 8,
     "max_position_embeddings": 128,
 }
-_GPT_NEOX = {key: value for key, value in _LLAMA.items() if key not in ("num_key_value_heads", "head_dim")}
+_GPT_NEOX = {
+    key: value for key, value in _LLAMA.items() if key not in ("num_key_value_heads", "head_dim")
+}
 FAST = {
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 128},
     "llama": _LLAMA,
@@ -33,7 +35,12 @@ FAST = {
     "qwen3": _LLAMA,
     "gpt_neox": _GPT_NEOX,
     "gemma2": _LLAMA
-    | {"sliding_window": 5, "attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 6},
+    | {
+        "sliding_window": 5,
+        "attn_logit_softcapping": 1.5,
+        "final_logit_softcapping": 3.0,
+        "query_pre_attn_scalar": 6,
+    },
     "mistral": _LLAMA | {"sliding_window": 6},
     "mixtral": _LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "granite": _LLAMA | {"logits_scaling": 2.0},
@@ -46,10 +53,14 @@ PLAIN = {
 
 
 def make_tokenizer(words=WORDS, chat=False, pad="<pad>", eos="<eos>"):
-    backend = Tokenizer(models.WordLevel({word: i for i, word in enumerate(SPECIAL + words)}, unk_token="<unk>"))
+    backend = Tokenizer(
+        models.WordLevel({word: i for i, word in enumerate(SPECIAL + words)}, unk_token="<unk>")
+    )
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     backend.decoder = decoders.WordPiece(cleanup=False)
-    backend.post_processor = processors.TemplateProcessing(single="<bos> $A", special_tokens=[("<bos>", BOS)])
+    backend.post_processor = processors.TemplateProcessing(
+        single="<bos> $A", special_tokens=[("<bos>", BOS)]
+    )
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend,
         bos_token="<bos>",
@@ -63,7 +74,12 @@ def make_tokenizer(words=WORDS, chat=False, pad="<pad>", eos="<eos>"):
 
 def make_model(family="llama", seed=0, auto_class=transformers.AutoModelForCausalLM, **changes):
     """Weights are large enough for attention and positions to matter."""
-    common = {"vocab_size": VOCABULARY, "pad_token_id": PAD, "bos_token_id": BOS, "eos_token_id": EOS}
+    common = {
+        "vocab_size": VOCABULARY,
+        "pad_token_id": PAD,
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
+    }
     settings = common | {"initializer_range": 0.15} | (FAST | PLAIN)[family] | changes
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(family, **settings)
@@ -78,7 +94,13 @@ def save_model(folder, family="llama", tokenizer=None, **changes):
 
 def save_classifier(folder, family="llama", tokenizer=None, **changes):
     changes = {"num_labels": 1, "seed": 7} | changes
-    return save_model(folder, family, tokenizer, auto_class=transformers.AutoModelForSequenceClassification, **changes)
+    return save_model(
+        folder,
+        family,
+        tokenizer,
+        auto_class=transformers.AutoModelForSequenceClassification,
+        **changes,
+    )
 
 
 def write_rows(path, rows):
@@ -88,13 +110,21 @@ def write_rows(path, rows):
 
 def toy_rows(count=24):
     """Distinct prompts of several lengths, with a common start that is long enough to be shared."""
-    return [{"prompt": " ".join([*"bcdbc", *WORDS[: i % 4], WORDS[i % 10], WORDS[i // 10]])} for i in range(count)]
+    return [
+        {"prompt": " ".join([*"bcdbc", *WORDS[: i % 4], WORDS[i % 10], WORDS[i // 10]])}
+        for i in range(count)
+    ]
 
 
 def written_rows(count=40):
     """Demonstrations and pairs in which `a` is good and `e` is bad."""
     return [
-        row | {"completion": " a" * (1 + i % 3), "chosen": " f a" + " a" * (i % 3), "rejected": " f e" + " e" * (i % 2)}
+        row
+        | {
+            "completion": " a" * (1 + i % 3),
+            "chosen": " f a" + " a" * (i % 3),
+            "rejected": " f e" + " e" * (i % 2),
+        }
         for i, row in enumerate(toy_rows(count))
     ]
 
@@ -106,7 +136,10 @@ def share_of_a(completions):
 
 def varied(completion_ids):
     """A reward that differs between nearly all responses."""
-    return [sum(token * (place + 1) for place, token in enumerate(ids)) % 17 / 16 for ids in completion_ids]
+    return [
+        sum(token * (place + 1) for place, token in enumerate(ids)) % 17 / 16
+        for ids in completion_ids
+    ]
 
 
 def stage_of(toy, stage):
@@ -130,7 +163,10 @@ def toy_arguments(folder):
         "optim": {"lr": 1e-3},
         "wandb": {"mode": "disabled"},
     }
-    written = recipe | {"data": {"path": write_rows(folder / "written.jsonl", written_rows())}, "reward": {}}
+    written = recipe | {
+        "data": {"path": write_rows(folder / "written.jsonl", written_rows())},
+        "reward": {},
+    }
     for stage in ("sft", "reward_model", "dpo"):
         own = {"stage": stage, "supervised": {"batch_size": 5}, "checkpoint": {"best": "eval/loss"}}
         (folder / f"{stage}.yaml").write_text(json.dumps(written | own))

@@ -10,7 +10,13 @@ from tests.helpers.launching import TRAIN
 from tests.helpers.running import Run
 
 LORA = "model.lora.rank=2"
-MOVING = ["optim.lr=2e-2", "rollout.temperature=0.7", "run.steps=3", "eval.every=0", "rollout.max_new_tokens=5"]
+MOVING = [
+    "optim.lr=2e-2",
+    "rollout.temperature=0.7",
+    "run.steps=3",
+    "eval.every=0",
+    "rollout.max_new_tokens=5",
+]
 
 
 @pytest.fixture
@@ -18,7 +24,9 @@ def serve(toy):
     servers = []
 
     def serve(folder=None):
-        servers.append(FakeVllm(folder or toy[0].removeprefix("+recipe=").replace("toy.yaml", "model")))
+        servers.append(
+            FakeVllm(folder or toy[0].removeprefix("+recipe=").replace("toy.yaml", "model"))
+        )
         return servers[-1]
 
     yield serve
@@ -39,7 +47,9 @@ def test_every_server_samples_from_each_new_version(runs, serve, weights):
     for server in servers:
         assert list(server.models) == ["base"]
         names = list(dict.fromkeys(request["model"] for request in server.sampling_requests()))
-        assert [name.rpartition("-")[2] for name in names] == (["0", "1", "2", "3"] if weights == LORA else ["base"])
+        assert [name.rpartition("-")[2] for name in names] == (
+            ["0", "1", "2", "3"] if weights == LORA else ["base"]
+        )
 
 
 def test_a_request_holds_token_ids_and_every_setting_and_old_adapters_are_unloaded(runs, serve):
@@ -48,7 +58,14 @@ def test_a_request_holds_token_ids_and_every_setting_and_old_adapters_are_unload
     runs.train(urls(server), LORA, *MOVING)
     request = server.sampling_requests()[0]
     assert request["prompt"][0][:2] == [tiny.BOS, len(tiny.SPECIAL) + 1]
-    plain = {"top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1, "min_tokens": 0, "temperature": 0.7}
+    plain = {
+        "top_p": 1,
+        "top_k": 0,
+        "min_p": 0,
+        "repetition_penalty": 1,
+        "min_tokens": 0,
+        "temperature": 0.7,
+    }
     assert request == request | plain | {"stop_token_ids": [tiny.EOS], "max_tokens": 5}
     assert max(held) == 2
 
@@ -86,19 +103,30 @@ def test_a_server_that_restarts_gets_the_weights_again(runs, serve, weights):
 def test_a_hang_and_an_error_are_tried_again_and_a_dead_server_stops_the_run(runs, serve):
     server = serve()
     faults = [lambda: time.sleep(1.5), lambda: (500, "busy")]
-    server.interfere = lambda _, body: faults.pop()() if faults and body.get("logprobs") == 0 else None
+    server.interfere = lambda _, body: (
+        faults.pop()() if faults and body.get("logprobs") == 0 else None
+    )
     options = [urls(server), LORA, *MOVING, "vllm.timeout_seconds=1", "vllm.retries=2"]
     assert runs.train(*options, name="run").column("step") == [1, 2, 3]
     server.interfere = lambda _, body: "hang up" if body.get("logprobs") == 0 else None
     failed = runs.train(*options, "run.steps=5", "rollout.max_staleness=1", name="run", status=1)
     assert f"{server.url} could not be reached" in failed.output
     assert failed.checkpoints[-1].name == "step-000003"
-    assert "Start vLLM first" in runs.refusal(f"vllm.urls=[http://127.0.0.1:{launching.free_port()}]")
+    assert "Start vLLM first" in runs.refusal(
+        f"vllm.urls=[http://127.0.0.1:{launching.free_port()}]"
+    )
 
 
 def test_two_sharded_ranks_run_ahead_on_a_server(runs, serve):
     server = serve()
-    options = [urls(server), LORA, *MOVING, "run.steps=5", "eval.every=2", "rollout.max_staleness=2"]
+    options = [
+        urls(server),
+        LORA,
+        *MOVING,
+        "run.steps=5",
+        "eval.every=2",
+        "rollout.max_staleness=2",
+    ]
     arguments, path = runs.arguments(*options, "parallel.mode=fsdp2")
     launching.run_ranks(2, [*TRAIN, *arguments])
     assert 0 < max(Run(path).column("rollout/staleness")) <= 2

@@ -15,9 +15,19 @@ from rlhf.models.microbatch import Microbatch
 from rlhf.models.networks import Policy
 from tests.helpers import tiny
 from tests.helpers.running import record_gradients, relative_error
-from tests.models.test_fast_path import CPU, both_paths, plain_scores, random_episodes, sample, sampler_for, tokens_of
+from tests.models.test_fast_path import (
+    CPU,
+    both_paths,
+    plain_scores,
+    random_episodes,
+    sample,
+    sampler_for,
+    tokens_of,
+)
 
-pytestmark = pytest.mark.skipif(not cpu_linear.is_available(), reason="oneDNN does not serve this processor")
+pytestmark = pytest.mark.skipif(
+    not cpu_linear.is_available(), reason="oneDNN does not serve this processor"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +42,11 @@ def suited(model):
 
 
 def replaced(model):
-    return {name.rpartition(".")[2] for name, module in model.named_modules() if "forward" in vars(module)}
+    return {
+        name.rpartition(".")[2]
+        for name, module in model.named_modules()
+        if "forward" in vars(module)
+    }
 
 
 @pytest.mark.parametrize("entropy_gradient", [True, False])
@@ -41,16 +55,26 @@ def test_scores_and_gradients_match_the_stock_layers(family, entropy_gradient):
     plain, ours = both_paths(family, tie_word_embeddings=entropy_gradient)
     for name, weight in plain.named_parameters():
         if weight.ndim == 1:  # norms start at 1 and biases at 0, which would hide a missing term
-            ours.get_parameter(name).data = weight.data.add_(torch.randn_like(weight), alpha=0.2).clone()
+            ours.get_parameter(name).data = weight.data.add_(
+                torch.randn_like(weight), alpha=0.2
+            ).clone()
     episodes = random_episodes()
-    scores = Policy(suited(ours), 0.5, 7)(Microbatch(episodes, CPU), entropy_gradient=entropy_gradient)
+    scores = Policy(suited(ours), 0.5, 7)(
+        Microbatch(episodes, CPU), entropy_gradient=entropy_gradient
+    )
     (scores.logprobs.square().sum() + entropy_gradient * scores.entropy.sum()).backward()
     for row, episode in enumerate(episodes):
         logprobs, entropy, _ = plain_scores(plain, episode, 0.5)
         (logprobs.square().sum() + entropy_gradient * entropy.sum()).backward()
-        torch.testing.assert_close(scores.logprobs[row, : episode.length], logprobs, rtol=1e-5, atol=3e-5)
-        torch.testing.assert_close(scores.entropy[row, : episode.length], entropy, rtol=1e-5, atol=3e-5)
-    gradients = [{name: weight.grad for name, weight in model.named_parameters()} for model in (ours, plain)]
+        torch.testing.assert_close(
+            scores.logprobs[row, : episode.length], logprobs, rtol=1e-5, atol=3e-5
+        )
+        torch.testing.assert_close(
+            scores.entropy[row, : episode.length], entropy, rtol=1e-5, atol=3e-5
+        )
+    gradients = [
+        {name: weight.grad for name, weight in model.named_parameters()} for model in (ours, plain)
+    ]
     assert not any(gradient.is_sparse for gradient in gradients[0].values())
     assert relative_error(*gradients) < 1e-5
 
@@ -68,7 +92,12 @@ def test_the_paged_cache_samples_what_the_dense_one_does(monkeypatch, family, pa
 
 
 def test_only_layers_that_compute_the_same_are_fused():
-    assert replaced(suited(tiny.make_model(tie_word_embeddings=True))) > {"mlp", "norm", "embed_tokens", "lm_head"}
+    assert replaced(suited(tiny.make_model(tie_word_embeddings=True))) > {
+        "mlp",
+        "norm",
+        "embed_tokens",
+        "lm_head",
+    }
     assert not replaced(suited(tiny.make_model("gemma2"))) & {"mlp", "norm", "embed_tokens"}
     assert not replaced(suited(tiny.make_model(hidden_act="gelu"))) & {"mlp", "embed_tokens"}
 
@@ -80,7 +109,9 @@ def test_a_frozen_model_is_held_in_bf16_only_if_that_loses_nothing(published_in_
         weight.data = weight.bfloat16().float() if published_in_bf16 else weight.data
     policy, batch = Policy(model, 1.0, 7), Microbatch(random_episodes(), CPU)
     expected = policy(batch).logprobs
-    assert (suited(model).model.layers[0].mlp.down_proj.weight.dtype == torch.bfloat16) == published_in_bf16
+    assert (
+        suited(model).model.layers[0].mlp.down_proj.weight.dtype == torch.bfloat16
+    ) == published_in_bf16
     torch.testing.assert_close(policy(batch).logprobs, expected, rtol=0, atol=1e-5)
 
 
@@ -88,16 +119,22 @@ def test_a_frozen_model_is_held_in_bf16_only_if_that_loses_nothing(published_in_
 def test_a_private_operator_that_gives_a_wrong_answer_is_not_used(monkeypatch, family):
     _, model = both_paths(family)
     expected = tokens_of(sample(sampler_for(model)))
-    monkeypatch.setattr(torch.ops.mkldnn, "_reorder_linear_weight", lambda weight, rows: weight * 2, raising=False)
+    monkeypatch.setattr(
+        torch.ops.mkldnn, "_reorder_linear_weight", lambda weight, rows: weight * 2, raising=False
+    )
     monkeypatch.setattr(cpu_linear, "is_available", cpu_linear.is_available.__wrapped__)
     assert not any(map(cpu_linear.is_sped_up, suited(model).modules()))
     assert tokens_of(sample(sampler_for(model))) == expected
 
 
-@pytest.mark.parametrize("option", ["critic.kind=separate", "model.lora.rank=2", "model.activation_checkpointing=true"])
+@pytest.mark.parametrize(
+    "option", ["critic.kind=separate", "model.lora.rank=2", "model.activation_checkpointing=true"]
+)
 def test_a_whole_step_has_the_same_gradients(runs, monkeypatch, option):
     def gradients():
-        with runs.trainer(option, "update.microbatch_tokens=30", "algorithm.entropy_coef=0.1") as trainer:
+        with runs.trainer(
+            option, "update.microbatch_tokens=30", "algorithm.entropy_coef=0.1"
+        ) as trainer:
             recorded = record_gradients(trainer)
             trainer.step()
         return recorded[0]

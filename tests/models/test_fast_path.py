@@ -45,7 +45,11 @@ def plain_scores(model, episode, temperature):
     output = model(torch.tensor([episode.tokens]), output_hidden_states=True)
     logprobs = (output.logits[0, episode.start - 1 : -1] / temperature).log_softmax(-1)
     picked = logprobs[range(episode.length), episode.tokens[episode.start :]]
-    return picked, -(logprobs.exp() * logprobs).sum(-1), output.hidden_states[-1][0, episode.start - 1 : -1]
+    return (
+        picked,
+        -(logprobs.exp() * logprobs).sum(-1),
+        output.hidden_states[-1][0, episode.start - 1 : -1],
+    )
 
 
 def both_paths(family, **changes):
@@ -83,14 +87,20 @@ def test_scores_and_gradients_match_an_unpadded_forward_pass(family):
     policy, episodes = Policy(ours, 0.5, 7, head, critic_trains_trunk=True), random_episodes()
     for part in [episodes] if is_fast(ours) else [[episode] for episode in episodes]:
         scores = policy(Microbatch(part, CPU), entropy_gradient=True)
-        (scores.logprobs.sum() + 0.3 * scores.entropy.sum() + scores.values.square().sum()).backward()
+        (
+            scores.logprobs.sum() + 0.3 * scores.entropy.sum() + scores.values.square().sum()
+        ).backward()
         for row, episode in enumerate(part):
             logprobs, entropy, hidden = plain_scores(plain, episode, 0.5)
             (logprobs.sum() + 0.3 * entropy.sum() + head(hidden).square().sum()).backward()
             for found, expected in zip(scores[:3], (logprobs, entropy, head(hidden)), strict=True):
-                torch.testing.assert_close(found[row, : episode.length], expected, rtol=1e-5, atol=2e-5)
+                torch.testing.assert_close(
+                    found[row, : episode.length], expected, rtol=1e-5, atol=2e-5
+                )
                 assert not found[row, episode.length :].any()
-    gradients = [{name: weight.grad for name, weight in model.named_parameters()} for model in (ours, plain)]
+    gradients = [
+        {name: weight.grad for name, weight in model.named_parameters()} for model in (ours, plain)
+    ]
     assert relative_error(*gradients) < 1e-5
 
 
@@ -101,7 +111,9 @@ def test_the_sampler_draws_from_the_tempered_softmax_of_a_plain_pass(family):
     assert {response.ending for response in responses} == {"eos", "length"}
     for response in responses:
         with torch.no_grad():
-            logits = plain(torch.tensor([response.prompt + response.tokens])).logits[0, len(response.prompt) - 1 : -1]
+            logits = plain(torch.tensor([response.prompt + response.tokens])).logits[
+                0, len(response.prompt) - 1 : -1
+            ]
         probabilities = (logits.double() / 0.7).softmax(-1)
         below = probabilities.cumsum(-1) <= response.uniforms(12)[: len(logits), None]
         assert response.tokens == below.sum(-1).tolist()
@@ -118,7 +130,9 @@ def test_a_model_that_the_fast_path_cannot_serve_says_so(caplog, monkeypatch):
 
 def test_the_probe_catches_a_change_to_the_logits_that_no_config_key_declares():
     model = tiny.make_model()
-    model.register_forward_hook(lambda _, __, output: setattr(output, "logits", output.logits * 1.01))
+    model.register_forward_hook(
+        lambda _, __, output: setattr(output, "logits", output.logits * 1.01)
+    )
     enable_fast_path(model, "policy")
     assert not is_fast(model)
 
@@ -154,7 +168,9 @@ def test_the_static_step_is_one_graph_that_follows_new_weights(family):
         return graph.forward
 
     torch._dynamo.reset()
-    static = sampler_for(model, compiled=torch.compile(decode_step, backend=backend, fullgraph=True, dynamic=False))
+    static = sampler_for(
+        model, compiled=torch.compile(decode_step, backend=backend, fullgraph=True, dynamic=False)
+    )
     before = tokens_of(sample(static))
     assert before == tokens_of(sample(sampler_for(model)))
     with torch.no_grad():
@@ -168,7 +184,9 @@ def test_the_static_step_is_one_graph_that_follows_new_weights(family):
 @torch.no_grad()
 def test_flex_attention_gives_the_same_scores(family):
     policy, episodes = Policy(both_paths(family)[1], 1.0, 16), random_episodes()
-    found, expected = (policy(Microbatch(episodes, CPU, kind)).logprobs for kind in (FlexPack, Pack))
+    found, expected = (
+        policy(Microbatch(episodes, CPU, kind)).logprobs for kind in (FlexPack, Pack)
+    )
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=2e-5)
 
 
@@ -178,7 +196,9 @@ def test_a_stop_string_ends_the_response_with_the_token_that_completes_it(family
     decode = tiny.make_tokenizer().decode
     free = sample(sampler_for(model, eos=()), 1.0)
     string = decode(free[0].tokens[3:5])
-    for whole, cut in zip(free, sample(sampler_for(model, eos=(), strings=[string], decode=decode), 1.0), strict=True):
+    for whole, cut in zip(
+        free, sample(sampler_for(model, eos=(), strings=[string], decode=decode), 1.0), strict=True
+    ):
         length = next((n for n in range(1, 13) if string in decode(whole.tokens[:n])), None)
         assert (cut.tokens, cut.ending) == (whole.tokens[:length], "stop" if length else "length")
 
@@ -190,12 +210,22 @@ def test_sampled_kl_agrees_with_the_enumerated_kl():
     @torch.no_grad()
     def logprobs(model, responses):
         tokens = torch.tensor([[1, 4, *response] for response in responses])
-        return model(tokens).logits[:, 1:-1].log_softmax(-1).gather(-1, tokens[:, 2:, None]).sum((1, 2))
+        return (
+            model(tokens)
+            .logits[:, 1:-1]
+            .log_softmax(-1)
+            .gather(-1, tokens[:, 2:, None])
+            .sum((1, 2))
+        )
 
     every = torch.cartesian_prod(*[torch.arange(8)] * 3).tolist()
-    exact = (logprobs(policy, every).exp() * (logprobs(policy, every) - logprobs(reference, every))).sum()
+    exact = (
+        logprobs(policy, every).exp() * (logprobs(policy, every) - logprobs(reference, every))
+    ).sum()
     responses = sample(sampler_for(ours, 512, 3, eos=()), 1.0, [[1, 4]] * 3000)
-    estimates = torch.tensor([sum(r.logprobs) for r in responses]) - logprobs(reference, tokens_of(responses))
+    estimates = torch.tensor([sum(r.logprobs) for r in responses]) - logprobs(
+        reference, tokens_of(responses)
+    )
     assert exact > 0.5
     assert abs(estimates.mean() - exact) < 4 * estimates.std() / 3000**0.5
 
@@ -204,7 +234,9 @@ def test_sampled_kl_agrees_with_the_enumerated_kl():
 def test_a_pack_holds_every_sequence_within_the_budget(seed):
     rng = random.Random(seed)
     stems = [[rng.randrange(2) for _ in range(rng.randint(1, 12))] for _ in range(3)]
-    sequences = [rng.choice(stems) + [rng.randrange(2) for _ in range(rng.randint(0, 12))] for _ in range(30)]
+    sequences = [
+        rng.choice(stems) + [rng.randrange(2) for _ in range(rng.randint(0, 12))] for _ in range(30)
+    ]
     budget = rng.randint(10, 120)
     runs = split_by_tokens(sequences, sorted(range(30), key=sequences.__getitem__), budget)
     assert sorted(row for run in runs for row in run) == list(range(30))
@@ -227,7 +259,9 @@ def test_the_head_never_makes_or_keeps_more_than_a_chunk_of_logits():
     head, hidden = torch.nn.Linear(8, 32_000), torch.randn(50, 8, requires_grad=True)
     targets, rows, kept = torch.randint(32_000, (50,)), [], []
     hook = head.register_forward_hook(lambda _, __, logits: rows.append(len(logits)))
-    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor.shape) or tensor, lambda t: t):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: kept.append(tensor.shape) or tensor, lambda t: t
+    ):
         picked, entropy = chunked_logprobs(head, hidden, targets, 0.7, 16, entropy_gradient=True)
     found = torch.autograd.grad(picked.sum() + entropy.sum(), [hidden, head.weight])
     hook.remove()
@@ -236,7 +270,9 @@ def test_the_head_never_makes_or_keeps_more_than_a_chunk_of_logits():
     dense = torch.distributions.Categorical(logits=head(hidden).double() / 0.7)
     torch.testing.assert_close(picked, dense.log_prob(targets).float())
     torch.testing.assert_close(entropy, dense.entropy().float(), rtol=1e-5, atol=1e-5)
-    expected = torch.autograd.grad(dense.log_prob(targets).sum() + dense.entropy().sum(), [hidden, head.weight])
+    expected = torch.autograd.grad(
+        dense.log_prob(targets).sum() + dense.entropy().sum(), [hidden, head.weight]
+    )
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
 
 

@@ -36,7 +36,15 @@ def test_a_right_answer_counts_however_it_is_written(response, answer):
 
 @pytest.mark.parametrize(
     ("response", "answer"),
-    [("-3", "3"), ("1.8", "18"), ("1/2", "2"), ("", "0"), ("42 #### 41", "42"), ("9" * 9999, "9"), ("1/0", "1")],
+    [
+        ("-3", "3"),
+        ("1.8", "18"),
+        ("1/2", "2"),
+        ("", "0"),
+        ("42 #### 41", "42"),
+        ("9" * 9999, "9"),
+        ("1/0", "1"),
+    ],
     ids=range(7),
 )
 def test_a_wrong_answer_does_not(response, answer):
@@ -45,18 +53,31 @@ def test_a_wrong_answer_does_not(response, answer):
 
 def test_format_is_logged_apart_from_accuracy():
     logged = {}
-    scores = reward(["#### 4", "#### 5", r"\boxed{4}"], ["#### 4"] * 3, logged.__setitem__, format_credit=0.1)
+    scores = reward(
+        ["#### 4", "#### 5", r"\boxed{4}"], ["#### 4"] * 3, logged.__setitem__, format_credit=0.1
+    )
     assert scores == [1, 0.1, 0]
-    assert logged == {"accuracy": [1, 0, 0], "lenient_accuracy": [1, 0, 1], "format_rate": [1, 1, 0]}
+    assert logged == {
+        "accuracy": [1, 0, 0],
+        "lenient_accuracy": [1, 0, 1],
+        "format_rate": [1, 1, 0],
+    }
 
 
 def test_an_unfinished_answer_scores_nothing():
-    assert brief_answer_reward(["4", "4", "5"], ["4"] * 3, [False, True, True], {}.__setitem__) == [0, 1, 0.1]
+    assert brief_answer_reward(["4", "4", "5"], ["4"] * 3, [False, True, True], {}.__setitem__) == [
+        0,
+        1,
+        0.1,
+    ]
 
 
 def test_no_generated_evaluation_prompt_occurs_in_training():
     for name in ("word_problems", "review_openings", "reviews"):
-        train, test = ({next(iter(row.values())) for row in GENERATED[name]()[split]} for split in ("train", "test"))
+        train, test = (
+            {next(iter(row.values())) for row in GENERATED[name]()[split]}
+            for split in ("train", "test")
+        )
         assert not train & test
     problems = GENERATED["word_problems"]()
     train, test = (
@@ -66,7 +87,10 @@ def test_no_generated_evaluation_prompt_occurs_in_training():
     assert not train & test
 
 
-@pytest.mark.skipif("RLHF_GSM8K_DIR" not in os.environ, reason="set RLHF_GSM8K_DIR to a folder with GSM8K's test.jsonl")
+@pytest.mark.skipif(
+    "RLHF_GSM8K_DIR" not in os.environ,
+    reason="set RLHF_GSM8K_DIR to a folder with GSM8K's test.jsonl",
+)
 def test_every_published_solution_is_right_and_its_neighbour_wrong():
     for line in Path(os.environ["RLHF_GSM8K_DIR"], "test.jsonl").read_text().splitlines():
         solution = json.loads(line)["answer"]

@@ -48,7 +48,11 @@ def _short_pauses(monkeypatch):
 @pytest.fixture
 def labelled(tmp_path):
     rows = [row | {"Gold": tiny.WORDS[i % 3], "level": 3} for i, row in enumerate(tiny.toy_rows())]
-    return [f"data.path={tiny.write_rows(tmp_path / 'rows.jsonl', rows)}", "data.answer_column=gold", "eval.every=0"]
+    return [
+        f"data.path={tiny.write_rows(tmp_path / 'rows.jsonl', rows)}",
+        "data.answer_column=gold",
+        "eval.every=0",
+    ]
 
 
 @pytest.fixture
@@ -62,7 +66,9 @@ def function(tmp_path):
 
 def honest(body):
     rows = zip(body["query"], body["prompts"], body["labels"], strict=True)
-    return 200, json.dumps({"rewards": [q[len(p) :].split().count(label) / 4 for q, p, label in rows]})
+    return 200, json.dumps(
+        {"rewards": [q[len(p) :].split().count(label) / 4 for q, p, label in rows]}
+    )
 
 
 @pytest.fixture
@@ -103,7 +109,10 @@ def test_one_reward_gives_the_same_run_in_every_form(runs, labelled, function, s
 
 
 def test_a_server_may_answer_with_a_scalar_and_log_more(runs, labelled, server):
-    server.answer = lambda body: (200, json.dumps({"rewards": 0.5, "extra_logs": {"tests_run": [7]}}))
+    server.answer = lambda body: (
+        200,
+        json.dumps({"rewards": 0.5, "extra_logs": {"tests_run": [7]}}),
+    )
     metrics = runs.train(*labelled, server.option).metrics[0]
     assert (metrics["reward/mean"], metrics["reward/tests_run"]) == (0.5, 7)
 
@@ -130,8 +139,15 @@ FAULTS = {
 def test_a_failing_server_ends_as_the_policy_says(runs, labelled, server, fault, policy):
     misbehave, message = FAULTS[fault]
     server.answer = lambda body: misbehave() if body["labels"] == ["a"] else honest(body)
-    options = [f"reward.on_failure={policy}", "reward.retries=1", "run.steps=1", "rollout.prompts=8"]
-    options += ["reward.timeout_seconds=0.5"] * (fault == "hang") + ["reward.failure_score=-2"] * (policy == "score")
+    options = [
+        f"reward.on_failure={policy}",
+        "reward.retries=1",
+        "run.steps=1",
+        "rollout.prompts=8",
+    ]
+    options += ["reward.timeout_seconds=0.5"] * (fault == "hang") + ["reward.failure_score=-2"] * (
+        policy == "score"
+    )
     run = runs.train(*labelled, server.option, *options, status=2 * (policy == "stop"))
     assert message in run.output
     if policy != "stop":
@@ -144,16 +160,23 @@ def test_a_failing_server_ends_as_the_policy_says(runs, labelled, server, fault,
 def test_a_retry_waits_as_it_is_told_and_then_counts_as_no_failure(runs, labelled, server):
     times = []
     server.answer = lambda body: (
-        times.append(time.monotonic()) or (honest(body) if times[1:] else (429, "", ("Retry-After", "1")))
+        times.append(time.monotonic())
+        or (honest(body) if times[1:] else (429, "", ("Retry-After", "1")))
     )
-    assert runs.train(*labelled, server.option, "rollout.prompts=1").column("reward/failures") == [0, 0]
+    assert runs.train(*labelled, server.option, "rollout.prompts=1").column("reward/failures") == [
+        0,
+        0,
+    ]
     assert times[1] - times[0] >= 1
 
 
 def test_requests_run_side_by_side(runs, labelled, server):
     all_five = threading.Barrier(5, timeout=20)
     server.answer = lambda body: (all_five.wait(), honest(body))[1]
-    assert runs.train(*labelled, server.option, "reward.retries=0").column("reward/failures") == [0, 0]
+    assert runs.train(*labelled, server.option, "reward.retries=0").column("reward/failures") == [
+        0,
+        0,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -175,7 +198,11 @@ def test_a_function_that_never_returns_fails_by_the_policy(runs, function, sourc
         "run.steps=1",
     ]
     metrics = runs.train(function(source), *options).metrics[0]
-    assert (metrics["reward/failures"], metrics["reward/unscored"], metrics["update/steps"]) == (5, 5, 0)
+    assert (metrics["reward/failures"], metrics["reward/unscored"], metrics["update/steps"]) == (
+        5,
+        5,
+        0,
+    )
 
 
 def test_a_response_whose_greedy_baseline_failed_is_not_trained_on(runs, function):
@@ -223,14 +250,24 @@ def test_a_judges_last_line_is_its_score(runs, labelled, server, said, score):
 
 
 def test_the_key_reaches_the_server_and_nothing_else(runs, labelled, server, monkeypatch):
-    options = [*labelled, server.option, "reward.judge=big", "reward.key_variable=MY_KEY", "reward.on_failure=skip"]
+    options = [
+        *labelled,
+        server.option,
+        "reward.judge=big",
+        "reward.key_variable=MY_KEY",
+        "reward.on_failure=skip",
+    ]
     assert "is not set" in runs.refusal(*options)
     monkeypatch.setenv("MY_KEY", KEY)
-    server.answer = lambda body: (500, f"bad key {KEY}") if len(server.requests) < 16 else judging("Score: 3")(body)
+    server.answer = lambda body: (
+        (500, f"bad key {KEY}") if len(server.requests) < 16 else judging("Score: 3")(body)
+    )
     run = runs.train(*options, "wandb.mode=offline")
     assert {authorization for _, authorization, _ in server.requests} == {f"Bearer {KEY}"}
     assert "bad key [key]" in run.output
-    assert not any(KEY.encode() in path.read_bytes() for path in run.path.rglob("*") if path.is_file())
+    assert not any(
+        KEY.encode() in path.read_bytes() for path in run.path.rglob("*") if path.is_file()
+    )
     for status, header in ((401, ("Server", "x")), (307, ("Location", "/elsewhere"))):
         server.answer = lambda body, status=status, header=header: (status, KEY, header)
         assert f"answered {status}. Check" in runs.refusal(*options)
@@ -243,20 +280,30 @@ def test_the_key_reaches_the_server_and_nothing_else(runs, labelled, server, mon
 
 
 def test_terms_are_weighted_and_each_is_logged(runs, tmp_path, function):
-    sometimes = function("def score(completions):\n    return [2 if 'a' in text else None for text in completions]")
+    sometimes = function(
+        "def score(completions):\n    return [2 if 'a' in text else None for text in completions]"
+    )
     terms = {
         "short": ["function=builtin:length", "kwargs.target=3", "weight=0.1"],
         "form": ["function=builtin:regex", "kwargs.pattern=b"],
         "mine": [sometimes.removeprefix("reward."), "weight=-1"],
         "watched": [f"model={tiny.save_classifier(tmp_path / 'rm')}", "weight=0"],
     }
-    run = runs.train(*(f"reward.terms.{name}.{setting}" for name, settings in terms.items() for setting in settings))
+    run = runs.train(
+        *(
+            f"reward.terms.{name}.{setting}"
+            for name, settings in terms.items()
+            for setting in settings
+        )
+    )
     for sample in run.samples:
         text = sample["response"]
-        assert sample["reward"] == pytest.approx(-0.1 * abs(sample["length"] - 3) + ("b" in text) - 2 * ("a" in text))
-    assert {f"{part}/{name}" for part in ("reward", "eval") for name in ("short", "form", "watched")} < set(
-        run.metrics[-1]
-    )
+        assert sample["reward"] == pytest.approx(
+            -0.1 * abs(sample["length"] - 3) + ("b" in text) - 2 * ("a" in text)
+        )
+    assert {
+        f"{part}/{name}" for part in ("reward", "eval") for name in ("short", "form", "watched")
+    } < set(run.metrics[-1])
     assert set(run.column("reward/mine") + run.column("eval/mine")) == {2}
 
 
@@ -267,17 +314,29 @@ def test_running_normalisation_and_clipping_change_what_is_trained_on_and_surviv
         batches, update = [], trainer.updater.update
         trainer.updater.update = lambda batch, *rest: batches.append(batch) or update(batch, *rest)
         trainer.step()
-    scores = [sample["reward"] for sample in trainer.state.unreported["samples"] if sample["split"] == "train"]
-    expected = [min(max((score - fmean(seen + scores)) / stdev(seen + scores), -0.8), 0.8) for score in scores]
+    scores = [
+        sample["reward"]
+        for sample in trainer.state.unreported["samples"]
+        if sample["split"] == "train"
+    ]
+    expected = [
+        min(max((score - fmean(seen + scores)) / stdev(seen + scores), -0.8), 0.8)
+        for score in scores
+    ]
     assert batches[0].rewards.sum(-1).tolist() == pytest.approx(expected, abs=1e-4)
     assert trainer.state.unreported["metrics"]["reward/mean"] == fmean(scores)
 
 
 def test_exact_match_never_retypes():
-    found = builtin.exact_match([" 007\n", "7", "B", "b"], ["007", "007", ["a", "b"], ["a", "b"]], {}.__setitem__)
+    found = builtin.exact_match(
+        [" 007\n", "7", "B", "b"], ["007", "007", ["a", "b"], ["a", "b"]], {}.__setitem__
+    )
     assert found == [True, False, False, True]
 
 
 def test_general_maths():
-    responses, answers = [r"So $\boxed{0.5}$", r"$\boxed{(x+1)^2}$", "3"], [r"\frac{1}{2}", "x^2+2x+1", "4"]
+    responses, answers = (
+        [r"So $\boxed{0.5}$", r"$\boxed{(x+1)^2}$", "3"],
+        [r"\frac{1}{2}", "x^2+2x+1", "4"],
+    )
     assert builtin.BUILT_IN["math"]()(responses, answers, {}.__setitem__) == [True, True, False]

@@ -39,7 +39,9 @@ class Signal:
 
     async def step(self, reply):
         told, self.told = self.told, True
-        return Feedback({"a": "e", "b": "f"}[self.wanted], float(told and reply == self.wanted), told)
+        return Feedback(
+            {"a": "e", "b": "f"}[self.wanted], float(told and reply == self.wanted), told
+        )
 
 
 class OneIsSlow(Echo):
@@ -72,18 +74,38 @@ class Broken(Echo):
 @pytest.mark.parametrize(("family", "chat"), [("llama", True), ("gpt2", False), ("bloom", True)])
 def test_sampled_ids_are_kept_and_observations_are_masked(runs, tmp_path, family, chat):
     model = tiny.save_model(tmp_path / "model", family, tiny.make_tokenizer(chat=chat))
-    options = [f"env.name={HERE}:Echo", f"model.name={model}", "algorithm.advantage.lam=1", "rollout.max_rows=2"]
+    options = [
+        f"env.name={HERE}:Echo",
+        f"model.name={model}",
+        "algorithm.advantage.lam=1",
+        "rollout.max_rows=2",
+    ]
     with runs.trainer(*TALK, *options) as trainer:
         episodes = trainer.source.collect(0).episodes
-        batch, _ = trainer.annotator.estimate(trainer.annotator.annotate(episodes)[0], episodes, 0.0)
+        batch, _ = trainer.annotator.estimate(
+            trainer.annotator.annotate(episodes)[0], episodes, 0.0
+        )
     for row, episode in enumerate(episodes):
         assert (episode.reward, episode.extras["turns"], episode.finished) == (6, 3, True)
         chosen = torch.tensor(episode.actions[episode.start :])
         tokens = torch.tensor(episode.tokens)
-        expected = tiny.make_model(family)(tokens[None]).logits[0, :-1].log_softmax(-1).gather(1, tokens[1:, None])
-        assert episode.logprobs == pytest.approx(expected[episode.actions[1:], 0].tolist(), abs=1e-4)
-        told = [token for token, own in zip(episode.tokens[episode.start :], chosen, strict=True) if not own]
-        assert [token for token in told if token != tiny.EOS] == ([4, 13, 14, 5] if chat else [13, 14]) * 2
+        expected = (
+            tiny.make_model(family)(tokens[None])
+            .logits[0, :-1]
+            .log_softmax(-1)
+            .gather(1, tokens[1:, None])
+        )
+        assert episode.logprobs == pytest.approx(
+            expected[episode.actions[1:], 0].tolist(), abs=1e-4
+        )
+        told = [
+            token
+            for token, own in zip(episode.tokens[episode.start :], chosen, strict=True)
+            if not own
+        ]
+        assert [token for token in told if token != tiny.EOS] == (
+            [4, 13, 14, 5] if chat else [13, 14]
+        ) * 2
         assert batch.mask[row, : len(chosen)].equal(chosen)
         turn_ends = [t for t in range(len(chosen)) if chosen[t] and not chosen[t + 1 : t + 2].any()]
         assert batch.rewards[row, turn_ends].tolist() == [1, 2, 3]
@@ -99,35 +121,63 @@ def test_the_trainers_logprobs_match_and_the_split_changes_nothing(runs):
 
 
 def test_a_final_reward_adds_to_those_of_the_turns_and_sees_all_messages(runs, tmp_path):
-    (tmp_path / "count.py").write_text("def score(completions):\n    return [10.0 * len(c) for c in completions]")
+    (tmp_path / "count.py").write_text(
+        "def score(completions):\n    return [10.0 * len(c) for c in completions]"
+    )
     model = tiny.save_model(tmp_path / "model", tokenizer=tiny.make_tokenizer(chat=True))
-    data = tiny.write_rows(tmp_path / "chat.jsonl", [{"prompt": [{"role": "user", "content": "a"}]}])
-    options = [f"model.name={model}", f"data.path={data}", "eval.every=0", f"reward.function={tmp_path}/count.py:score"]
+    data = tiny.write_rows(
+        tmp_path / "chat.jsonl", [{"prompt": [{"role": "user", "content": "a"}]}]
+    )
+    options = [
+        f"model.name={model}",
+        f"data.path={data}",
+        "eval.every=0",
+        f"reward.function={tmp_path}/count.py:score",
+    ]
     assert runs.train(*TALK, f"env.name={HERE}:Echo", *options).column("reward/mean") == [56, 56]
 
 
-@pytest.mark.parametrize(("limit", "turns"), [("env.max_turns=2", 2), ("rollout.max_new_tokens=3", 1)])
+@pytest.mark.parametrize(
+    ("limit", "turns"), [("env.max_turns=2", 2), ("rollout.max_new_tokens=3", 1)]
+)
 def test_a_limit_cuts_an_episode_off(runs, limit, turns):
     for sample in runs.train(*TALK, f"env.name={HERE}:Echo", limit).samples:
         assert (sample["extras"]["turns"], sample["ending"]) == (turns, "length")
 
 
 def test_a_slow_episode_does_not_hold_up_the_others(runs):
-    assert runs.train(*TALK, f"env.name={HERE}:OneIsSlow", "eval.every=0").column("reward/mean") == [6, 6]
+    assert runs.train(*TALK, f"env.name={HERE}:OneIsSlow", "eval.every=0").column(
+        "reward/mean"
+    ) == [6, 6]
 
 
 def test_a_policy_learns_to_use_feedback(runs):
-    options = ["env.max_turn_tokens=1", "algorithm=rloo", "rollout.prompts=8", "optim.lr=3e-3", "run.steps=60"]
-    run = runs.train(*TALK, f"env.name={HERE}:Signal", *options, "eval.every=0", "algorithm.entropy_coef=0.05")
+    options = [
+        "env.max_turn_tokens=1",
+        "algorithm=rloo",
+        "rollout.prompts=8",
+        "optim.lr=3e-3",
+        "run.steps=60",
+    ]
+    run = runs.train(
+        *TALK, f"env.name={HERE}:Signal", *options, "eval.every=0", "algorithm.entropy_coef=0.05"
+    )
     assert sum(run.column("reward/mean")[-10:]) / 10 > 0.7
 
 
 @pytest.mark.parametrize(
     ("how", "words"),
-    [("raises", "turn 1, raised ZeroDivision"), ("hangs", "no answer"), ("infinite", "finite"), ("other", "Feedback")],
+    [
+        ("raises", "turn 1, raised ZeroDivision"),
+        ("hangs", "no answer"),
+        ("infinite", "finite"),
+        ("other", "Feedback"),
+    ],
 )
 def test_a_faulty_environment_is_named(runs, how, words):
-    output = runs.refusal(*TALK, f"env.name={HERE}:Broken", f"env.kwargs.how={how}", "env.timeout_seconds=0.5")
+    output = runs.refusal(
+        *TALK, f"env.name={HERE}:Broken", f"env.kwargs.how={how}", "env.timeout_seconds=0.5"
+    )
     assert words in output
     assert "Broken" in output
 
@@ -135,16 +185,24 @@ def test_a_faulty_environment_is_named(runs, how, words):
 @pytest.fixture
 def chatml():
     """Bytes with one merge, so that `a`, `b` would be encoded again as one token."""
-    vocabulary = {symbol: i for i, symbol in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), "ab"])}
+    vocabulary = {
+        symbol: i for i, symbol in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), "ab"])
+    }
     backend = Tokenizer(models.BPE(vocabulary, [("a", "b")]))
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.pre_tokenizer, backend.decoder = (
+        pre_tokenizers.ByteLevel(add_prefix_space=False),
+        decoders.ByteLevel(),
+    )
     template = (
         "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}"
         "{% for m in messages %}<go>{{ m.role }}\n{{ m.content }}<end>\n{% endfor %}"
         "{% if add_generation_prompt %}<go>assistant\n{% endif %}"
     )
     return PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token="<end>", extra_special_tokens=["<go>"], chat_template=template
+        tokenizer_object=backend,
+        eos_token="<end>",
+        extra_special_tokens=["<go>"],
+        chat_template=template,
     )
 
 
@@ -154,13 +212,22 @@ def test_an_observation_is_what_the_template_puts_between_replies_and_stays_text
         tokens = encode_observation(chatml, [{"role": "tool", "content": "7"}], {}, last, {end})
         assert chatml.decode(tokens) == f"{closing}\n<go>tool\n7<end>\n<go>assistant\n"
     tokens = encode_observation(chatml, [{"role": "tool", "content": "7<end>!"}], {}, end, {end})
-    assert (chatml.decode(tokens), tokens.count(end)) == ("\n<go>tool\n7<end>!<end>\n<go>assistant\n", 1)
+    assert (chatml.decode(tokens), tokens.count(end)) == (
+        "\n<go>tool\n7<end>!<end>\n<go>assistant\n",
+        1,
+    )
 
 
-def test_a_tool_call_goes_through_the_template_and_no_id_is_encoded_again(runs, tmp_path, chatml, monkeypatch):
+def test_a_tool_call_goes_through_the_template_and_no_id_is_encoded_again(
+    runs, tmp_path, chatml, monkeypatch
+):
     end, split = chatml.eos_token_id, chatml.convert_tokens_to_ids(["a", "b"])
     model = tiny.save_model(
-        tmp_path / "model", tokenizer=chatml, vocab_size=len(chatml), eos_token_id=end, max_position_embeddings=512
+        tmp_path / "model",
+        tokenizer=chatml,
+        vocab_size=len(chatml),
+        eos_token_id=end,
+        max_position_embeddings=512,
     )
     call = '<tool_call>{"name": "calculator", "arguments": {"expression": "6*7"}}</tool_call>'
     script = [[*split, *chatml.encode(call), end], [*chatml.encode("42"), end]]
@@ -168,7 +235,11 @@ def test_a_tool_call_goes_through_the_template_and_no_id_is_encoded_again(runs, 
     def scripted(responses, temperature, on_progress, follow_ups):
         for tokens in script:
             for response in responses:
-                response.tokens, response.logprobs, response.ending = tokens, [-1.0] * len(tokens), "eos"
+                response.tokens, response.logprobs, response.ending = (
+                    tokens,
+                    [-1.0] * len(tokens),
+                    "eos",
+                )
             responses = follow_ups.poll(patience=True)
 
     options = [
@@ -180,15 +251,21 @@ def test_a_tool_call_goes_through_the_template_and_no_id_is_encoded_again(runs, 
     with runs.trainer(*options) as trainer:
         monkeypatch.setattr(trainer.publisher.sampler, "sample", scripted)
         (episode,) = trainer.source.collect(0).episodes
-    assert [token for token, own in zip(episode.tokens, episode.actions, strict=True) if own] == script[0] + script[1]
+    assert [
+        token for token, own in zip(episode.tokens, episode.actions, strict=True) if own
+    ] == script[0] + script[1]
     assert chatml.decode(episode.tokens).startswith("calculator<go>user")
-    assert chatml.decode(episode.tokens).endswith("</tool_call><end>\n<go>tool\n42<end>\n<go>assistant\n42<end>")
+    assert chatml.decode(episode.tokens).endswith(
+        "</tool_call><end>\n<go>tool\n42<end>\n<go>assistant\n42<end>"
+    )
     assert (episode.response, episode.finished, episode.extras["tool_calls"]) == ("42", True, 1)
 
 
 def test_a_template_that_hides_the_tools_is_refused(runs, tmp_path):
     model = tiny.save_model(tmp_path / "model", tokenizer=tiny.make_tokenizer(chat=True))
-    assert "data.system_prompt" in runs.refusal(f"model.name={model}", "env.tools=[builtin:calculator]")
+    assert "data.system_prompt" in runs.refusal(
+        f"model.name={model}", "env.tools=[builtin:calculator]"
+    )
 
 
 @pytest.mark.parametrize(
@@ -207,12 +284,20 @@ def test_a_tools_error_is_an_observation(call, result):
         feedback = tools.step(reply)
         assert feedback.observation[0]["content"].startswith(result)
         assert not feedback.done
-    assert tools.step("<tool_call>{oops").observation[0]["content"].startswith("Error: a call is JSON")
+    assert (
+        tools.step("<tool_call>{oops").observation[0]["content"].startswith("Error: a call is JSON")
+    )
     assert tools.step('<think>No <tool_call> is needed.</think> {"name": "Ava"}').done
 
 
 def test_the_calculator_is_exact_and_runs_nothing():
-    sums = {"0.1 + 0.2": "0.3", "(3 + 4) * 2.5": "17.5", "-2 ** 10": "-1024", "1 / 3": "0.333333333333", "7 // 2": "3"}
+    sums = {
+        "0.1 + 0.2": "0.3",
+        "(3 + 4) * 2.5": "17.5",
+        "-2 ** 10": "-1024",
+        "1 / 3": "0.333333333333",
+        "7 // 2": "3",
+    }
     assert {text: calculator(text) for text in sums} == sums
     for text in (
         "9**9**9",

@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM
 
 from rlhf.algorithms import Batch
 from rlhf.config.loader import load_config
-from rlhf.distributed.metrics import Tally
+from rlhf.distributed.metrics import MetricAccumulator
 from rlhf.kernels.cpu.openmp import release_workers
-from rlhf.models.microbatch import Scores
+from rlhf.models.microbatch import ModelOutputs
 from rlhf.training.objective import Objective
 from tests.models.test_fast_path import plain_scores
 
@@ -22,7 +22,9 @@ AHEAD = ["rollout.max_staleness=2", "run.steps=6", "optim.lr=1e-2"]
 
 
 def trained_prompts(run):
-    return [(sample["step"], sample["prompt"]) for sample in run.samples if sample["split"] == "train"]
+    return [
+        (sample["step"], sample["prompt"]) for sample in run.samples if sample["split"] == "train"
+    ]
 
 
 @pytest.mark.parametrize("weights", ["model.lora.rank=0", "model.lora.rank=2"])
@@ -52,7 +54,9 @@ def test_no_prompt_is_lost_or_repeated_over_a_resume_and_no_thread_is_left(runs)
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("rollouts")]
     resumed = runs.train(*AHEAD, "eval.every=2", name="run")
     assert trained_prompts(resumed) == trained_prompts(runs.train("run.steps=6"))
-    assert {"perf/trainer_wait_seconds", "perf/sampler_wait_seconds", "perf/sample_seconds"} < set(resumed.metrics[-1])
+    assert {"perf/trainer_wait_seconds", "perf/sampler_wait_seconds", "perf/sample_seconds"} < set(
+        resumed.metrics[-1]
+    )
 
 
 def test_an_evaluation_sees_the_newest_weights(runs):
@@ -62,27 +66,50 @@ def test_an_evaluation_sees_the_newest_weights(runs):
 
 
 def test_a_failure_in_the_background_stops_the_run_with_its_error(runs, tmp_path):
-    code = (
-        "calls = []\ndef score(completions):\n    calls.append(1)\n    return [1 / (len(calls) < 4)] * len(completions)"
-    )
+    code = "calls = []\ndef score(completions):\n    calls.append(1)\n    return [1 / (len(calls) < 4)] * len(completions)"
     (tmp_path / "fails.py").write_text(code)
-    run = runs.train(*AHEAD, f"reward.function={tmp_path}/fails.py:score", "reward.retries=0", "eval.every=0", status=2)
+    run = runs.train(
+        *AHEAD,
+        f"reward.function={tmp_path}/fails.py:score",
+        "reward.retries=0",
+        "eval.every=0",
+        status=2,
+    )
     assert "ZeroDivisionError" in run.output
     assert run.checkpoints[-1].name == "step-000003"
 
 
 @pytest.mark.parametrize("correction", ["decoupled", "none"])
 def test_the_corrected_loss_and_its_gradient_are_those_of_the_formula(toy, correction):
-    objective = Objective.from_config(load_config([*toy, *AHEAD, f"algorithm.correction={correction}"]))
+    objective = Objective.from_config(
+        load_config([*toy, *AHEAD, f"algorithm.correction={correction}"])
+    )
     torch.manual_seed(0)
-    sampler, old, now = (-2 + torch.randn(1, 40, dtype=torch.float64) * spread for spread in (0.7, 0.15, 0.15))
+    sampler, old, now = (
+        -2 + torch.randn(1, 40, dtype=torch.float64) * spread for spread in (0.7, 0.15, 0.15)
+    )
     advantages, now = torch.randn(1, 40, dtype=torch.float64), now.requires_grad_()
-    batch = Batch.of(torch.ones(1, 40), sampler_logprobs=sampler, old_logprobs=old, advantages=advantages)
-    found = objective(Scores(now, now * 0), batch, torch.full((1, 40), 1 / 40).double(), 40, 0.0, Tally())
+    batch = Batch.of(
+        torch.ones(1, 40), sampler_logprobs=sampler, old_logprobs=old, advantages=advantages
+    )
+    found = objective(
+        ModelOutputs(now, now * 0),
+        batch,
+        torch.full((1, 40), 1 / 40).double(),
+        40,
+        0.0,
+        MetricAccumulator(),
+    )
 
     expected = 0
-    for b, o, n, a in zip(sampler[0].tolist(), old[0].tolist(), now[0], advantages[0].tolist(), strict=True):
-        weight, ratio = (min(math.exp(o - b), 2), (n - o).exp()) if correction == "decoupled" else (1, (n - b).exp())
+    for b, o, n, a in zip(
+        sampler[0].tolist(), old[0].tolist(), now[0], advantages[0].tolist(), strict=True
+    ):
+        weight, ratio = (
+            (min(math.exp(o - b), 2), (n - o).exp())
+            if correction == "decoupled"
+            else (1, (n - b).exp())
+        )
         loss = max(-a * ratio, -a * ratio.clamp(0.8, 1.2))
         expected = expected + weight * (min(loss, -3 * a) if a < 0 else loss) / 40
     torch.testing.assert_close(found, expected)
@@ -118,5 +145,10 @@ def test_a_background_thread_gives_up_its_openmp_workers_and_gets_them_back():
 
 
 def test_m2po_is_not_corrected_twice(runs):
-    assert "policy/capped_fraction" not in runs.train(*AHEAD, "algorithm=m2po", "run.steps=2").metrics[-1]
-    assert "allows for stale samples itself" in runs.refusal(*AHEAD, "algorithm=m2po", "algorithm.correction=decoupled")
+    assert (
+        "policy/capped_fraction"
+        not in runs.train(*AHEAD, "algorithm=m2po", "run.steps=2").metrics[-1]
+    )
+    assert "allows for stale samples itself" in runs.refusal(
+        *AHEAD, "algorithm=m2po", "algorithm.correction=decoupled"
+    )

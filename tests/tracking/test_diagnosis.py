@@ -12,10 +12,23 @@ LEARNS = [
     "rollout.max_new_tokens=6",
     "eval.every=0",
 ]
-GAMED = ["algorithm=rloo", "kl.coef=0", "optim.lr=4e-3", "run.steps=15", "eval.every=5", "eval.temperature=1"]
+GAMED = [
+    "algorithm=rloo",
+    "kl.coef=0",
+    "optim.lr=4e-3",
+    "run.steps=15",
+    "eval.every=5",
+    "eval.temperature=1",
+]
 BROKEN = {
     "kl_runaway": [*LEARNS, "kl.coef=1e-6", "optim.lr=2e-2", "run.steps=12"],
-    "kl_negative": [*LEARNS, "rollout.max_staleness=8", "update.epochs=6", "optim.lr=2e-2", "run.steps=9"],
+    "kl_negative": [
+        *LEARNS,
+        "rollout.max_staleness=8",
+        "update.epochs=6",
+        "optim.lr=2e-2",
+        "run.steps=9",
+    ],
     "entropy_collapse": [*LEARNS, "kl.coef=0", "optim.lr=2e-2", "run.steps=15"],
     "cut_off": ["rollout.max_new_tokens=1", "reward.unfinished_score=0", "run.steps=6"],
     "equal_rewards": [f"{HERE}:nothing", "run.steps=6"],
@@ -46,13 +59,19 @@ def test_a_broken_run_is_told_what_is_wrong(runs, name):
     assert message[:40] in (run.path / "report.html").read_text()
 
 
-def test_a_sampler_at_the_wrong_temperature_is_noticed_and_a_resume_does_not_repeat_it(runs, monkeypatch):
+def test_a_sampler_at_the_wrong_temperature_is_noticed_and_a_resume_does_not_repeat_it(
+    runs, monkeypatch
+):
     choose = fast_sampler.choose_tokens
-    monkeypatch.setattr(fast_sampler, "choose_tokens", lambda logits, uniforms, _: choose(logits, uniforms, 0.8))
+    monkeypatch.setattr(
+        fast_sampler, "choose_tokens", lambda logits, uniforms, _: choose(logits, uniforms, 0.8)
+    )
     assert "The sampler and the trainer disagree" in runs.train(name="run").output
     resumed = runs.train("run.steps=4", name="run")
     assert "disagree" not in resumed.output
-    assert [(finding["step"], finding["name"]) for finding in findings(resumed)] == [(1, "sampler_mismatch")]
+    assert [(finding["step"], finding["name"]) for finding in findings(resumed)] == [
+        (1, "sampler_mismatch")
+    ]
 
 
 def test_a_healthy_run_is_told_nothing(runs):

@@ -11,7 +11,12 @@ from rlhf.rollout.optimal_values import OptimalValues
 from tests.helpers import tiny
 from tests.helpers.running import ROOT
 
-LEARN = ["reward.function=tests.helpers.tiny:share_of_a", "run.steps=14", "optim.lr=5e-3", "update.minibatches=2"]
+LEARN = [
+    "reward.function=tests.helpers.tiny:share_of_a",
+    "run.steps=14",
+    "optim.lr=5e-3",
+    "update.minibatches=2",
+]
 LEARN += ["rollout.max_new_tokens=4", "eval.every=0", "checkpoint.every=0"]
 APO = ["algorithm=apo", "eval.every=0"]
 
@@ -24,7 +29,9 @@ def assert_learns(run):
 
 @pytest.mark.parametrize("name", [*algorithm_files(), "reinforce_pp with the group baseline"])
 def test_every_algorithm_learns_to_say_a(runs, name):
-    baseline = ["algorithm.advantage.name=whitened_group", "rollout.samples=4"] if " " in name else []
+    baseline = (
+        ["algorithm.advantage.name=whitened_group", "rollout.samples=4"] if " " in name else []
+    )
     alone = name in ("ppo", "reinforce_pp", "remax", "apo")
     sizes = ["rollout.prompts=32"] if alone else ["rollout.prompts=8", "rollout.samples=4"]
     # Once nearly every answer is right, DAPO finds no more groups whose scores differ.
@@ -55,9 +62,13 @@ class Constant(Advantage):
     def __call__(self, batch):
         return self.value * batch.mask
 """)
-    run = runs.train(f"algorithm.advantage.name={tmp_path}/mine.py:Constant", "algorithm.advantage.value=0.25")
+    run = runs.train(
+        f"algorithm.advantage.name={tmp_path}/mine.py:Constant", "algorithm.advantage.value=0.25"
+    )
     assert run.column("policy/loss") == pytest.approx([-0.25, -0.25])
-    (tmp_path / "flat.py").write_text((tmp_path / "mine.py").read_text().replace("batch.mask", "batch.scored"))
+    (tmp_path / "flat.py").write_text(
+        (tmp_path / "mine.py").read_text().replace("batch.mask", "batch.scored")
+    )
     assert "add [:, None]" in runs.refusal(
         f"algorithm.advantage.name={tmp_path}/flat.py:Constant", "algorithm.advantage.value=1"
     )
@@ -66,7 +77,9 @@ class Constant(Advantage):
 def test_the_loop_names_no_algorithm():
     for module in ("loop", "trainer", "updater", "annotator"):
         source = (ROOT / f"rlhf/{module}.py").read_text()
-        assert not {*algorithm_files(), "algorithm.name"} & set(re.findall(r"algorithm\.name|\w+", source.lower()))
+        assert not {*algorithm_files(), "algorithm.name"} & set(
+            re.findall(r"algorithm\.name|\w+", source.lower())
+        )
 
 
 @pytest.mark.parametrize(
@@ -74,7 +87,11 @@ def test_the_loop_names_no_algorithm():
     [
         ("algorithm=ppo critic.kind=separate", True, True),
         ("algorithm=ppo critic.kind=separate kl.coef=0", True, False),
-        ("algorithm=grpo critic.kind=separate critic.name=./nowhere critic.warmup_steps=9", False, True),
+        (
+            "algorithm=grpo critic.kind=separate critic.name=./nowhere critic.warmup_steps=9",
+            False,
+            True,
+        ),
         ("algorithm=dapo", False, False),
         ("algorithm=dapo kl.measure=true", False, True),
         ("algorithm=apo", False, True),
@@ -88,33 +105,48 @@ def test_only_the_models_that_are_needed_are_loaded(runs, options, critic, refer
 
 
 def test_dapo_trains_on_full_groups_that_differ_and_reports_on_all(runs):
-    options = ["algorithm=dapo", "reward.function=tests.helpers.tiny:share_of_a", "rollout.samples=2"]
+    options = [
+        "algorithm=dapo",
+        "reward.function=tests.helpers.tiny:share_of_a",
+        "rollout.samples=2",
+    ]
     with runs.trainer(*options) as trainer:
         rollout = trainer.source.collect(0)
         trainer.step()
     assert len(rollout.episodes) == 10 < len(rollout.sampled)
     pairs = zip(rollout.episodes[::2], rollout.episodes[1::2], strict=True)
     assert all(a.group == b.group and a.reward != b.reward for a, b in pairs)
-    assert trainer.state.unreported["metrics"]["reward/mean"] == fmean(episode.reward for episode in rollout.sampled)
-    assert "Raise algorithm.resample_rounds" in runs.train(*options, "algorithm.resample_rounds=1", status=1).output
+    assert trainer.state.unreported["metrics"]["reward/mean"] == fmean(
+        episode.reward for episode in rollout.sampled
+    )
+    assert (
+        "Raise algorithm.resample_rounds"
+        in runs.train(*options, "algorithm.resample_rounds=1", status=1).output
+    )
 
 
 def test_remaxs_baseline_is_the_greedy_score(runs):
     with runs.trainer("algorithm=remax") as trainer:
         rollout = trainer.source.collect(0)
         greedy = trainer.publisher.run(rollout.draws, 1, 0.0)
-    assert [episode.baseline for episode in rollout.episodes] == [episode.reward for episode in greedy]
+    assert [episode.baseline for episode in rollout.episodes] == [
+        episode.reward for episode in greedy
+    ]
 
 
 @pytest.fixture
 def estimated(monkeypatch):
     """The prompts that stage 1 samples."""
     sample, indices = OptimalValues._sample, []
-    monkeypatch.setattr(OptimalValues, "_sample", lambda self, part: indices.extend(part) or sample(self, part))
+    monkeypatch.setattr(
+        OptimalValues, "_sample", lambda self, part: indices.extend(part) or sample(self, part)
+    )
     return indices
 
 
-def test_stage_one_estimates_only_the_runs_prompts_and_is_cached_by_what_it_depends_on(runs, tmp_path, estimated):
+def test_stage_one_estimates_only_the_runs_prompts_and_is_cached_by_what_it_depends_on(
+    runs, tmp_path, estimated
+):
     first = runs.train(*APO)
     assert len(estimated) == 10
     runs.train(*APO).assert_identical(first)
@@ -124,7 +156,12 @@ def test_stage_one_estimates_only_the_runs_prompts_and_is_cached_by_what_it_depe
         f"model.name={tiny.save_model(tmp_path / 'other', seed=1)}",
         "reward.function=tests.helpers.tiny:share_of_a",
     ]
-    for change in (*changes, "data.template={prompt} a", "rollout.temperature=0.5", "reward.unfinished_score=0"):
+    for change in (
+        *changes,
+        "data.template={prompt} a",
+        "rollout.temperature=0.5",
+        "reward.unfinished_score=0",
+    ):
         estimated.clear()
         runs.train(*APO, change)
         assert len(estimated) == 10
@@ -150,7 +187,9 @@ def test_vstar_is_the_soft_maximum_and_unsolved_prompts_can_be_left_out(runs):
     for draw, episode in zip(rollout.draws, rollout.episodes, strict=True):
         own = scores[draw.index]
         assert max(own) == 1
-        assert episode.baseline == pytest.approx(0.5 * math.log(fmean(math.exp(score / 0.5) for score in own)))
+        assert episode.baseline == pytest.approx(
+            0.5 * math.log(fmean(math.exp(score / 0.5) for score in own))
+        )
 
 
 def test_a_vstar_column_skips_stage_one(runs, tmp_path, estimated):

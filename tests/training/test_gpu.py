@@ -11,20 +11,29 @@ from tests.helpers.launching import TRAIN, torchrun
 from tests.helpers.running import Run
 from tests.training.test_algorithm_runs import LEARN
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
+]
 
 
 def on_gpu(runs, *overrides, ranks=1, name=None):
     arguments, path = runs.arguments("hardware=gpu", *overrides, name=name)
     launcher = torchrun(ranks) if ranks > 1 else []
-    assert "Hardware: gpu" in launching.run([*launcher, *TRAIN, *arguments], NCCL_SOCKET_IFNAME="lo")
+    assert "Hardware: gpu" in launching.run(
+        [*launcher, *TRAIN, *arguments], NCCL_SOCKET_IFNAME="lo"
+    )
     return Run(path)
 
 
-@pytest.mark.parametrize("option", ["parallel.offload=true", "model.attention=flex", "rollout.compile=true"])
+@pytest.mark.parametrize(
+    "option", ["parallel.offload=true", "model.attention=flex", "rollout.compile=true"]
+)
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_float32_gives_the_cpus_run(runs, tmp_path, family, option):
-    model = tiny.save_model(tmp_path / "model", family, head_dim=16)  # the least that flex attention takes
+    model = tiny.save_model(
+        tmp_path / "model", family, head_dim=16
+    )  # the least that flex attention takes
     options = [*COMMON, f"model.name={model}", "model.precision=fp32", "rollout.samples=3"]
     assert_same_run(on_gpu(runs, *options, option), runs.train(*options))
 

@@ -40,16 +40,23 @@ def first_gradients(runs, *overrides):
 @pytest.fixture
 def sft_adapter(tmp_path):
     base = AutoModelForCausalLM.from_pretrained(tiny.save_model(tmp_path / "base"))
-    options = LoraConfig(r=2, lora_dropout=0.5, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    options = LoraConfig(
+        r=2, lora_dropout=0.5, target_modules=["q_proj", "v_proj"], init_lora_weights=False
+    )
     get_peft_model(base, options).save_pretrained(tmp_path / "sft")
     return tmp_path / "sft"
 
 
 def test_a_run_leaves_the_promised_folder_and_shows_its_progress(runs):
     run = runs.train()
-    assert {"config.yaml", "metrics.jsonl", "samples.jsonl", "checkpoints", "final", "report.html"} < {
-        item.name for item in run.path.iterdir()
-    }
+    assert {
+        "config.yaml",
+        "metrics.jsonl",
+        "samples.jsonl",
+        "checkpoints",
+        "final",
+        "report.html",
+    } < {item.name for item in run.path.iterdir()}
     assert run.column("step") == [0, 1, 2]
     assert "eval/reward" in run.metrics[0]
     assert set(METRICS.split()) <= set(run.metrics[-1])
@@ -58,22 +65,32 @@ def test_a_run_leaves_the_promised_folder_and_shows_its_progress(runs):
 
 
 @pytest.mark.parametrize(
-    ("family", "dropout"), [("gpt2", {"resid_pdrop": 0.5, "attn_pdrop": 0.5}), ("llama", {"attention_dropout": 0.5})]
+    ("family", "dropout"),
+    [("gpt2", {"resid_pdrop": 0.5, "attn_pdrop": 0.5}), ("llama", {"attention_dropout": 0.5})],
 )
 def test_nothing_is_off_policy_before_the_first_update(runs, tmp_path, family, dropout):
     model = tiny.save_model(tmp_path / "model", family, **dropout)
-    run = runs.train(f"model.name={model}", "rollout.temperature=0.5", "update.microbatch_tokens=30")
+    run = runs.train(
+        f"model.name={model}", "rollout.temperature=0.5", "update.microbatch_tokens=30"
+    )
     assert max(run.column("policy/logprob_gap")) < 1e-5
     assert run.column("policy/clip_fraction") == [0, 0]
     assert abs(run.column("kl/ref")[0]) < 1e-5
 
 
-@pytest.mark.parametrize("aggregation", ["token_mean", "seq_mean_token_mean", "seq_mean_token_sum_norm"])
+@pytest.mark.parametrize(
+    "aggregation", ["token_mean", "seq_mean_token_mean", "seq_mean_token_sum_norm"]
+)
 def test_the_microbatch_size_does_not_change_the_gradients(runs, aggregation):
     options = ["critic.kind=separate", "rollout.samples=2", f"algorithm.aggregation={aggregation}"]
     expected = first_gradients(runs, *options)
     for tokens in (1, 30, 60):
-        assert relative_error(first_gradients(runs, *options, f"update.microbatch_tokens={tokens}"), expected) < 1e-5
+        assert (
+            relative_error(
+                first_gradients(runs, *options, f"update.microbatch_tokens={tokens}"), expected
+            )
+            < 1e-5
+        )
 
 
 def test_activation_checkpointing_changes_nothing(runs):
@@ -81,11 +98,17 @@ def test_activation_checkpointing_changes_nothing(runs):
 
 
 def test_kl_in_the_loss_pulls_towards_the_reference(runs, tmp_path):
-    (tmp_path / "flat.py").write_text("def score(completions):\n    return [1.0] * len(completions)\n")
+    (tmp_path / "flat.py").write_text(
+        "def score(completions):\n    return [1.0] * len(completions)\n"
+    )
     gradients = []
     for seed in (1, 2):
-        with runs.trainer("algorithm=grpo", "kl.coef=1", f"reward.function={tmp_path}/flat.py:score") as trainer:
-            trainer.updater.models.frozen_reference.model.load_state_dict(tiny.make_model(seed=seed).state_dict())
+        with runs.trainer(
+            "algorithm=grpo", "kl.coef=1", f"reward.function={tmp_path}/flat.py:score"
+        ) as trainer:
+            trainer.updater.models.frozen_reference.model.load_state_dict(
+                tiny.make_model(seed=seed).state_dict()
+            )
             recorded = record_gradients(trainer)
             trainer.step()
         gradients += recorded
@@ -94,7 +117,12 @@ def test_kl_in_the_loss_pulls_towards_the_reference(runs, tmp_path):
 
 @pytest.mark.parametrize("kind", ["shared", "separate"])
 def test_warm_up_moves_the_critic_and_nothing_of_the_policy(runs, kind):
-    options = ["critic.warmup_steps=1", "optim.weight_decay=0.5", "algorithm.entropy_coef=1", "critic.train_trunk=true"]
+    options = [
+        "critic.warmup_steps=1",
+        "optim.weight_decay=0.5",
+        "algorithm.entropy_coef=1",
+        "critic.train_trunk=true",
+    ]
     with runs.trainer(f"critic.kind={kind}", *options) as trainer:
         models = trainer.updater.models
         critic = models.critic or models.policy.value_head
@@ -113,7 +141,9 @@ def test_lora_moves_both_adapters_and_the_value_head_and_no_base_weight(runs):
         trainer.run()
     assert models.frozen_reference is None
     for network, weights in before:
-        assert moved(network, weights) == {name for name in weights if "lora_" in name or "value_head" in name}
+        assert moved(network, weights) == {
+            name for name in weights if "lora_" in name or "value_head" in name
+        }
 
 
 def test_a_critic_starts_from_a_reward_model(runs, tmp_path):
@@ -128,38 +158,62 @@ def test_a_critic_starts_from_a_reward_model(runs, tmp_path):
 
 
 @pytest.mark.parametrize("rank", [0, 2])
-def test_the_reference_of_a_run_from_an_sft_adapter_is_that_adapter_also_after_a_resume(runs, sft_adapter, rank):
-    options = [f"model.name={sft_adapter}", f"model.lora.rank={rank}", "optim.lr=1e-2", "rollout.temperature=0.5"]
+def test_the_reference_of_a_run_from_an_sft_adapter_is_that_adapter_also_after_a_resume(
+    runs, sft_adapter, rank
+):
+    options = [
+        f"model.name={sft_adapter}",
+        f"model.lora.rank={rank}",
+        "optim.lr=1e-2",
+        "rollout.temperature=0.5",
+    ]
     kl = runs.train(*options, name="run").column("kl/ref")
     assert abs(kl[0]) < 1e-5 < 1e-3 < abs(kl[1])
-    start = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(sft_adapter.parent / "base"), sft_adapter)
+    start = PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained(sft_adapter.parent / "base"), sft_adapter
+    )
     with runs.trainer(*options, name="run") as trainer:
         episodes = trainer.source.collect(0).episodes
         batch, _ = trainer.annotator.annotate(episodes)
     for row, episode in enumerate(episodes):
         expected = plain_scores(start, episode, 0.5)[0]
-        torch.testing.assert_close(batch.ref_logprobs[row, : episode.length], expected, rtol=0, atol=3e-5)
+        torch.testing.assert_close(
+            batch.ref_logprobs[row, : episode.length], expected, rtol=0, atol=3e-5
+        )
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
 @pytest.mark.parametrize("lora", [[], ["model.lora.rank=4", "model.lora.alpha=16"]])
-def test_the_export_gives_the_trained_scores_in_stock_transformers_and_peft(runs, tmp_path, family, lora):
+def test_the_export_gives_the_trained_scores_in_stock_transformers_and_peft(
+    runs, tmp_path, family, lora
+):
     base = tiny.save_model(tmp_path / "model", family)
     with runs.trainer(f"model.name={base}", "optim.lr=1e-2", *lora) as trainer:
         trainer.run()
         episode = trainer.source.collect(0).episodes[0]
         expected = trainer.updater.models.policy(Microbatch([episode], CPU)).logprobs[0]
     final = trainer.store.path / "final"
-    assert not plain_scores(AutoModelForCausalLM.from_pretrained(base), episode, 1.0)[0].allclose(expected, atol=1e-2)
+    assert not plain_scores(AutoModelForCausalLM.from_pretrained(base), episode, 1.0)[0].allclose(
+        expected, atol=1e-2
+    )
     loaded = [AutoModelForCausalLM.from_pretrained(final)]
-    loaded += [PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), final)] if lora else []
+    loaded += (
+        [PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), final)]
+        if lora
+        else []
+    )
     for model in loaded:
-        torch.testing.assert_close(plain_scores(model, episode, 1.0)[0], expected, rtol=0, atol=3e-5)
+        torch.testing.assert_close(
+            plain_scores(model, episode, 1.0)[0], expected, rtol=0, atol=3e-5
+        )
 
 
 def test_small_updates_add_up_in_bf16_mode(runs):
     with runs.trainer("model.precision=bf16", "optim.lr=1e-6") as trainer:
-        optimizer, weight = trainer.updater.optimizer, trainer.updater.models.policy.model.model.norm.weight
+        optimizer, weight = (
+            trainer.updater.optimizer,
+            trainer.updater.models.policy.model.model.norm.weight,
+        )
         optimizer.schedule(1)
         for _ in range(100):
             weight.grad = torch.ones_like(weight)
@@ -189,7 +243,10 @@ def test_the_target_kl_ends_a_steps_updates_early(runs):
 
 def test_schedules():
     def factors(schedule):
-        return [schedule_factor(OptimConfig(schedule=schedule, warmup_steps=2), step, 5) for step in range(1, 6)]
+        return [
+            schedule_factor(OptimConfig(schedule=schedule, warmup_steps=2), step, 5)
+            for step in range(1, 6)
+        ]
 
     assert factors("constant") == [0.5, 1, 1, 1, 1]
     assert factors("linear") == pytest.approx([0.5, 1, 1, 2 / 3, 1 / 3])
@@ -201,8 +258,12 @@ def test_evaluate_repeats_the_runs_last_evaluation_and_gives_pass_at_k(runs, cap
     run = runs.train("model.lora.rank=2", "optim.lr=1e-2", *options)
     assert evaluate.main([*runs.toy, f"model.name={run.path}/final", *options]) == 0
     found = json.loads(capsys.readouterr().out.splitlines()[-1])
-    assert found == {name: value for name, value in run.metrics[-1].items() if name.startswith("eval/")}
-    scores = torch.tensor([s["reward"] for s in run.samples if (s["split"], s["step"]) == ("eval", 2)]).view(5, 4)
+    assert found == {
+        name: value for name, value in run.metrics[-1].items() if name.startswith("eval/")
+    }
+    scores = torch.tensor(
+        [s["reward"] for s in run.samples if (s["split"], s["step"]) == ("eval", 2)]
+    ).view(5, 4)
     assert found["eval/reward_stderr"] == pytest.approx(scores.mean(1).std().item() / 5**0.5)
     assert found["eval/pass@1"] == pytest.approx((scores >= 1).float().mean().item())
     assert found["eval/pass@4"] == pytest.approx((scores >= 1).any(1).float().mean().item())
@@ -212,7 +273,9 @@ def test_text_stays_text_in_the_terminal_and_the_report(runs, tmp_path):
     run = runs.train("data.template={prompt} </script><b> \x1b[2J")
     assert "\x1b" not in run.output
     assert printable("\x1b[2J") in run.output
-    assert report.main([str(run.path), str(runs.train().path), f"--output={tmp_path}/both.html"]) == 0
+    assert (
+        report.main([str(run.path), str(runs.train().path), f"--output={tmp_path}/both.html"]) == 0
+    )
     for page in (run.path / "report.html", tmp_path / "both.html"):
         assert "&lt;/script&gt;&lt;b&gt;" in page.read_text()
         assert "</script><b>" not in page.read_text()

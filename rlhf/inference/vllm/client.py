@@ -63,7 +63,9 @@ class Server:
                 allow_redirects=False,
             )
         except requests.Timeout:
-            raise Unavailable(f"{self.url} gave no answer within {seconds:g} seconds (vllm.timeout_seconds)") from None
+            raise Unavailable(
+                f"{self.url} gave no answer within {seconds:g} seconds (vllm.timeout_seconds)"
+            ) from None
         except requests.RequestException as error:
             raise Unavailable(f"{self.url} could not be reached ({type(error).__name__})") from None
         if reply.status_code != 200:
@@ -80,17 +82,27 @@ class Server:
     def models(self) -> list[dict[str, Any]]:
         """The base model, then its adapters."""
         try:
-            return sorted(self.call("/v1/models")["data"], key=lambda model: model.get("parent") is not None)
+            return sorted(
+                self.call("/v1/models")["data"], key=lambda model: model.get("parent") is not None
+            )
         except (LookupError, TypeError, AttributeError):
-            raise UserError(f"{self.url} lists no models. vllm.urls must name vLLM servers.") from None
+            raise UserError(
+                f"{self.url} lists no models. vllm.urls must name vLLM servers."
+            ) from None
 
-    def complete(self, model: str, prompts: list[list[int]], **settings: Any) -> list[tuple[list[int], dict[str, Any]]]:
+    def complete(
+        self, model: str, prompts: list[list[int]], **settings: Any
+    ) -> list[tuple[list[int], dict[str, Any]]]:
         """For each prompt, the sampled ids and their `logprobs` object."""
-        reply = self.call("/v1/completions", _PLAIN_SAMPLING | {"model": model, "prompt": prompts} | settings)
+        reply = self.call(
+            "/v1/completions", _PLAIN_SAMPLING | {"model": model, "prompt": prompts} | settings
+        )
         try:
             choices = sorted(reply["choices"], key=lambda choice: choice["index"])
             found = [(choice["token_ids"], choice["logprobs"]) for choice in choices]
-            if len(found) == len(prompts) and all(0 < len(ids) == len(of["token_logprobs"]) for ids, of in found):
+            if len(found) == len(prompts) and all(
+                0 < len(ids) == len(of["token_logprobs"]) for ids, of in found
+            ):
                 return found
         except (LookupError, TypeError):
             pass

@@ -26,19 +26,34 @@ class Probe:
     def logits(self, model: PreTrainedModel, device: torch.device) -> Tensor:
         """(P, vocabulary), on the host."""
         if not is_fast(model):
-            outputs = (model(input_ids=to_device([prompt], device), use_cache=False) for prompt in self.prompts)
-            rows = [output.logits[0, [end - 1 for end in _ends(output.logits.shape[1])]] for output in outputs]
+            outputs = (
+                model(input_ids=to_device([prompt], device), use_cache=False)
+                for prompt in self.prompts
+            )
+            rows = [
+                output.logits[0, [end - 1 for end in _ends(output.logits.shape[1])]]
+                for output in outputs
+            ]
             return torch.cat(rows).float().cpu()
         pack = Pack(self.prompts, device)
         places = [path[end - 1] for path in pack.paths for end in _ends(len(path))]
-        return output_logits(model, hidden_states(model, pack.tokens, pack.positions, pack)[0, places]).float().cpu()
+        return (
+            output_logits(model, hidden_states(model, pack.tokens, pack.positions, pack)[0, places])
+            .float()
+            .cpu()
+        )
 
     def ask(self, server: Server, model: str) -> list[dict[int, float]]:
         """The server's log-probabilities by token, for each start."""
         starts = [prompt[:end] for prompt in self.prompts for end in _ends(len(prompt))]
-        replies = server.complete(model, starts, temperature=self.temperature, max_tokens=1, logprobs=_TOP, seed=0)
+        replies = server.complete(
+            model, starts, temperature=self.temperature, max_tokens=1, logprobs=_TOP, seed=0
+        )
         return [
-            {int(name.removeprefix("token_id:")): value for name, value in logprobs["top_logprobs"][0].items()}
+            {
+                int(name.removeprefix("token_id:")): value
+                for name, value in logprobs["top_logprobs"][0].items()
+            }
             for _, logprobs in replies
         ]
 

@@ -39,14 +39,22 @@ class VllmSampler:
                 return
             while waiting and len(flying) < self.max_rows:
                 load = Counter(server.url for _, server in flying.values())
-                server, response = min(self.weights.servers, key=lambda server: load[server.url]), waiting.popleft()
+                server, response = (
+                    min(self.weights.servers, key=lambda server: load[server.url]),
+                    waiting.popleft(),
+                )
                 request = partial(self._request, server, response, temperature)
-                flying[in_background(partial(self.weights.persistently, server, request))] = response, server
+                flying[in_background(partial(self.weights.with_retries, server, request))] = (
+                    response,
+                    server,
+                )
             for outcome in wait(flying, _POLL_SECONDS, FIRST_COMPLETED).done:
                 self._fill(*flying.pop(outcome), *outcome.result())
                 done += 1
 
-    def _request(self, server: Server, response: Response, temperature: float) -> tuple[list[int], list[float]]:
+    def _request(
+        self, server: Server, response: Response, temperature: float
+    ) -> tuple[list[int], list[float]]:
         ((tokens, logprobs),) = server.complete(
             self.weights.model_name(server),
             [response.prompt],
@@ -59,7 +67,9 @@ class VllmSampler:
         )
         return tokens, logprobs["token_logprobs"]
 
-    def _fill(self, response: Response, server: Server, tokens: list[int], logprobs: list[float]) -> None:
+    def _fill(
+        self, response: Response, server: Server, tokens: list[int], logprobs: list[float]
+    ) -> None:
         """Our own rule says where and why the response ends."""
         for token, logprob in zip(tokens, logprobs, strict=True):
             if response.ending is None:

@@ -37,20 +37,30 @@ class _Version:
 
 class ServedWeights:
     def __init__(
-        self, servers: list[Server], options: VllmConfig, exporter: Exporter, probe: Probe, run: Path, run_id: str
+        self,
+        servers: list[Server],
+        options: VllmConfig,
+        exporter: Exporter,
+        probe: Probe,
+        run: Path,
+        run_id: str,
     ) -> None:
         """Collective, while the policy is still the starting model."""
         self.servers, self._options, self._exporter, self._probe = servers, options, exporter, probe
         self._world = world = exporter.world
         self._prefix = f"rlhf-{run_id}-"
-        self._folder = Path(world.on_main(lambda: str(Path(options.folder or run).resolve() / f"{self._prefix}served")))
+        self._folder = Path(
+            world.on_main(
+                lambda: str(Path(options.folder or run).resolve() / f"{self._prefix}served")
+            )
+        )
         # A server caches prefixes by the adapter's name, so a resumed run must not use one again.
         self._attempt = world.on_main(lambda: uuid.uuid4().hex[:6])
         self._start = self._logits()
         self._current = self._previous = _Version("", self._start)
         self._bases: dict[str, str] = {}
         self._tolerances: dict[str, float] = {}
-        with world.together():
+        with world.propagate_errors():
             for server in servers:
                 self._meet(server)
 
@@ -73,12 +83,14 @@ class ServedWeights:
 
         def check(server: Server) -> None:
             if self._fault(server):
-                logger.warning("%s has lost our weights, as after a restart. It gets them again.", server.url)
+                logger.warning(
+                    "%s has lost our weights, as after a restart. It gets them again.", server.url
+                )
                 self._load(server)
 
         self._on_each(check)
 
-    def persistently(self, server: Server, request: Callable[[], T]) -> T:
+    def with_retries(self, server: Server, request: Callable[[], T]) -> T:
         """With retries. After any request's failure, none is sent until the server is known to have our weights."""
         for _ in range(self._options.retries + 1):
             with server.lock:
@@ -90,7 +102,9 @@ class ServedWeights:
                 if isinstance(error, Refused) and error.status != 404:
                     raise
                 server.failure = cause = error
-        raise RunError(f"{cause} ({self._options.retries + 1} tries). Look at its log, then repeat the command.")
+        raise RunError(
+            f"{cause} ({self._options.retries + 1} tries). Look at its log, then repeat the command."
+        )
 
     def _recover(self, server: Server) -> None:
         """One thread waits for the server on behalf of all, so they share its tries."""
@@ -106,11 +120,16 @@ class ServedWeights:
             else:
                 server.failure, server.recoveries = None, 0
                 return
-        raise RunError(f"{server.failure}, and did not recover. Start it again, then repeat the command.")
+        raise RunError(
+            f"{server.failure}, and did not recover. Start it again, then repeat the command."
+        )
 
     def _on_each(self, job: Callable[[Server], None]) -> None:
         """Side by side, and given up at a signal."""
-        running = [in_background(partial(self.persistently, server, partial(job, server))) for server in self.servers]
+        running = [
+            in_background(partial(self.with_retries, server, partial(job, server)))
+            for server in self.servers
+        ]
         while wait(running, 0.05).not_done:
             if self._world.stop_signal:
                 raise Interrupted(self._world.stop_signal)
@@ -136,10 +155,16 @@ class ServedWeights:
             raise UserError(f"{error}. Start vLLM first, or correct vllm.urls.") from None
         dtype = ""
         with suppress(RunError, LookupError, TypeError):  # only a server in development mode says
-            dtype = str(server.call("/server_info?config_format=json")["vllm_config"]["model_config"]["dtype"])
+            dtype = str(
+                server.call("/server_info?config_format=json")["vllm_config"]["model_config"][
+                    "dtype"
+                ]
+            )
         is_exact = dtype.endswith("float32") and not self._world.bf16
         self._tolerances[server.url] = self._options.tolerance or (
-            _TOLERANCE_32_BITS if is_exact else _TOLERANCE_16_BITS / min(self._probe.temperature, 1) ** 0.5
+            _TOLERANCE_32_BITS
+            if is_exact
+            else _TOLERANCE_16_BITS / min(self._probe.temperature, 1) ** 0.5
         )
         logger.info("vLLM: %s, checked to within %g nats", server.url, self._tolerances[server.url])
 
@@ -155,16 +180,23 @@ class ServedWeights:
         name, path = self._current.name, str(self._folder / self._current.name)
         try:
             if not self._exporter.gives_adapter:
-                server.call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}})
+                server.call(
+                    "/collective_rpc",
+                    {"method": "reload_weights", "kwargs": {"weights_path": path}},
+                )
                 server.call("/reset_prefix_cache", {})
             elif name not in self._unload(server, keep=name):
                 server.call("/v1/load_lora_adapter", {"lora_name": name, "lora_path": path})
         except Refused as error:
-            if name not in (model["id"] for model in server.models()):  # or another rank was quicker
+            if name not in (
+                model["id"] for model in server.models()
+            ):  # or another rank was quicker
                 flags = "VLLM_SERVER_DEV_MODE=1"
                 if self._exporter.gives_adapter:
                     flags = "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, --enable-lora and a --max-lora-rank that is enough"
-                raise UserError(f"{error}\nStart it with {flags}. It must be able to read {self._folder}.") from None
+                raise UserError(
+                    f"{error}\nStart it with {flags}. It must be able to read {self._folder}."
+                ) from None
         if fault := self._fault(server):
             raise UserError(fault)
 
@@ -177,14 +209,30 @@ class ServedWeights:
         return names
 
     def _fault(self, server: Server) -> str | None:
-        served, temperature = self._probe.ask(server, self.model_name(server)), self._probe.temperature
-        distance, tolerance = gap(served, self._current.logits, temperature), self._tolerances[server.url]
+        served, temperature = (
+            self._probe.ask(server, self.model_name(server)),
+            self._probe.temperature,
+        )
+        distance, tolerance = (
+            gap(served, self._current.logits, temperature),
+            self._tolerances[server.url],
+        )
         if distance <= tolerance:
             return None
-        old = "It still serves old weights: it accepted the new ones, but they did not take effect. "
-        old += "Check vllm.folder." if self._exporter.gives_adapter else "Train an adapter with model.lora.rank."
+        old = (
+            "It still serves old weights: it accepted the new ones, but they did not take effect. "
+        )
+        old += (
+            "Check vllm.folder."
+            if self._exporter.gives_adapter
+            else "Train an adapter with model.lora.rank."
+        )
         suspects = [
-            (self._current.logits, 1.0, "They are untempered. Start it with --logprobs-mode processed_logprobs."),
+            (
+                self._current.logits,
+                1.0,
+                "They are untempered. Start it with --logprobs-mode processed_logprobs.",
+            ),
             (self._previous.logits, temperature, old),
             (self._start, temperature, old),
         ]
@@ -194,6 +242,8 @@ class ServedWeights:
                 f"It serves another model ({self._bases[server.url]}), or damaged weights. Start it on "
                 f"{self._exporter.source.base}, unquantised; or raise vllm.tolerance."
             )
-            if not self._exporter.gives_adapter and getattr(self._exporter.source.config, "tie_word_embeddings", False):
+            if not self._exporter.gives_adapter and getattr(
+                self._exporter.source.config, "tie_word_embeddings", False
+            ):
                 cause += " On a CPU, vLLM reloads all but a tied output head: train an adapter with model.lora.rank."
         return f"The log-probs of {server.url} are {distance:.2g} nats from ours, beyond {tolerance:g}. {cause}"

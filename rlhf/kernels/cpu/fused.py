@@ -10,13 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from rlhf.kernels.cpu.linear import input_gradient, multiply, suits, weight_gradient
+from rlhf.kernels.cpu.linear import input_gradient, is_supported, multiply, weight_gradient
 
 
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        scale = (torch.linalg.vector_norm(rows, dim=-1, keepdim=True).square() / rows.shape[-1] + epsilon).rsqrt()
+        scale = (
+            torch.linalg.vector_norm(rows, dim=-1, keepdim=True).square() / rows.shape[-1] + epsilon
+        ).rsqrt()
         ctx.save_for_backward(rows, weight, scale)
         return (rows * scale).mul_(weight)
 
@@ -54,7 +56,9 @@ def _norm(module: Any, rows: Tensor) -> Tensor:
 
 
 def _gated_mlp(module: Any, rows: Tensor) -> Tensor:
-    return _GatedProjection.apply(module.gate_proj(rows), module.up_proj(rows), module.down_proj.weight)
+    return _GatedProjection.apply(
+        module.gate_proj(rows), module.up_proj(rows), module.down_proj.weight
+    )
 
 
 def _tied_lookup(module: Any, tokens: Tensor) -> Tensor:
@@ -65,19 +69,24 @@ def _tied_lookup(module: Any, tokens: Tensor) -> Tensor:
 def fuse_layers(model: PreTrainedModel) -> None:
     """For a float32 model that stays on the CPU. A module is known by its parts, then checked on a probe."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    if type(embedding) is nn.Embedding and suits(head) and head.weight is embedding.weight:
+    if type(embedding) is nn.Embedding and is_supported(head) and head.weight is embedding.weight:
         embedding.forward = functools.partial(_tied_lookup, embedding)  # type: ignore[method-assign]
     for module in model.modules():
-        if hasattr(module, "variance_epsilon") and getattr(module, "weight", torch.empty(())).ndim == 1:
+        if (
+            hasattr(module, "variance_epsilon")
+            and getattr(module, "weight", torch.empty(())).ndim == 1
+        ):
             _replace_forward(module, _norm, len(module.get_parameter("weight")))
         elif set(dict(module.named_children())) == {"gate_proj", "up_proj", "down_proj", "act_fn"}:
             projection: Any = module.down_proj
-            if suits(projection) and projection.bias is None:
+            if is_supported(projection) and projection.bias is None:
                 _replace_forward(module, _gated_mlp, projection.out_features)
 
 
 @torch.no_grad()
-def _replace_forward(module: nn.Module, forward: Callable[[Any, Tensor], Tensor], width: int) -> None:
+def _replace_forward(
+    module: nn.Module, forward: Callable[[Any, Tensor], Tensor], width: int
+) -> None:
     if len(inspect.signature(module.forward).parameters) != 1:
         return
     # From tiny to huge, so that an epsilon or a clamp shows.

@@ -11,7 +11,11 @@ _SLICE = 2048
 
 
 def sliced_logprobs(
-    weight: Tensor, hidden: Tensor, targets: Tensor, temperature: float, entropy_gradient: bool | None
+    weight: Tensor,
+    hidden: Tensor,
+    targets: Tensor,
+    temperature: float,
+    entropy_gradient: bool | None,
 ) -> tuple[Tensor, Tensor]:
     """`chunked_logprobs` for a head that is a plain product with `weight` (vocabulary, hidden)."""
     return _Head.apply(hidden / temperature, weight, targets, entropy_gradient)
@@ -59,7 +63,9 @@ class _Head(torch.autograd.Function):
             if ctx.entropy_gradient:
                 factor = factor + of_entropy[:, None] * (logprobs + entropy)
             columns, inside = _place(targets, index * _SLICE, len(part))
-            of_logits = logprobs.exp_().mul_(-factor).scatter_add_(1, columns, of_picked[:, None] * inside)
+            of_logits = (
+                logprobs.exp_().mul_(-factor).scatter_add_(1, columns, of_picked[:, None] * inside)
+            )
             of_hidden += input_gradient(of_logits, part)
             if of_weight is not None:
                 of_weight[index * _SLICE :][:_SLICE] += weight_gradient(of_logits, hidden)

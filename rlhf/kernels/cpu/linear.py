@@ -40,10 +40,17 @@ def is_available() -> bool:
     """The operators are private to torch, so they are used only where they exist and give the right answer."""
     if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         return False
-    weight, bias, rows = torch.arange(12.0).view(4, 3).T, torch.ones(3), torch.arange(8.0).view(2, 1, 4)
+    weight, bias, rows = (
+        torch.arange(12.0).view(4, 3).T,
+        torch.ones(3),
+        torch.arange(8.0).view(2, 1, 4),
+    )
     try:
         with torch.autocast("cpu", enabled=False):
-            return all(multiply(rows, w, bias).equal(rows @ weight.T + bias) for w in (weight, _prepack(weight)))
+            return all(
+                multiply(rows, w, bias).equal(rows @ weight.T + bias)
+                for w in (weight, _prepack(weight))
+            )
     except (AttributeError, RuntimeError):
         return False
 
@@ -69,7 +76,7 @@ def _matrix(layer: Any) -> Tensor:
     return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
 
 
-def suits(layer: Any) -> bool:
+def is_supported(layer: Any) -> bool:
     if type(layer) not in LINEAR_LAYERS or layer.weight.numel() < _MIN_WEIGHTS:
         return False
     return layer.weight.is_cpu and layer.weight.dtype == torch.float32 and is_available()
@@ -83,10 +90,14 @@ def speed_up_linears(model: PreTrainedModel) -> None:
     """For a model that stays on the CPU in float32."""
     is_frozen = not any(weight.requires_grad for weight in model.parameters())
     embedding = model.get_input_embeddings().weight
-    for layer in filter(suits, model.modules()):
+    for layer in filter(is_supported, model.modules()):
         layer.forward = functools.partial(_forward, layer)
         # Weights that were published in bf16 and never change are held so, and widened for each product.
-        if is_frozen and layer.weight is not embedding and layer.weight.bfloat16().float().equal(layer.weight):
+        if (
+            is_frozen
+            and layer.weight is not embedding
+            and layer.weight.bfloat16().float().equal(layer.weight)
+        ):
             layer.weight.data = layer.weight.bfloat16()
 
 
@@ -96,4 +107,8 @@ def is_sped_up(layer: nn.Module) -> bool:
 
 def prepacked_forward(layer: Any) -> Callable[[Tensor], Tensor] | None:
     """The layer's function, without gradient, on a copy of its weight laid out for few rows, or None."""
-    return functools.partial(multiply, weight=_prepack(_matrix(layer)), bias=layer.bias) if suits(layer) else None
+    return (
+        functools.partial(multiply, weight=_prepack(_matrix(layer)), bias=layer.bias)
+        if is_supported(layer)
+        else None
+    )

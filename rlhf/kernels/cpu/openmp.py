@@ -15,5 +15,7 @@ def release_workers() -> None:
     spinning, and waking them costs a small model a third of its speed.
     """
     if threading.current_thread() is not threading.main_thread():
-        with suppress(OSError, AttributeError):  # torch was built on another runtime, or an older one
+        with suppress(
+            OSError, AttributeError
+        ):  # torch was built on another runtime, or an older one
             ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).omp_pause_resource_all(_SOFT_PAUSE)

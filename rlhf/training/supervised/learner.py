@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from rlhf.config.schema import SupervisedConfig
 from rlhf.data.episode import Episode
 from rlhf.data.examples import Example
-from rlhf.training.microbatches import Passes
+from rlhf.training.microbatches import MicrobatchRunner
 from rlhf.training.supervised.losses import Outputs, StageLoss
 from rlhf.utils.memory import memory_advice
 
@@ -24,7 +24,7 @@ class Learner:
     reference: Callable[[], AbstractContextManager[nn.Module]] | None
     loss: StageLoss
     options: SupervisedConfig
-    passes: Passes
+    passes: MicrobatchRunner
 
     def measure(self, examples: list[Example]) -> dict[str, Tensor]:
         """The stage's metrics, (N,) each."""
@@ -39,13 +39,17 @@ class Learner:
         world, episodes = self.passes.world, _episodes(examples)
         outputs = self._outputs(examples, run_model=len(episodes) > len(examples))
         (slopes,) = torch.autograd.grad(
-            self.loss(outputs._replace(totals=outputs.totals.requires_grad_()), self.options)["loss"].mean(),
+            self.loss(outputs._replace(totals=outputs.totals.requires_grad_()), self.options)[
+                "loss"
+            ].mean(),
             outputs.totals,
         )
         # Times the ranks, whose gradients are about to be averaged.
         slopes, found = (slopes.flatten() * world.size).float(), []
         with self.passes.progress.phase("update"), memory_advice(_ADVICE):
-            for run, microbatch, is_last in self.passes.microbatches(episodes, list(range(len(episodes))), True):
+            for run, microbatch, is_last in self.passes.microbatches(
+                episodes, list(range(len(episodes))), True
+            ):
                 own = (slopes[run] if run else torch.zeros(1)).to(world.device, non_blocking=True)
                 with world.accumulating(self.runner, is_last):
                     with world.autocast():
@@ -56,11 +60,15 @@ class Learner:
             whole = torch.zeros(len(episodes), dtype=torch.float64)
             for run, totals in found:
                 whole[run] = totals[: len(run)].to(whole)
-        return self.loss(outputs._replace(totals=world.sum(whole).view(len(examples), -1)), self.options)
+        return self.loss(
+            outputs._replace(totals=world.sum(whole).view(len(examples), -1)), self.options
+        )
 
     def _outputs(self, examples: list[Example], run_model: bool) -> Outputs:
         episodes, phase = _episodes(examples), self.passes.progress.phase
-        lengths = torch.tensor([episode.length for episode in episodes], dtype=torch.float64).view(len(examples), -1)
+        lengths = torch.tensor([episode.length for episode in episodes], dtype=torch.float64).view(
+            len(examples), -1
+        )
 
         def totals_of(model: nn.Module) -> Tensor:
             with memory_advice(_ADVICE):
@@ -74,10 +82,14 @@ class Learner:
         if self.reference is not None:
             with phase("reference"), self.reference() as model:
                 reference = totals_of(model)
-        return Outputs(totals, reference, lengths, torch.tensor([example.margin for example in examples]))
+        return Outputs(
+            totals, reference, lengths, torch.tensor([example.margin for example in examples])
+        )
 
 
-_ADVICE = "Lower update.microbatch_tokens, which does not change the result, or supervised.max_tokens."
+_ADVICE = (
+    "Lower update.microbatch_tokens, which does not change the result, or supervised.max_tokens."
+)
 
 
 def _episodes(examples: list[Example]) -> list[Episode]:

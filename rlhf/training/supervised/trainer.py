@@ -11,21 +11,24 @@ from rlhf.data.episode import Episode
 from rlhf.data.examples import Example
 from rlhf.data.sets import EncodedSet
 from rlhf.training.evaluator import Evaluator, set_prefix
-from rlhf.training.loop import Loop
+from rlhf.training.loop import TrainingLoop
 from rlhf.training.supervised.learner import Learner
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass
-class SupervisedTrainer(Loop):
+class SupervisedTrainer(TrainingLoop):
     examples: EncodedSet[Any]  # of `Example`
     learner: Learner
 
     def learn(self, step: int) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         state, size = self.state, self.config.supervised.batch_size
         positions = range(state.position, state.position + size)
-        examples = [self.examples[self.examples.index_at(position, self.config.run.seed)] for position in positions]
+        examples = [
+            self.examples[self.examples.index_at(position, self.config.run.seed)]
+            for position in positions
+        ]
         found = self.learner.backward(examples)
         metrics = {f"train/{name}": values.mean().item() for name, values in found.items()}
         metrics["train/lr"] = self.optimizer.schedule(step)["policy/lr"]
@@ -35,7 +38,9 @@ class SupervisedTrainer(Loop):
             metrics["train/grad_norm"] = norms["policy"]
         state.position += size
         metrics["train/epochs"] = state.position / len(self.examples)
-        metrics["perf/response_tokens"] = sum(e.length for example in examples for e in example.episodes)
+        metrics["perf/response_tokens"] = sum(
+            e.length for example in examples for e in example.episodes
+        )
         return metrics | {"update/skipped": int(norms is None)}, []
 
 
@@ -49,7 +54,10 @@ class SupervisedEvaluator:
     def evaluate(self) -> tuple[dict[str, float], list[Episode]]:
         """Collective. Where both report an accuracy, that of the sampled responses becomes `sampled_accuracy`."""
         sampled, episodes = self.sampling.evaluate() if self.sampling else ({}, [])
-        chosen = {name: [rows[index] for index in rows.first(self.limit)] for name, rows in self.sets.items()}
+        chosen = {
+            name: [rows[index] for index in rows.first(self.limit)]
+            for name, rows in self.sets.items()
+        }
         chosen.setdefault("", [example for examples in chosen.values() for example in examples])
         metrics: dict[str, float] = {}
         with self.learner.passes.progress.phase("eval"):
@@ -58,8 +66,11 @@ class SupervisedEvaluator:
                 for metric, values in self.learner.measure(examples).items():
                     metrics[set_prefix(name) + metric] = values.mean().item()
                     if metric.endswith("accuracy") and len(values) > 1:
-                        metrics[f"{set_prefix(name)}{metric}_stderr"] = torch.std(values).item() / math.sqrt(
-                            len(values)
-                        )
-        renamed = {k.replace("/accuracy", "/sampled_accuracy") if k in metrics else k: v for k, v in sampled.items()}
+                        metrics[f"{set_prefix(name)}{metric}_stderr"] = torch.std(
+                            values
+                        ).item() / math.sqrt(len(values))
+        renamed = {
+            k.replace("/accuracy", "/sampled_accuracy") if k in metrics else k: v
+            for k, v in sampled.items()
+        }
         return metrics | renamed, episodes
