@@ -70,7 +70,7 @@ def fit(
     }
     config = compose_config({"recipe": str(recipe), **keys, **own})
     with provided(objects):
-        cli.run(lambda config, world: cli.train(config, world, on_step), config)
+        config = cli.run(lambda config, world: cli.train(config, world, on_step), config)
     from rlhf.checkpoint.run_folder import read_log
 
     path = Path(config.run.dir or "")

@@ -8,8 +8,9 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from rlhf.config.keys import with_changes
 from rlhf.config.loader import load_config
 from rlhf.config.recipes import algorithm_files, recipe_files
 from rlhf.config.schema import Config
@@ -19,6 +20,8 @@ from rlhf.tracking.console import Handler, printable
 
 if TYPE_CHECKING:
     from rlhf.distributed.world import World
+
+T = TypeVar("T")
 
 logger = logging.getLogger("rlhf")
 
@@ -36,28 +39,29 @@ def make_parser(name: str, description: str) -> argparse.ArgumentParser:
     return parser
 
 
-def main(job: Callable[[Config, "World"], None], overrides: Sequence[str]) -> int:
+def main(job: Callable[[Config, "World"], object], overrides: Sequence[str]) -> int:
     """Run `job` on the config that the arguments give, and return the exit status."""
     return as_exit_status(lambda: run(job, load_config(overrides)))
 
 
 def train(
     config: Config, world: "World", on_step: Callable[[dict[str, Any]], object] | None = None
-) -> None:
+) -> Config:
     from rlhf.builders.dry_run import describe_run
     from rlhf.builders.runs import open_trainer
     from rlhf.training.signals import deferred_signals
 
     if config.run.dry:
         describe_run(config, world)
-        return
+        return config
     with open_trainer(config, world) as trainer, deferred_signals(world):
         trainer.tracker.listeners += [on_step] if on_step else []
         trainer.run()
-    logger.info("The model is in %s/final, and the report beside it.", config.run.dir)
+    logger.info("The model is in %s/final, and the report beside it.", trainer.config.run.dir)
+    return trainer.config
 
 
-def as_exit_status(work: Callable[[], None]) -> int:
+def as_exit_status(work: Callable[[], object]) -> int:
     try:
         work()
     except RunError as error:
@@ -68,8 +72,8 @@ def as_exit_status(work: Callable[[], None]) -> int:
     return 0
 
 
-def run(job: Callable[[Config, "World"], None], config: Config) -> None:
-    apply_launcher(config)
+def run(job: Callable[[Config, "World"], T], config: Config) -> T:
+    config = apply_launcher(config)
     _import_libraries()
     import datasets
     import torch
@@ -109,9 +113,9 @@ def run(job: Callable[[Config, "World"], None], config: Config) -> None:
         ranks,
         config.model.name,
     )
-    config.model.precision = precision
+    config = with_changes(config, {"model.precision": precision})
     try:
-        job(config, world)
+        result = job(config, world)
         world.gather(None)
     except RuntimeError as error:
         if (lost := world.explain_lost_rank(error)) is not None:
@@ -123,6 +127,7 @@ def run(job: Callable[[Config, "World"], None], config: Config) -> None:
         world.close()
         raise
     world.close()
+    return result
 
 
 def _import_libraries() -> None:

@@ -48,7 +48,7 @@ def final_reward(arguments, staleness):
             trainer.step()
             assert trainer.state.unreported["metrics"]["rollout/staleness"] == min(step, staleness)
             if staleness:  # as with a sampler that is never the slower side
-                trainer.source.wait_until_full()
+                trainer.training_step.source.wait_until_full()
         trainer.publish("eval")
         return trainer.evaluator.evaluate()[0]["eval/reward"]
 

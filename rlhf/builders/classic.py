@@ -3,15 +3,17 @@
 import copy
 import logging
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from torch import nn
 
-from rlhf.builders.run_context import LOADING_ADVICE, RunContext
-from rlhf.builders.supervised import count_steps
+from rlhf.builders.algorithm import build_objective
+from rlhf.builders.run_context import RunContext
+from rlhf.builders.settle import settle_steps
+from rlhf.builders.task import LOADING_ADVICE
 from rlhf.classic.environment import Checked, environment_maker
 from rlhf.classic.evaluator import ChoiceEvaluator
 from rlhf.classic.experience import ChoiceExperienceBuilder
@@ -20,6 +22,7 @@ from rlhf.classic.microbatches import ChoiceMicrobatchRunner
 from rlhf.classic.networks import ChoicePolicy, EncoderPolicy
 from rlhf.classic.source import Actor, VectorSource
 from rlhf.classic.storage import MLP, is_saved_policy, save_policy, starting_policy, whole_weights
+from rlhf.config.keys import with_changes
 from rlhf.config.schema import Config
 from rlhf.data.sets import EncodedSet
 from rlhf.data.splits import load_sources
@@ -29,12 +32,12 @@ from rlhf.models.loading import suit_to_device, transformer_layers
 from rlhf.tasks.shopping_env import Shopping
 from rlhf.tracking.progress import Progress
 from rlhf.training.loop import TrainingLoop
-from rlhf.training.objective import Objective
-from rlhf.training.rl_trainer import RLTrainer
+from rlhf.training.optimizer import Optimizer
+from rlhf.training.rl_step import RLStep
 from rlhf.training.signals import deferred_signals
 from rlhf.training.supervised.learner import Learner
 from rlhf.training.supervised.losses import sft
-from rlhf.training.supervised.trainer import SupervisedTrainer
+from rlhf.training.supervised.step import SupervisedStep
 from rlhf.training.updater import Updater
 from rlhf.utils.memory import memory_advice
 from rlhf.utils.seeding import derive_seed
@@ -115,21 +118,22 @@ def choice_evaluator(config: Config, world: World, progress: Progress) -> Choice
     return task.evaluator(task.actor(task.policy()[0].to(world.device), progress))
 
 
-def choice_trainer(session: RunContext) -> TrainingLoop:
+def choice_trainer(config: Config, world: World, resources: ExitStack) -> TrainingLoop:
     """Collective."""
-    task = ChoiceTask(session.config, session.world)
-    return (
-        _supervised(session, task, plays=True)
-        if session.config.stage == "sft"
-        else _reinforced(session, task)
-    )
+    task = ChoiceTask(config, world)
+    if config.stage == "sft":
+        return _supervised(config, world, resources, task, plays=True)
+    return _reinforced(config, world, resources, task)
 
 
-def _supervised(session: RunContext, task: ChoiceTask, plays: bool) -> SupervisedTrainer:
-    config, world = session.config, session.world
+def _supervised(
+    config: Config, world: World, resources: ExitStack, task: ChoiceTask, plays: bool
+) -> TrainingLoop:
     assert task.train is not None
-    count_steps(config, len(task.train))
-    store = session.open_store(task.train.fingerprint)
+    config = settle_steps(config, len(task.train))
+    session = RunContext(config, world, resources)
+    store = session.checkpoints
+    store.expect({"data.path": task.train.fingerprint})
     policy, fingerprint = task.policy()
     store.expect({"model.name": fingerprint})
     runner, actor = (
@@ -138,16 +142,20 @@ def _supervised(session: RunContext, task: ChoiceTask, plays: bool) -> Supervise
     )
     evaluator = task.evaluator(actor, plays) if config.eval.every else None
     write = partial(save_policy, store.path / "final", policy, world)
-    loop = session.begin({"policy": _trained(policy)["policy"]}, evaluator, write)
+    optimizer = Optimizer({"policy": _trained(policy)["policy"]}, config)
     learner = Learner(policy, runner, None, sft, config.supervised, actor.passes)
-    return SupervisedTrainer(**loop, examples=task.train, learner=learner)
+    step = SupervisedStep(optimizer, config.run.seed, task.train, learner)
+    return session.build_loop(step, optimizer, evaluator, write)
 
 
-def _reinforced(session: RunContext, task: ChoiceTask) -> RLTrainer:
-    config, world = session.config, session.world
+def _reinforced(
+    config: Config, world: World, resources: ExitStack, task: ChoiceTask
+) -> TrainingLoop:
     with world.propagate_errors():
-        objective = Objective.from_config(config)
-    store = session.open_store(task.train.fingerprint if task.train else "", has_critic=True)
+        objective = build_objective(config)
+    session = RunContext(config, world, resources, has_critic=True)
+    store = session.checkpoints
+    store.expect({"data.path": task.train.fingerprint if task.train else ""})
     policy, fingerprint = task.policy()
     options = config.supervised
     anchor = (
@@ -157,11 +165,13 @@ def _reinforced(session: RunContext, task: ChoiceTask) -> RLTrainer:
     )
     store.expect({"model.name": fingerprint, "supervised.start_epochs": anchor})
     if options.start_epochs:
-        with RunContext(_start_config(config, str(store.path / "start")), world) as inner:
-            start = _supervised(inner, task, plays=False)
+        with ExitStack() as inner:
+            start = _supervised(
+                _start_config(config, str(store.path / "start")), world, inner, task, plays=False
+            )
             with deferred_signals(world):
                 start.run()
-            policy.load_state_dict(whole_weights(start.learner.model))  # type: ignore[arg-type]
+            policy.load_state_dict(whole_weights(start.training_step.learner.model))  # type: ignore[arg-type]
         logger.info("The supervised start is in %s/start/final. PPO goes on from it.", store.path)
 
     frozen = copy.deepcopy(policy).requires_grad_(False) if objective.needs_reference else None
@@ -177,34 +187,39 @@ def _reinforced(session: RunContext, task: ChoiceTask) -> RLTrainer:
     models = _Models(policy, world.place_trained(policy, _suited_layers(policy, world)))
     actor = task.actor(policy, session.progress)
     write = partial(save_policy, store.path / "final", policy, world)
-    loop = session.begin(
-        _trained(policy), task.evaluator(actor) if config.eval.every else None, write
-    )
+    optimizer = Optimizer(_trained(policy), config)
     source = VectorSource(
-        task.environment, actor, config.env, config.run.seed, loop["state"].bookmarks
+        task.environment, actor, config.env, config.run.seed, store.start.bookmarks
     )
-    session.callback(source.close)
+    resources.callback(source.close)
     annotator = ChoiceExperienceBuilder(
         None if frozen is None else reference, actor.passes, objective, task.limit
     )
-    updater = Updater(models, loop["optimizer"], actor.passes, objective)
-    return RLTrainer(**loop, source=source, publisher=source, annotator=annotator, updater=updater)
+    updater = Updater(models, optimizer, actor.passes, objective)
+    step = RLStep(config.kl, source, source, annotator, updater)
+    return session.build_loop(
+        step, optimizer, task.evaluator(actor) if config.eval.every else None, write
+    )
 
 
 def _start_config(config: Config, folder: str) -> Config:
     """A run of its own, which a repeated command finds finished."""
-    start = copy.deepcopy(config)
-    start.stage, start.wandb.mode = "sft", "disabled"
-    start.run = replace(start.run, dir=folder, resume="auto", max_responses=None)
-    start.optim = replace(
-        start.optim, lr=config.supervised.start_lr, schedule="linear", warmup_steps=0
-    )
-    start.supervised.epochs = config.supervised.start_epochs
-    start.eval.every = 10**6 if config.eval.every else 0
-    start.checkpoint = replace(
-        start.checkpoint, every=config.checkpoint.every or 10**6, keep=1, best=None
-    )
-    return start
+    changes = {
+        "stage": "sft",
+        "wandb.mode": "disabled",
+        "run.dir": folder,
+        "run.resume": "auto",
+        "run.max_responses": None,
+        "optim.lr": config.supervised.start_lr,
+        "optim.schedule": "linear",
+        "optim.warmup_steps": 0,
+        "supervised.epochs": config.supervised.start_epochs,
+        "eval.every": 10**6 if config.eval.every else 0,
+        "checkpoint.every": config.checkpoint.every or 10**6,
+        "checkpoint.keep": 1,
+        "checkpoint.best": None,
+    }
+    return with_changes(config, changes)
 
 
 def _suited_layers(policy: ChoicePolicy, world: World) -> list[nn.Module]:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from statistics import fmean
 
+from rlhf.builders.algorithm import build_objective
 from rlhf.builders.footprint import Shape, estimate
 from rlhf.builders.reinforcement import RLSetup
 from rlhf.builders.runs import choice_builders
@@ -14,7 +15,6 @@ from rlhf.config.schema import Config
 from rlhf.data.episode import Episode
 from rlhf.distributed.world import World
 from rlhf.models.loading import Pretrained
-from rlhf.training.objective import Objective
 
 logger = logging.getLogger(__name__)
 
@@ -96,6 +96,7 @@ def _reinforcement(config: Config, world: World) -> dict[str, float]:
 def _supervised(config: Config, world: World) -> dict[str, float]:
     stage, size = SupervisedSetup(config, world, trains=True), config.supervised.batch_size
     assert stage.train is not None
+    config = stage.config
     examples = [stage.train[index] for index in stage.train.first(_MEASURED_ROWS)]
     first = examples[0].episodes[0].tokens[: -1 if config.stage == "reward_model" else None]
     logger.info(
@@ -127,7 +128,7 @@ def _choices(config: Config, world: World) -> dict[str, float]:
     )
     decisions = env.count * env.steps
     if config.stage == "rl":
-        Objective.from_config(config)
+        build_objective(config)
         arithmetic = f"{env.count} environments x {env.steps} steps = {decisions} decisions"
         logger.info("A step takes %s. %s", arithmetic, _updates(config, decisions, "decisions"))
     if not example.choices:

@@ -1,11 +1,12 @@
 """Assemble reinforcement learning."""
 
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 
 from rlhf.algorithms.regression import OptimalAdvantage
-from rlhf.builders.run_context import LOADING_ADVICE, RunContext, make_passes
-from rlhf.builders.task import RolloutSetup, TaskData
+from rlhf.builders.algorithm import build_objective
+from rlhf.builders.run_context import RunContext
+from rlhf.builders.task import LOADING_ADVICE, RolloutSetup, TaskData, make_passes
 from rlhf.checkpoint.manager import CheckpointManager, RunState
 from rlhf.config.entries import read_key
 from rlhf.config.schema import Config
@@ -33,8 +34,10 @@ from rlhf.tracking.progress import Progress
 from rlhf.tracking.rows import trace_rows
 from rlhf.training.evaluator import Evaluator
 from rlhf.training.experience import ExperienceBuilder
+from rlhf.training.loop import TrainingLoop
 from rlhf.training.objective import Objective
-from rlhf.training.rl_trainer import RLTrainer
+from rlhf.training.optimizer import Optimizer
+from rlhf.training.rl_step import RLStep
 from rlhf.training.updater import Updater
 from rlhf.utils.memory import memory_advice
 
@@ -60,7 +63,7 @@ class RLSetup:
 
     def __init__(self, config: Config, world: World) -> None:
         with world.propagate_errors():
-            self.objective, self.critic = Objective.from_config(config), None
+            self.objective, self.critic = build_objective(config), None
             if self.objective.advantage.needs_critic and config.critic.kind == "separate":
                 key = "critic.name" if config.critic.name else "model.name"
                 self.critic = Pretrained(
@@ -83,20 +86,23 @@ class RLSetup:
         )
 
 
-def reinforcement_trainer(session: RunContext) -> RLTrainer:
+def reinforcement_trainer(config: Config, world: World, resources: ExitStack) -> TrainingLoop:
     """Collective."""
-    config, world, progress = session.config, session.world, session.progress
     plan = RLSetup(config, world)
     objective, task, sampling, critic = plan.objective, plan.task, plan.sampling, plan.critic
     has_critic = objective.advantage.needs_critic
-    store = session.open_store(plan.prompts.fingerprint, has_critic)
+    context = RunContext(config, world, resources, has_critic)
+    store, progress = context.checkpoints, context.progress
+    store.expect({"data.path": plan.prompts.fingerprint})
     with progress.phase("load"), memory_advice(LOADING_ADVICE):
         shared = has_critic and critic is None
         models = load_models(config, task.policy, world, objective.needs_reference, critic, shared)
         store.expect(models.fingerprints)
         exporter = Exporter(models.inference, models.lora, task.policy, task.tokenizer, world)
         served = (
-            _served_weights(session, store, exporter, plan.prompts) if config.vllm.urls else None
+            _served_weights(config, world, resources, store, exporter, plan.prompts)
+            if config.vllm.urls
+            else None
         )
         generator = sampling.generator(served or models.inference, progress)
     passes = make_passes(config, world, progress, models.all_fast)
@@ -108,39 +114,36 @@ def reinforcement_trainer(session: RunContext) -> RLTrainer:
     publisher: Publisher = generator
     if config.rollout.max_staleness:
         prefetcher = Prefetcher(source, generator, config.rollout.max_staleness, config.run.steps)
-        source = publisher = session.enter_context(closing(prefetcher))
+        source = publisher = resources.enter_context(closing(prefetcher))
 
     write = partial(exporter.export, store.path / "final")
-    loop = session.begin(
-        models.trained(), sampling.evaluator(generator), write, plan.expects_an_end
-    )
+    optimizer = Optimizer(models.trained(), config)
     annotator, updater = (
         ExperienceBuilder(models, passes, objective),
-        Updater(models, loop["optimizer"], passes, objective),
+        Updater(models, optimizer, passes, objective),
     )
     trace = partial(trace_rows, decode=task.tokenizer.decode, has_reference=models.has_reference)
-    return RLTrainer(
-        **loop,
-        source=source,
-        publisher=publisher,
-        annotator=annotator,
-        updater=updater,
-        trace=trace,
+    step = RLStep(config.kl, source, publisher, annotator, updater, trace)
+    return context.build_loop(
+        step, optimizer, sampling.evaluator(generator), write, plan.expects_an_end
     )
 
 
 def _served_weights(
-    session: RunContext, store: CheckpointManager, exporter: Exporter, prompts: PromptSet
+    config: Config,
+    world: World,
+    resources: ExitStack,
+    store: CheckpointManager,
+    exporter: Exporter,
+    prompts: PromptSet,
 ) -> ServedWeights:
-    options = session.config.vllm
-    with session.world.propagate_errors():
+    options = config.vllm
+    with world.propagate_errors():
         key = read_key(options.key_variable, "vllm.key_variable")
     servers = [Server(url, options.timeout_seconds, key) for url in dict.fromkeys(options.urls)]
-    probe = Probe(
-        [prompts[index].tokens for index in prompts.first(4)], session.config.rollout.temperature
-    )
-    run_id = session.world.on_main(lambda: store.folder.id)
-    return session.enter_context(
+    probe = Probe([prompts[index].tokens for index in prompts.first(4)], config.rollout.temperature)
+    run_id = world.on_main(lambda: store.folder.id)
+    return resources.enter_context(
         closing(ServedWeights(servers, options, exporter, probe, store.path, run_id))
     )
 

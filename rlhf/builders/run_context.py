@@ -1,90 +1,65 @@
-"""What every kind of trainer is given: its folder, progress line, optimiser, tracker and passes."""
+"""What every kind of training run has around its step: a folder, a progress line and a tracker."""
 
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from typing import Any
-
-from torch import nn
 
 from rlhf.checkpoint.manager import CheckpointManager
 from rlhf.config.schema import Config
 from rlhf.distributed.world import World
-from rlhf.errors import UserError
-from rlhf.models.flex import FlexPack
-from rlhf.models.packing import Pack
 from rlhf.tracking.progress import Progress
 from rlhf.tracking.tracker import Tracker
 from rlhf.tracking.wandb_log import choose_mode
-from rlhf.training.loop import Evaluation
-from rlhf.training.microbatches import MicrobatchRunner
+from rlhf.training.loop import Evaluation, TrainingLoop, TrainingStep
 from rlhf.training.optimizer import Optimizer
 from rlhf.utils.plugins import require_package
 
 logger = logging.getLogger(__name__)
 
-LOADING_ADVICE = (
-    "The models do not fit. Set model.lora.rank, parallel.offload=true or parallel.mode=fsdp2."
-)
 
+class RunContext:
+    """An open run folder, and the means to build a training loop in it.
 
-class RunContext(ExitStack):
-    """Closes what it opened. Every method is collective."""
+    Every rank must make one and call its methods. `resources` closes whatever it opens.
+    """
 
-    def __init__(self, config: Config, world: World) -> None:
-        super().__init__()
-        self.config, self.world = config, world
+    def __init__(
+        self, config: Config, world: World, resources: ExitStack, has_critic: bool = False
+    ) -> None:
+        self._config = config
+        self._resources = resources
         if config.run.tensorboard:
             require_package("tensorboard", "run.tensorboard=true")
         self._wandb_mode = world.on_main(lambda: choose_mode(config.wandb.mode))
-        self.progress = self.enter_context(closing(Progress(world.is_main)))
-
-    def open_store(self, data_fingerprint: str, has_critic: bool = False) -> CheckpointManager:
-        self._store = self.enter_context(
-            closing(CheckpointManager(self.config, self.world, has_critic))
+        self.progress = resources.enter_context(closing(Progress(world.is_main)))
+        self.checkpoints = resources.enter_context(
+            closing(CheckpointManager(config, world, has_critic))
         )
-        self._store.expect({"data.path": data_fingerprint})
-        logger.info("Run folder: %s", self._store.path)
-        return self._store
+        logger.info("Run folder: %s", self.checkpoints.path)
 
-    def begin(
+    def build_loop(
         self,
-        trained: dict[str, dict[str, nn.Parameter]],
+        training_step: TrainingStep,
+        optimizer: Optimizer,
         evaluator: Evaluation | None,
         export: Callable[[], None],
         expects_an_end: bool = False,
-    ) -> dict[str, Any]:
-        """Load the checkpoint, if there is one, and return the arguments of a `TrainingLoop`."""
-        optimizer = Optimizer(trained, self.config)
-        state = self._store.begin(optimizer.load)
+    ) -> TrainingLoop:
+        """Load the checkpoint into the optimiser, if there is one, and return the loop."""
+        state = self.checkpoints.begin(optimizer.load)
         optimizer.skipped_in_a_row = state.skipped_in_a_row
-        tracker = Tracker(self.config, self._store, self.progress, self._wandb_mode, expects_an_end)
-        self.push(lambda kind, *_: tracker.close(failed=kind is not None))
-        shared = {
-            "config": self.config,
-            "store": self._store,
-            "progress": self.progress,
-            "tracker": tracker,
-        }
-        return shared | {
-            "state": state,
-            "optimizer": optimizer,
-            "evaluator": evaluator,
-            "export": export,
-        }
-
-
-def make_passes(
-    config: Config, world: World, progress: Progress, all_fast: bool
-) -> MicrobatchRunner:
-    is_flex = config.model.attention == "flex"
-    if is_flex and not all_fast:
-        raise UserError(
-            "model.attention=flex needs the fast path, which cannot serve this model. Set it to sdpa."
+        tracker = Tracker(
+            self._config, self.checkpoints, self.progress, self._wandb_mode, expects_an_end
         )
-    return MicrobatchRunner(
-        world,
-        progress,
-        config.update.microbatch_tokens if all_fast else 0,
-        FlexPack if is_flex else Pack,
-    )
+        self._resources.push(lambda kind, *_: tracker.close(failed=kind is not None))
+        return TrainingLoop(
+            config=self._config,
+            training_step=training_step,
+            state=state,
+            optimizer=optimizer,
+            evaluator=evaluator,
+            checkpoints=self.checkpoints,
+            tracker=tracker,
+            progress=self.progress,
+            export=export,
+        )

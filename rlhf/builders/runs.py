@@ -1,11 +1,11 @@
 """Assemble a trainer or an evaluator. What can be checked without weights is checked before any are loaded."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from types import ModuleType
 
 from rlhf.builders.reinforcement import reinforcement_evaluator, reinforcement_trainer
-from rlhf.builders.run_context import RunContext
+from rlhf.builders.settle import settle_training
 from rlhf.builders.supervised import supervised_evaluator, supervised_trainer
 from rlhf.config.schema import Config
 from rlhf.distributed.world import World
@@ -34,11 +34,14 @@ def open_trainer(config: Config, world: World) -> Iterator[TrainingLoop]:
         raise UserError(
             "model.attention=flex has no backward pass on a CPU. Set model.attention=sdpa."
         )
-    with RunContext(config, world) as session:
+    config = settle_training(config, world)
+    with ExitStack() as resources:
         if config.model.kind == "choice":
-            yield choice_builders().choice_trainer(session)
+            yield choice_builders().choice_trainer(config, world, resources)
         else:
-            yield (reinforcement_trainer if config.stage == "rl" else supervised_trainer)(session)
+            yield (reinforcement_trainer if config.stage == "rl" else supervised_trainer)(
+                config, world, resources
+            )
 
 
 def choice_builders() -> ModuleType:

@@ -1,11 +1,12 @@
 """Assemble SFT, reward-model training and DPO."""
 
-import math
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
-from rlhf.builders.run_context import LOADING_ADVICE, RunContext, make_passes
-from rlhf.builders.task import RolloutSetup, TaskData
+from rlhf.builders.run_context import RunContext
+from rlhf.builders.settle import settle_steps
+from rlhf.builders.task import LOADING_ADVICE, RolloutSetup, TaskData, make_passes
 from rlhf.config.schema import Config
 from rlhf.data.examples import ExampleEncoder
 from rlhf.distributed.world import World
@@ -15,17 +16,12 @@ from rlhf.models.export import Exporter
 from rlhf.models.fast_path import is_fast
 from rlhf.models.trained_scorer import load_scorer
 from rlhf.tracking.progress import Progress
+from rlhf.training.loop import TrainingLoop
+from rlhf.training.optimizer import Optimizer
 from rlhf.training.supervised.learner import Learner
 from rlhf.training.supervised.losses import STAGE_LOSSES, dpo_without_reference
-from rlhf.training.supervised.trainer import SupervisedEvaluator, SupervisedTrainer
+from rlhf.training.supervised.step import SupervisedEvaluator, SupervisedStep
 from rlhf.utils.memory import memory_advice
-
-
-def count_steps(config: Config, examples: int) -> None:
-    if config.supervised.epochs is not None:
-        config.run.steps = math.ceil(
-            config.supervised.epochs * examples / config.supervised.batch_size
-        )
 
 
 class SupervisedSetup:
@@ -53,7 +49,8 @@ class SupervisedSetup:
                 RolloutSetup(task, trains=False) if config.reward.is_set and self._sets else None
             )
         if self.train is not None:
-            count_steps(config, len(self.train))
+            config = settle_steps(config, len(self.train))
+        self.config = config
 
     def load(self, progress: Progress) -> SupervisedEvaluator:
         task, config, world = self.task, self.task.config, self.task.world
@@ -98,12 +95,15 @@ def supervised_evaluator(config: Config, world: World, progress: Progress) -> Su
     return stage.load(progress)
 
 
-def supervised_trainer(session: RunContext) -> SupervisedTrainer:
+def supervised_trainer(config: Config, world: World, resources: ExitStack) -> TrainingLoop:
     """Collective."""
-    config, stage = session.config, SupervisedSetup(session.config, session.world, trains=True)
+    stage = SupervisedSetup(config, world, trains=True)
+    config = stage.config
     assert stage.train is not None
-    store = session.open_store(stage.train.fingerprint)
-    evaluator, task = stage.load(session.progress), stage.task
+    context = RunContext(config, world, resources)
+    store = context.checkpoints
+    store.expect({"data.path": stage.train.fingerprint})
+    evaluator, task = stage.load(context.progress), stage.task
     store.expect({"model.name": task.policy.fingerprint})
     trained = {
         name: weight
@@ -112,5 +112,6 @@ def supervised_trainer(session: RunContext) -> SupervisedTrainer:
     }
     exporter = Exporter(stage.weights, stage.adapter, task.policy, task.tokenizer, task.world)
     write = partial(exporter.export, store.path / "final")
-    loop = session.begin({"policy": trained}, evaluator if config.eval.every else None, write)
-    return SupervisedTrainer(**loop, examples=stage.train, learner=evaluator.learner)
+    optimizer = Optimizer({"policy": trained}, config)
+    step = SupervisedStep(optimizer, config.run.seed, stage.train, evaluator.learner)
+    return context.build_loop(step, optimizer, evaluator if config.eval.every else None, write)

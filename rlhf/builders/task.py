@@ -24,12 +24,35 @@ from rlhf.inference.sampling import Sampler, StopRule
 from rlhf.inference.vllm.sampler import VllmSampler
 from rlhf.inference.vllm.weights import ServedWeights
 from rlhf.models.fast_path import is_fast
+from rlhf.models.flex import FlexPack
 from rlhf.models.inference_copy import InferenceCopy
 from rlhf.models.loading import Pretrained
+from rlhf.models.packing import Pack
 from rlhf.rollout.collector import RolloutCollector
 from rlhf.rollout.multi_turn import MultiTurnSettings
 from rlhf.tracking.progress import Progress
 from rlhf.training.evaluator import Evaluator
+from rlhf.training.microbatches import MicrobatchRunner
+
+LOADING_ADVICE = (
+    "The models do not fit. Set model.lora.rank, parallel.offload=true or parallel.mode=fsdp2."
+)
+
+
+def make_passes(
+    config: Config, world: World, progress: Progress, all_fast: bool
+) -> MicrobatchRunner:
+    is_flex = config.model.attention == "flex"
+    if is_flex and not all_fast:
+        raise UserError(
+            "model.attention=flex needs the fast path, which cannot serve this model. Set it to sdpa."
+        )
+    return MicrobatchRunner(
+        world,
+        progress,
+        config.update.microbatch_tokens if all_fast else 0,
+        FlexPack if is_flex else Pack,
+    )
 
 
 class TaskData:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rlhf.checkpoint import formats as checkpoints
 from rlhf.checkpoint import resume
-from rlhf.checkpoint.run_folder import RunFolder, new_run_path
+from rlhf.checkpoint.run_folder import RunFolder
 from rlhf.config.schema import Config
 from rlhf.distributed.world import World
 
@@ -41,22 +41,22 @@ class CheckpointManager:
     def __init__(self, config: Config, world: World, has_critic: bool) -> None:
         """Lock the folder and find the checkpoint to resume from. Nothing that the folder holds changes yet."""
         self.config, self.world = config, world
+        self.path = Path(str(config.run.dir))
         self._fingerprints: dict[str, str] = {}
         self._saved_step: int | None = None
 
-        def open_folder() -> tuple[str, tuple[str, dict[str, Any]] | None]:
-            self.folder = RunFolder(Path(config.run.dir or new_run_path()))
+        def open_folder() -> tuple[str, dict[str, Any]] | None:
+            self.folder = RunFolder(self.path)
             found = resume.find_checkpoint(self.folder, config.run.resume)
             if found is not None:
                 resume.check_same_settings(found[1], config, has_critic)
-            return str(self.folder.path), found
+            return found
 
         try:
-            config.run.dir, self._found = world.on_main(open_folder)
+            self._found = world.on_main(open_folder)
         except BaseException:
             self.close()
             raise
-        self.path = Path(config.run.dir)
         self.start = (
             RunState(config.kl.coef) if self._found is None else RunState(**self._found[1]["run"])
         )

@@ -1,7 +1,7 @@
 """The config as flat, dotted keys."""
 
 from collections.abc import Mapping
-from dataclasses import Field, fields, is_dataclass
+from dataclasses import Field, fields, is_dataclass, replace
 from typing import Any
 
 from rlhf.config.schema import Config
@@ -31,6 +31,20 @@ def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
             else {f"{prefix}{name}": value}
         )
     return flat
+
+
+def with_changes(config: Config, changes: Mapping[str, Any]) -> Config:
+    """Return a copy of the config in which each dotted key has its new value."""
+    for key, value in changes.items():
+        config = _replaced(config, key.split("."), value)
+    return config
+
+
+def _replaced(section: Any, path: list[str], value: Any) -> Any:
+    name, *rest = path
+    if rest:
+        value = _replaced(getattr(section, name), rest, value)
+    return replace(section, **{name: value})
 
 
 def check_key(key: str, origin: str) -> None:

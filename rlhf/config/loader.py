@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -84,10 +85,9 @@ def compose_config(command_line: Layer) -> Config:
     # Asking for a GPU imports torch, so a slip of the pen is caught on the CPU preset first.
     config = for_hardware("cpu")
     if config.hardware == "gpu" or (config.hardware == "auto" and _has_gpu()):
-        config = for_hardware("gpu")
-        config.hardware = "gpu"
+        config = replace(for_hardware("gpu"), hardware="gpu")
     else:
-        config.hardware = "cpu"
+        config = replace(config, hardware="cpu")
     check_combinations(config)
     return config
 
@@ -161,6 +161,8 @@ def _merge(*layers: Layer) -> Layer:
 
 def _to_config(flat: Layer) -> Config:
     node = OmegaConf.structured(Config)
+    for section in {key.rpartition(".")[0] for key in OPTIONS}:
+        OmegaConf.set_readonly(OmegaConf.select(node, section), False)
     try:
         for key, value in flat.items():
             value = os.path.expanduser(value) if key in _PATHS and isinstance(value, str) else value

@@ -26,7 +26,7 @@ def option(
     return field(default=default, metadata=metadata)
 
 
-@dataclass
+@dataclass(frozen=True)
 class RunConfig:
     dir: str | None = option(None, "The run folder; null makes a new one under `runs/`")
     seed: int = option(0, "Names every random stream", least=0)
@@ -39,7 +39,7 @@ class RunConfig:
     tensorboard: bool = option(False, "Also log the metrics to `tensorboard/` in the run folder")
 
 
-@dataclass
+@dataclass(frozen=True)
 class LoraConfig:
     rank: int = option(0, "0 trains all weights", least=0)
     alpha: float | None = option(
@@ -50,7 +50,7 @@ class LoraConfig:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class ModelConfig:
     name: str = option(
         "", "Hub id or folder of a causal language model, or of a PEFT adapter for one"
@@ -78,7 +78,7 @@ class ModelConfig:
     trust_remote_code: bool = option(False, "Let checkpoints run their own Python code")
 
 
-@dataclass
+@dataclass(frozen=True)
 class CriticConfig:
     kind: str = option(
         "shared",
@@ -102,7 +102,7 @@ class CriticConfig:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class DataConfig:
     path: str = option("", "Hub id, file, folder of splits, or `builtin:NAME`")
     subset: str | None = option(None, "The configuration of a hub data set")
@@ -131,7 +131,7 @@ class DataConfig:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class RewardSource:
     function: str | None = option(None, "`FILE.py:NAME`, `package.module:NAME` or `builtin:NAME`")
     kwargs: dict[str, Any] = option(
@@ -156,7 +156,7 @@ class RewardSource:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class RewardConfig(RewardSource):
     terms: dict[str, Any] = option(
         {}, "A weighted sum: by name, a `weight` and any of the keys above"
@@ -191,7 +191,7 @@ class RewardConfig(RewardSource):
         return bool(self.function or self.model or self.url or self.terms)
 
 
-@dataclass
+@dataclass(frozen=True)
 class AlgorithmConfig:
     name: str = option("ppo", "Set by `algorithm=NAME`")
     advantage: dict[str, Any] = option(
@@ -221,7 +221,7 @@ class AlgorithmConfig:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class KLConfig:
     coef: float = option(0.001, "Weight of the KL to the reference; 0 is off", least=0)
     placement: str = option("reward", "Where the term goes", choices=("reward", "loss"))
@@ -239,7 +239,7 @@ class KLConfig:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class RolloutConfig:
     prompts: int = option(32, "Prompts a step, over all ranks", least=1)
     samples: int = option(1, "Responses a prompt", least=1)
@@ -259,7 +259,7 @@ class RolloutConfig:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class VllmConfig:
     urls: list[str] = option([], "Sample on these servers, in place of the built-in sampler")
     folder: str | None = option(
@@ -277,7 +277,7 @@ class VllmConfig:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class EnvConfig:
     name: str | None = option(
         None, "`FILE.py:CLASS`, `builtin:NAME`, or for a choice policy a Gymnasium id"
@@ -299,7 +299,7 @@ class EnvConfig:
     steps: int = option(128, "Steps of each of them in a rollout", least=1)
 
 
-@dataclass
+@dataclass(frozen=True)
 class UpdateConfig:
     epochs: int = option(1, "Passes over each rollout", least=1)
     minibatches: int = option(1, "Optimiser steps a pass", least=1)
@@ -314,7 +314,7 @@ class UpdateConfig:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class SupervisedConfig:
     batch_size: int = option(32, "Demonstrations or pairs a step, over all ranks", least=1)
     epochs: float | None = option(
@@ -334,7 +334,7 @@ class SupervisedConfig:
     beta: float = option(0.1, "DPO's anchor to the reference", above=0)
 
 
-@dataclass
+@dataclass(frozen=True)
 class OptimConfig:
     lr: float = option(1e-6, "The policy's learning rate (AdamW)", least=0)
     schedule: str = option(
@@ -350,7 +350,7 @@ class OptimConfig:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class EvalConfig:
     every: int = option(
         10, "Steps between evaluations, which also run first and last; 0 is off", least=0
@@ -364,7 +364,7 @@ class EvalConfig:
     samples: int = option(1, "Responses a prompt; above 1, pass@k is reported", least=1)
 
 
-@dataclass
+@dataclass(frozen=True)
 class CheckpointConfig:
     every: int = option(
         50, "Steps between checkpoints, which are also saved on any orderly stop; 0 is off", least=0
@@ -375,7 +375,7 @@ class CheckpointConfig:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class ParallelConfig:
     mode: str = option(
         "auto", "`auto` is DDP unless the launcher asks for FSDP2", choices=("auto", "ddp", "fsdp2")
@@ -386,7 +386,7 @@ class ParallelConfig:
     timeout_seconds: int = option(3600, "How long a rank waits for the others", least=1)
 
 
-@dataclass
+@dataclass(frozen=True)
 class WandbConfig:
     mode: str = option(
         "auto", "`auto` is online when logged in", choices=("auto", "online", "offline", "disabled")
@@ -396,7 +396,7 @@ class WandbConfig:
     upload_model: bool = option(False, "Log `final/` as an artifact")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Config:
     hardware: str = option(
         "auto", "The device, and the recipe's preset for it", choices=("auto", "cpu", "gpu")

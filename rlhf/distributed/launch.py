@@ -5,6 +5,7 @@ import re
 
 import psutil
 
+from rlhf.config.keys import with_changes
 from rlhf.config.schema import Config
 from rlhf.errors import UserError
 
@@ -21,7 +22,7 @@ def _is_set(variable: str) -> bool:
     return os.environ.get(variable, "").lower() in ("1", "true")
 
 
-def apply_launcher(config: Config) -> None:
+def apply_launcher(config: Config) -> Config:
     """Settle the config's `auto` choices that a launcher has a say in."""
     for variable, name in _UNSUPPORTED.items():
         if _is_set(variable):
@@ -42,14 +43,16 @@ def apply_launcher(config: Config) -> None:
             "The launcher asks for FSDP2, but parallel.mode=ddp. Remove one of the two."
         )
     if config.parallel.mode == "auto":
-        config.parallel.mode = "fsdp2" if sharded else "ddp"
-    config.model.activation_checkpointing |= _is_set("FSDP_ACTIVATION_CHECKPOINTING")
+        config = with_changes(config, {"parallel.mode": "fsdp2" if sharded else "ddp"})
+    if _is_set("FSDP_ACTIVATION_CHECKPOINTING"):
+        config = with_changes(config, {"model.activation_checkpointing": True})
 
     precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
     if precision not in ("no", "bf16"):
         raise UserError(f"mixed_precision={precision} is not supported. Launch with bf16 or no.")
     if precision == "bf16" and config.model.precision == "auto":
-        config.model.precision = "bf16"
+        config = with_changes(config, {"model.precision": "bf16"})
+    return config
 
 
 def _refuse_lone_process() -> None:

@@ -62,9 +62,9 @@ class Pretrained:
         ) as file:
             heads = [
                 name
-                for name in file.keys()
+                for name in file.keys()  # noqa: SIM118
                 if name.endswith((".score.weight", ".classifier.weight"))
-            ]  # noqa: SIM118
+            ]
             return file.get_slice(heads[0]).get_shape()[0] if heads else None
 
     @property

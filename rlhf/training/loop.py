@@ -2,10 +2,9 @@
 
 import logging
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import transformers
 
@@ -27,27 +26,40 @@ class Evaluation(Protocol):
     def evaluate(self) -> tuple[dict[str, float], list[Episode]]: ...
 
 
+class StepResult(NamedTuple):
+    """What one step has to report."""
+
+    metrics: dict[str, Any]
+    samples: list[dict[str, Any]]
+
+
+class TrainingStep(Protocol):
+    """One step of learning. Every rank calls each method."""
+
+    def run(self, step: int, state: RunState) -> StepResult:
+        """Take the step. `state` changes only at its end, so an interruption leaves no trace."""
+
+    def publish(self, version: int, exclusive: bool) -> None:
+        """Give the sampler the current weights. `exclusive` keeps it free for an evaluation."""
+
+    @property
+    def is_half_done(self) -> bool:
+        """Whether the weights have been updated by a step that has not finished."""
+
+
 @dataclass
-class TrainingLoop(ABC):
+class TrainingLoop:
     """Every method is collective."""
 
     config: Config
+    training_step: TrainingStep
     state: RunState
     optimizer: Optimizer
     evaluator: Evaluation | None
-    store: CheckpointManager
+    checkpoints: CheckpointManager
     tracker: Tracker
     progress: Progress
     export: Callable[[], None]
-
-    @abstractmethod
-    def learn(self, step: int) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        """A step's metrics and samples. `state` changes only at the end, so an interruption leaves no trace."""
-
-    @property
-    def is_between_steps(self) -> bool:
-        """False while the weights are those of a step that is half done."""
-        return True
 
     def run(self) -> None:
         try:
@@ -57,9 +69,9 @@ class TrainingLoop(ABC):
                 self._report()
         except RunError as error:
             alone = (
-                isinstance(error, OutOfMemory) and self.store.world.size > 1
+                isinstance(error, OutOfMemory) and self.checkpoints.world.size > 1
             )  # saving takes every rank
-            if self.is_between_steps and not alone:
+            if not self.training_step.is_half_done and not alone:
                 self._save()
             raise
         self._save()
@@ -70,18 +82,19 @@ class TrainingLoop(ABC):
         step, started = self.state.step + 1, time.perf_counter()
         self.progress.begin_step(step, self.config.run.steps)
         self.publish("train")
-        metrics, samples = self.learn(step)
+        metrics, samples = self.training_step.run(step, self.state)
         metrics = {"step": step, **metrics, **self.progress.seconds()}
         metrics["perf/step_seconds"] = time.perf_counter() - started
-        metrics["perf/peak_memory_gb"] = peak_bytes(self.store.world.device) / 1e9
+        metrics["perf/peak_memory_gb"] = peak_bytes(self.checkpoints.world.device) / 1e9
         self.state.step, self.state.unreported = step, {"metrics": metrics, "samples": samples}
 
     def publish(self, purpose: str) -> None:
         """Before the weights are used. The global streams are seeded for the sake of users' own code."""
         transformers.set_seed(
-            derive_seed(self.config.run.seed, purpose, self.state.step, self.store.world.rank)
+            derive_seed(self.config.run.seed, purpose, self.state.step, self.checkpoints.world.rank)
             % 2**32
         )
+        self.training_step.publish(self.state.step, exclusive=purpose == "eval")
 
     def _report(self) -> None:
         """Evaluate if it is due, log the last step, and save if that is due."""
@@ -132,4 +145,4 @@ class TrainingLoop(ABC):
     def _save(self) -> None:
         if self.config.checkpoint.every and self.state.step:
             self.state.skipped_in_a_row = self.optimizer.skipped_in_a_row
-            self.store.save(self.state, self.optimizer.tensors())
+            self.checkpoints.save(self.state, self.optimizer.tensors())

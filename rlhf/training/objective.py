@@ -15,13 +15,11 @@ from rlhf.algorithms import (
     value_loss,
 )
 from rlhf.algorithms.aggregation import weighted_sum
-from rlhf.algorithms.registry import ADVANTAGES, LOSSES
 from rlhf.algorithms.regression import OptimalAdvantage
 from rlhf.config.schema import Config
 from rlhf.distributed.metrics import MetricAccumulator
 from rlhf.errors import UserError, refuse_first
 from rlhf.models.microbatch import ModelOutputs
-from rlhf.utils.plugins import make_part
 
 
 def per_token(values: Tensor, batch: Batch, part: Advantage | Loss) -> Tensor:
@@ -39,16 +37,6 @@ class Objective:
     advantage: Advantage
     loss: Loss
     config: Config
-
-    @classmethod
-    def from_config(cls, config: Config) -> "Objective":
-        algorithm = config.algorithm
-        advantage = make_part("algorithm.advantage", algorithm.advantage, ADVANTAGES, Advantage)
-        objective = cls(
-            advantage, make_part("algorithm.loss", algorithm.loss, LOSSES, Loss), config
-        )
-        objective._check()
-        return objective
 
     @property
     def needs_reference(self) -> bool:

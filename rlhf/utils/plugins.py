@@ -4,19 +4,15 @@ import functools
 import hashlib
 import importlib
 import importlib.util
-import inspect
-import math
 import sys
-import typing
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rlhf.errors import UserError, suggest
+from rlhf.errors import UserError
 
-_PLAIN = bool | int | float | str | None
 _PROVIDED: dict[str, Any] = {}
 
 
@@ -100,51 +96,3 @@ def _run_file(path: Path, source: bytes) -> ModuleType:
         sys.path.append(str(path.parent))
     exec(compile(source, path, "exec"), vars(module))
     return module
-
-
-def make_part(key: str, settings: dict[str, Any], built_in: dict[str, Any], base: type) -> Any:
-    """An instance of the class `settings["name"]`; the other settings are its arguments, and gain its defaults."""
-    options = dict(settings)
-    name = str(options.pop("name", None))
-    if ":" not in name and name not in built_in:
-        raise UserError(
-            f"{key}.name={name} is neither FILE.py:CLASS nor one of: {', '.join(built_in)}."
-        )
-    part = load_object(name, f"{key}.name") if ":" in name else built_in[name]
-    if not (isinstance(part, type) and issubclass(part, base)) or inspect.isabstract(part):
-        raise UserError(
-            f"{key}.name={name} must be a subclass of rlhf.algorithms.{base.__name__} with a __call__."
-        )
-    known = inspect.signature(part, eval_str=True).parameters
-    for option, value in options.items():
-        if option not in known:
-            listing = ", ".join(known) or "none"
-            raise UserError(
-                f"Unknown key {key}.{option}.{suggest(option, known)} The options of {name}: {listing}."
-            )
-        if not _fits(value, known[option].annotation):
-            wanted = getattr(known[option].annotation, "__name__", known[option].annotation)
-            raise UserError(f"{key}.{option} must be of type {wanted}, not {value!r}.")
-    if missing := [
-        option for option, p in known.items() if p.default is p.empty and option not in options
-    ]:
-        raise UserError(f"{name} has no default for {missing[0]}. Set {key}.{missing[0]}.")
-    try:
-        made = part(**options)
-    except UserError as error:
-        raise UserError(f"{key}: {error}") from error
-    # The saved config then holds every option, and a resume can tell when one has changed.
-    settings |= {
-        k: p.default for k, p in known.items() if k not in options and _fits(p.default, _PLAIN)
-    }
-    return made
-
-
-def _fits(value: Any, annotation: Any) -> bool:
-    """Checks plain types and their unions only."""
-    kinds = set(typing.get_args(annotation) or [annotation])
-    if not kinds <= set(typing.get_args(_PLAIN)):
-        return True
-    if isinstance(value, float) and not math.isfinite(value):
-        return False
-    return type(value) in kinds or (type(value) is int and float in kinds)

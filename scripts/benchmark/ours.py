@@ -62,7 +62,7 @@ def trainer_for(workload: Workload) -> Iterator[Any]:
             "".join(json.dumps({"prompt": question}) + "\n" for question in workload.questions)
         )
         config = load_config([*overrides(workload), f"data.path={data}", f"run.dir={folder}/run"])
-        apply_launcher(config)
+        config = apply_launcher(config)
         if workload.device == "cpu":
             keep_freed_memory()
         with open_trainer(config, World(config)) as trainer:
@@ -71,10 +71,12 @@ def trainer_for(workload: Workload) -> Iterator[Any]:
 
 def least_flops(trainer: Any, workload: Workload, step: int, response_tokens: int) -> float:
     """Of the linear layers, with each prompt computed once in a pass, and a backward pass as two forward ones."""
-    models = trainer.updater.models
+    models = trainer.training_step.updater.models
     head = models.policy.model.get_output_embeddings().weight.numel()
     trunk = sum(weight.numel() for weight in models.policy.model.base_model.parameters()) - head
-    tokens = response_tokens + sum(map(len, workload.prompt_ids(trainer.publisher.tokenizer, step)))
+    tokens = response_tokens + sum(
+        map(len, workload.prompt_ids(trainer.training_step.publisher.tokenizer, step))
+    )
     with_head = 1 if workload.name == "sampling" else 1 + 1 + 3  # sampling, reference, update
     without_head = (
         0 if workload.name != "ppo" else 1 + (4 if models.critic else 0)
@@ -84,9 +86,9 @@ def least_flops(trainer: Any, workload: Workload, step: int, response_tokens: in
 
 def warm_up(trainer: Any, workload: Workload) -> None:
     """Eight tokens after reversed prompts, as vLLM gets."""
-    prompts = workload.prompt_ids(trainer.publisher.tokenizer, 0) * workload.samples
+    prompts = workload.prompt_ids(trainer.training_step.publisher.tokenizer, 0) * workload.samples
     looks = itertools.count()
-    trainer.publisher.sampler.sample(
+    trainer.training_step.publisher.sampler.sample(
         [Response(ids[::-1], 0) for ids in prompts], 1.0, lambda _: next(looks) < 8
     )
 
@@ -100,7 +102,9 @@ def measure(workload: Workload) -> Result:
         )
         for step in range(workload.steps):
             if workload.name == "sampling":
-                episodes = trainer.source.collect(step * workload.prompts_per_step).episodes
+                episodes = trainer.training_step.source.collect(
+                    step * workload.prompts_per_step
+                ).episodes
                 recorder.add_tokens(sum(episode.length for episode in episodes))
             else:
                 trainer.step()

@@ -11,6 +11,7 @@ import psutil
 import pytest
 import torch
 
+from rlhf.config.keys import with_changes
 from rlhf.inference import engine as fast_sampler
 from rlhf.models.networks import Policy
 from rlhf.training.optimizer import Optimizer
@@ -117,7 +118,7 @@ def test_nothing_piles_up_over_500_steps(runs, monkeypatch):
         "rollout.prompts=2", "rollout.max_new_tokens=3", "eval.every=50", "run.steps=500"
     ) as trainer:
         for steps in (100, 500):
-            trainer.config.run.max_responses = 2 * steps
+            trainer.config = with_changes(trainer.config, {"run.max_responses": 2 * steps})
             trainer.run()
             gc.collect()
             tensors = sum(type(item) is torch.Tensor for item in gc.get_objects())

@@ -9,7 +9,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 from rlhf.checkpoint import formats as checkpoints
 from rlhf.config.recipes import algorithm_files
-from rlhf.training.rl_trainer import RLTrainer
+from rlhf.training.loop import TrainingLoop
 from tests.helpers import tiny
 from tests.helpers.running import ROOT
 
@@ -28,7 +28,7 @@ class Crash(BaseException):
 
 
 def crash_after(runs, monkeypatch, last_step, *overrides):
-    step = RLTrainer.step
+    step = TrainingLoop.step
 
     def crashing(trainer):
         if trainer.state.step == last_step:
@@ -36,7 +36,7 @@ def crash_after(runs, monkeypatch, last_step, *overrides):
         step(trainer)
 
     with monkeypatch.context() as patch, pytest.raises(Crash):  # noqa: PT012
-        patch.setattr(RLTrainer, "step", crashing)
+        patch.setattr(TrainingLoop, "step", crashing)
         runs.train(*overrides, name="run")
 
 
@@ -184,7 +184,12 @@ def test_format_version_1_still_opens(runs, tmp_path, monkeypatch):
     """The fixture is a run of two steps. Never write it anew: a later format must go on opening it."""
     shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    run = runs.train("+recipe=run/config.yaml", "run.steps=3", name="run")
+    run = runs.train(
+        "+recipe=run/config.yaml",
+        "run.steps=3",
+        "reward.function=tests.helpers.tiny:varied",
+        name="run",
+    )
     assert "Resuming after step 2" in run.output
     assert run.column("step") == [0, 1, 2, 3]
     expected = json.loads((tmp_path / "step-3.json").read_text())

@@ -80,11 +80,13 @@ def test_a_rollout_has_no_reset_step_and_bootstraps_from_the_true_successor(runs
     with runs.trainer(
         *COUNTER, f"env.kwargs.end={end}", "algorithm.advantage.whiten=false"
     ) as trainer:
-        rollout = trainer.source.collect(0)
-        batch, _ = trainer.annotator.estimate(
-            trainer.annotator.annotate(rollout.episodes)[0], rollout.episodes, 0.0
+        rollout = trainer.training_step.source.collect(0)
+        batch, _ = trainer.training_step.annotator.estimate(
+            trainer.training_step.annotator.annotate(rollout.episodes)[0], rollout.episodes, 0.0
         )
-        value = trainer.updater.models.policy.value_head(torch.arange(4.0)[:, None])[:, 0].tolist()
+        value = trainer.training_step.updater.models.policy.value_head(torch.arange(4.0)[:, None])[
+            :, 0
+        ].tolist()
     states = [0, 1, 2, 0, 1, 2, 0]
     assert [decision.situation.state[0] for decision in rollout.episodes[::2]] == states
     assert [decision.episode_length for decision in rollout.episodes[::2]] == [3] * 7
@@ -109,11 +111,14 @@ def test_an_updates_gradient_is_that_of_a_plain_loop(runs, shopping, direction):
         *shopping, *options, "update.microbatch_tokens=150", "critic.huber_delta=0.1"
     ) as trainer:
         trainer.step()
-        policy, decisions = trainer.updater.models.policy, trainer.source.collect(4).episodes
-        batch, _ = trainer.annotator.estimate(
-            trainer.annotator.annotate(decisions)[0], decisions, 0.2
+        policy, decisions = (
+            trainer.training_step.updater.models.policy,
+            trainer.training_step.source.collect(4).episodes,
         )
-        start = rlhf.load_choice_policy(trainer.store.path / "start/final")
+        batch, _ = trainer.training_step.annotator.estimate(
+            trainer.training_step.annotator.annotate(decisions)[0], decisions, 0.2
+        )
+        start = rlhf.load_choice_policy(trainer.checkpoints.path / "start/final")
 
         def first_token(*texts):
             return policy.encoder(
@@ -149,7 +154,7 @@ def test_an_updates_gradient_is_that_of_a_plain_loop(runs, shopping, direction):
         expected = {name: weight.grad.clone() for name, weight in named.items()}
         trainer.optimizer.discard_gradients()
         recorded = record_gradients(trainer)
-        trainer.updater.update(batch, decisions, 2, 0.2)
+        trainer.training_step.updater.update(batch, decisions, 2, 0.2)
     assert relative_error(recorded[0], expected) < 1e-4
 
 

@@ -6,10 +6,10 @@ from dataclasses import asdict
 
 import pytest
 
+from rlhf.builders.algorithm import build_objective
 from rlhf.config.loader import load_config
 from rlhf.config.recipes import algorithm_files, recipe_files
 from rlhf.errors import UserError
-from rlhf.training.objective import Objective
 from scripts import write_configuration
 from tests.helpers import launching
 from tests.helpers.running import ROOT
@@ -30,7 +30,7 @@ def test_algorithms_swap_in_over_every_rl_recipe_of_a_language_model(recipe):
         names = list(algorithm_files())[:: 1 if recipe == "gsm8k_dapo" else 5]
         for name, hardware in zip(names, itertools.cycle(["cpu", "gpu"])):
             config = config_of(f"+recipe={recipe}", f"algorithm={name}", f"hardware={hardware}")
-            assert Objective.from_config(config).config.algorithm.name == name
+            assert build_objective(config).config.algorithm.name == name
 
 
 def test_there_are_twelve_algorithms():

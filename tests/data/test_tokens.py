@@ -11,7 +11,7 @@ from tests.helpers.tiny import BOS, EOS
 
 def episodes_of(runs, *overrides):
     with runs.trainer("rollout.prompts=24", *overrides) as trainer:
-        return trainer.source.collect(0).episodes
+        return trainer.training_step.source.collect(0).episodes
 
 
 @pytest.fixture
@@ -56,9 +56,9 @@ def test_only_the_response_decides_whether_it_finished(runs, chat_model):
         "data.system_prompt=e",
     ]
     with runs.trainer(f"model.name={chat_model}", *options) as trainer:
-        episodes = trainer.source.collect(0).episodes
-        batch, _ = trainer.annotator.estimate(
-            trainer.annotator.annotate(episodes)[0], episodes, 0.0
+        episodes = trainer.training_step.source.collect(0).episodes
+        batch, _ = trainer.training_step.annotator.estimate(
+            trainer.training_step.annotator.annotate(episodes)[0], episodes, 0.0
         )
     assert {e.finished for e in episodes if e.length == 3} == {True, False}
     assert (batch.rewards.sum(-1) == -5).tolist() == [

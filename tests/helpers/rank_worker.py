@@ -21,9 +21,12 @@ def run_scenario(arguments):
     with trainer_for(arguments) as trainer:
         recorded = record_gradients(trainer)
         trainer.run()
-        path, world, networks = trainer.store.path, trainer.store.world, {}
-        if hasattr(getattr(trainer, "publisher", None), "reward"):
-            models, scorer = trainer.updater.models, trainer.publisher.reward.terms[0].scorer
+        path, world, networks = trainer.checkpoints.path, trainer.checkpoints.world, {}
+        if hasattr(getattr(trainer.training_step, "publisher", None), "reward"):
+            models, scorer = (
+                trainer.training_step.updater.models,
+                trainer.training_step.publisher.reward.terms[0].scorer,
+            )
             networks = {
                 "policy": models.policy,
                 "critic": models.critic,

@@ -84,7 +84,7 @@ class Runs:
 @contextmanager
 def trainer_for(arguments):
     config = load_config(arguments)
-    apply_launcher(config)
+    config = apply_launcher(config)
     with open_trainer(config, World(config)) as trainer:
         yield trainer
 

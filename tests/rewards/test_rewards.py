@@ -311,8 +311,10 @@ def test_running_normalisation_and_clipping_change_what_is_trained_on_and_surviv
     options = ["reward.normalize=true", "reward.clip=0.8", "kl.coef=0", "eval.every=0"]
     seen = [sample["reward"] for sample in runs.train(*options, "run.steps=1", name="run").samples]
     with runs.trainer(*options, name="run") as trainer:
-        batches, update = [], trainer.updater.update
-        trainer.updater.update = lambda batch, *rest: batches.append(batch) or update(batch, *rest)
+        batches, update = [], trainer.training_step.updater.update
+        trainer.training_step.updater.update = lambda batch, *rest: (
+            batches.append(batch) or update(batch, *rest)
+        )
         trainer.step()
     scores = [
         sample["reward"]

@@ -81,9 +81,9 @@ def test_sampled_ids_are_kept_and_observations_are_masked(runs, tmp_path, family
         "rollout.max_rows=2",
     ]
     with runs.trainer(*TALK, *options) as trainer:
-        episodes = trainer.source.collect(0).episodes
-        batch, _ = trainer.annotator.estimate(
-            trainer.annotator.annotate(episodes)[0], episodes, 0.0
+        episodes = trainer.training_step.source.collect(0).episodes
+        batch, _ = trainer.training_step.annotator.estimate(
+            trainer.training_step.annotator.annotate(episodes)[0], episodes, 0.0
         )
     for row, episode in enumerate(episodes):
         assert (episode.reward, episode.extras["turns"], episode.finished) == (6, 3, True)
@@ -249,8 +249,8 @@ def test_a_tool_call_goes_through_the_template_and_no_id_is_encoded_again(
         "rollout.max_new_tokens=200",
     ]
     with runs.trainer(*options) as trainer:
-        monkeypatch.setattr(trainer.publisher.sampler, "sample", scripted)
-        (episode,) = trainer.source.collect(0).episodes
+        monkeypatch.setattr(trainer.training_step.publisher.sampler, "sample", scripted)
+        (episode,) = trainer.training_step.source.collect(0).episodes
     assert [
         token for token, own in zip(episode.tokens, episode.actions, strict=True) if own
     ] == script[0] + script[1]

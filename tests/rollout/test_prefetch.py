@@ -11,11 +11,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rlhf.algorithms import Batch
+from rlhf.builders.algorithm import build_objective
 from rlhf.config.loader import load_config
 from rlhf.distributed.metrics import MetricAccumulator
 from rlhf.kernels.cpu.openmp import release_workers
 from rlhf.models.microbatch import ModelOutputs
-from rlhf.training.objective import Objective
 from tests.models.test_fast_path import plain_scores
 
 AHEAD = ["rollout.max_staleness=2", "run.steps=6", "optim.lr=1e-2"]
@@ -31,18 +31,20 @@ def trained_prompts(run):
 def test_an_episode_carries_the_version_that_sampled_it_and_the_bound_holds(runs, weights):
     versions, ages = [], []
     with runs.trainer(*AHEAD, weights, "eval.every=0") as trainer:
-        inference = trainer.updater.models.inference
+        inference = trainer.training_step.updater.models.inference
         for step in range(6):
             versions.append(AutoModelForCausalLM.from_pretrained(trainer.config.model.name))
             versions[-1].load_state_dict(dict(inference.weights()))
             trainer.publish("train")
-            rollout = trainer.source.collect(trainer.state.position)
-            trainer.source.wait_until_full()
+            rollout = trainer.training_step.source.collect(trainer.state.position)
+            trainer.training_step.source.wait_until_full()
             for episode in rollout.episodes:
                 expected = plain_scores(versions[episode.policy_version], episode, 1.0)[0]
                 assert episode.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
             with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(trainer.source, "collect", lambda _, rollout=rollout: rollout)
+                patch.setattr(
+                    trainer.training_step.source, "collect", lambda _, rollout=rollout: rollout
+                )
                 trainer.step()
             ages.append(trainer.state.unreported["metrics"]["rollout/staleness"])
             assert ages[-1] == step - rollout.episodes[0].policy_version
@@ -81,9 +83,7 @@ def test_a_failure_in_the_background_stops_the_run_with_its_error(runs, tmp_path
 
 @pytest.mark.parametrize("correction", ["decoupled", "none"])
 def test_the_corrected_loss_and_its_gradient_are_those_of_the_formula(toy, correction):
-    objective = Objective.from_config(
-        load_config([*toy, *AHEAD, f"algorithm.correction={correction}"])
-    )
+    objective = build_objective(load_config([*toy, *AHEAD, f"algorithm.correction={correction}"]))
     torch.manual_seed(0)
     sampler, old, now = (
         -2 + torch.randn(1, 40, dtype=torch.float64) * spread for spread in (0.7, 0.15, 0.15)

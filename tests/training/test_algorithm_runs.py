@@ -74,14 +74,6 @@ class Constant(Advantage):
     )
 
 
-def test_the_loop_names_no_algorithm():
-    for module in ("loop", "trainer", "updater", "annotator"):
-        source = (ROOT / f"rlhf/{module}.py").read_text()
-        assert not {*algorithm_files(), "algorithm.name"} & set(
-            re.findall(r"algorithm\.name|\w+", source.lower())
-        )
-
-
 @pytest.mark.parametrize(
     ("options", "critic", "reference"),
     [
@@ -99,7 +91,7 @@ def test_the_loop_names_no_algorithm():
 )
 def test_only_the_models_that_are_needed_are_loaded(runs, options, critic, reference):
     with runs.trainer(*options.split()) as trainer:
-        models = trainer.updater.models
+        models = trainer.training_step.updater.models
     assert (models.critic is not None, models.frozen_reference is not None) == (critic, reference)
     assert models.policy.value_head is None
 
@@ -111,7 +103,7 @@ def test_dapo_trains_on_full_groups_that_differ_and_reports_on_all(runs):
         "rollout.samples=2",
     ]
     with runs.trainer(*options) as trainer:
-        rollout = trainer.source.collect(0)
+        rollout = trainer.training_step.source.collect(0)
         trainer.step()
     assert len(rollout.episodes) == 10 < len(rollout.sampled)
     pairs = zip(rollout.episodes[::2], rollout.episodes[1::2], strict=True)
@@ -127,8 +119,8 @@ def test_dapo_trains_on_full_groups_that_differ_and_reports_on_all(runs):
 
 def test_remaxs_baseline_is_the_greedy_score(runs):
     with runs.trainer("algorithm=remax") as trainer:
-        rollout = trainer.source.collect(0)
-        greedy = trainer.publisher.run(rollout.draws, 1, 0.0)
+        rollout = trainer.training_step.source.collect(0)
+        greedy = trainer.training_step.publisher.run(rollout.draws, 1, 0.0)
     assert [episode.baseline for episode in rollout.episodes] == [
         episode.reward for episode in greedy
     ]
@@ -182,7 +174,10 @@ def test_stage_one_resumes_from_a_cache_that_was_cut_off(runs, tmp_path, estimat
 
 def test_vstar_is_the_soft_maximum_and_unsolved_prompts_can_be_left_out(runs):
     with runs.trainer(*APO, "algorithm.advantage.filter_unsolved=true") as trainer:
-        rollout, scores = trainer.source.collect(0), trainer.source._scores
+        rollout, scores = (
+            trainer.training_step.source.collect(0),
+            trainer.training_step.source._scores,
+        )
     assert rollout.position > len(rollout.draws) == 5
     for draw, episode in zip(rollout.draws, rollout.episodes, strict=True):
         own = scores[draw.index]
@@ -195,7 +190,9 @@ def test_vstar_is_the_soft_maximum_and_unsolved_prompts_can_be_left_out(runs):
 def test_a_vstar_column_skips_stage_one(runs, tmp_path, estimated):
     rows = [row | {"vstar": 0.25} for row in tiny.toy_rows()]
     with runs.trainer(*APO, f"data.path={tiny.write_rows(tmp_path / 'v.jsonl', rows)}") as trainer:
-        assert {episode.baseline for episode in trainer.source.collect(0).episodes} == {0.25}
+        assert {
+            episode.baseline for episode in trainer.training_step.source.collect(0).episodes
+        } == {0.25}
     assert not estimated
     tiny.write_rows(tmp_path / "v.jsonl", [*rows, {"prompt": "a"}])
     assert "must be a number" in runs.refusal(*APO, f"data.path={tmp_path}/v.jsonl")

@@ -106,7 +106,7 @@ def test_kl_in_the_loss_pulls_towards_the_reference(runs, tmp_path):
         with runs.trainer(
             "algorithm=grpo", "kl.coef=1", f"reward.function={tmp_path}/flat.py:score"
         ) as trainer:
-            trainer.updater.models.frozen_reference.model.load_state_dict(
+            trainer.training_step.updater.models.frozen_reference.model.load_state_dict(
                 tiny.make_model(seed=seed).state_dict()
             )
             recorded = record_gradients(trainer)
@@ -124,7 +124,7 @@ def test_warm_up_moves_the_critic_and_nothing_of_the_policy(runs, kind):
         "critic.train_trunk=true",
     ]
     with runs.trainer(f"critic.kind={kind}", *options) as trainer:
-        models = trainer.updater.models
+        models = trainer.training_step.updater.models
         critic = models.critic or models.policy.value_head
         policy_before, critic_before = snapshot(models.policy.model), snapshot(critic)
         trainer.step()
@@ -136,7 +136,7 @@ def test_warm_up_moves_the_critic_and_nothing_of_the_policy(runs, kind):
 
 def test_lora_moves_both_adapters_and_the_value_head_and_no_base_weight(runs):
     with runs.trainer("model.lora.rank=2", "critic.kind=separate", "run.steps=3") as trainer:
-        models = trainer.updater.models
+        models = trainer.training_step.updater.models
         before = [(network, snapshot(network)) for network in (models.policy, models.critic)]
         trainer.run()
     assert models.frozen_reference is None
@@ -150,8 +150,8 @@ def test_a_critic_starts_from_a_reward_model(runs, tmp_path):
     folder = tiny.save_classifier(tmp_path / "rm", "gpt2")
     scorer = AutoModelForSequenceClassification.from_pretrained(folder)
     with runs.trainer("critic.kind=separate", f"critic.name={folder}") as trainer:
-        episodes = trainer.source.collect(0).episodes
-        batch, _ = trainer.annotator.annotate(episodes)
+        episodes = trainer.training_step.source.collect(0).episodes
+        batch, _ = trainer.training_step.annotator.annotate(episodes)
     for row, episode in enumerate(episodes):
         expected = scorer(torch.tensor([episode.tokens[: episode.start]])).logits[0, 0]
         torch.testing.assert_close(batch.old_values[row, 0], expected)
@@ -173,8 +173,8 @@ def test_the_reference_of_a_run_from_an_sft_adapter_is_that_adapter_also_after_a
         AutoModelForCausalLM.from_pretrained(sft_adapter.parent / "base"), sft_adapter
     )
     with runs.trainer(*options, name="run") as trainer:
-        episodes = trainer.source.collect(0).episodes
-        batch, _ = trainer.annotator.annotate(episodes)
+        episodes = trainer.training_step.source.collect(0).episodes
+        batch, _ = trainer.training_step.annotator.annotate(episodes)
     for row, episode in enumerate(episodes):
         expected = plain_scores(start, episode, 0.5)[0]
         torch.testing.assert_close(
@@ -190,9 +190,11 @@ def test_the_export_gives_the_trained_scores_in_stock_transformers_and_peft(
     base = tiny.save_model(tmp_path / "model", family)
     with runs.trainer(f"model.name={base}", "optim.lr=1e-2", *lora) as trainer:
         trainer.run()
-        episode = trainer.source.collect(0).episodes[0]
-        expected = trainer.updater.models.policy(Microbatch([episode], CPU)).logprobs[0]
-    final = trainer.store.path / "final"
+        episode = trainer.training_step.source.collect(0).episodes[0]
+        expected = trainer.training_step.updater.models.policy(Microbatch([episode], CPU)).logprobs[
+            0
+        ]
+    final = trainer.checkpoints.path / "final"
     assert not plain_scores(AutoModelForCausalLM.from_pretrained(base), episode, 1.0)[0].allclose(
         expected, atol=1e-2
     )
@@ -211,8 +213,8 @@ def test_the_export_gives_the_trained_scores_in_stock_transformers_and_peft(
 def test_small_updates_add_up_in_bf16_mode(runs):
     with runs.trainer("model.precision=bf16", "optim.lr=1e-6") as trainer:
         optimizer, weight = (
-            trainer.updater.optimizer,
-            trainer.updater.models.policy.model.model.norm.weight,
+            trainer.training_step.updater.optimizer,
+            trainer.training_step.updater.models.policy.model.model.norm.weight,
         )
         optimizer.schedule(1)
         for _ in range(100):
@@ -225,7 +227,7 @@ def test_small_updates_add_up_in_bf16_mode(runs):
 
 def test_an_adapter_too_small_for_a_bf16_weight_still_reaches_the_sampler(runs):
     with runs.trainer("model.precision=bf16", "model.lora.rank=2") as trainer:
-        models, name = trainer.updater.models, "model.layers.0.mlp.up_proj"
+        models, name = trainer.training_step.updater.models, "model.layers.0.mlp.up_proj"
         layer = models.policy.model.get_submodule(name)
         for change in (1e-5, 2e-5):
             with torch.no_grad():

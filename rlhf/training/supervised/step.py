@@ -7,27 +7,35 @@ from typing import Any
 
 import torch
 
+from rlhf.checkpoint.manager import RunState
 from rlhf.data.episode import Episode
 from rlhf.data.examples import Example
 from rlhf.data.sets import EncodedSet
 from rlhf.training.evaluator import Evaluator, set_prefix
-from rlhf.training.loop import TrainingLoop
+from rlhf.training.loop import StepResult
+from rlhf.training.optimizer import Optimizer
 from rlhf.training.supervised.learner import Learner
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass
-class SupervisedTrainer(TrainingLoop):
+class SupervisedStep:
+    optimizer: Optimizer
+    seed: int
     examples: EncodedSet[Any]  # of `Example`
     learner: Learner
 
-    def learn(self, step: int) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        state, size = self.state, self.config.supervised.batch_size
+    is_half_done = False
+
+    def publish(self, version: int, exclusive: bool) -> None:
+        """Nothing samples ahead of a supervised step."""
+
+    def run(self, step: int, state: RunState) -> StepResult:
+        size = self.learner.options.batch_size
         positions = range(state.position, state.position + size)
         examples = [
-            self.examples[self.examples.index_at(position, self.config.run.seed)]
-            for position in positions
+            self.examples[self.examples.index_at(position, self.seed)] for position in positions
         ]
         found = self.learner.backward(examples)
         metrics = {f"train/{name}": values.mean().item() for name, values in found.items()}
@@ -41,7 +49,7 @@ class SupervisedTrainer(TrainingLoop):
         metrics["perf/response_tokens"] = sum(
             e.length for example in examples for e in example.episodes
         )
-        return metrics | {"update/skipped": int(norms is None)}, []
+        return StepResult(metrics | {"update/skipped": int(norms is None)}, [])
 
 
 @dataclass

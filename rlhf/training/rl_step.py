@@ -6,24 +6,27 @@ from typing import Any
 
 from rlhf.algorithms import Batch, adapt_kl_coef
 from rlhf.algorithms.shaping import Moments
+from rlhf.checkpoint.manager import RunState
+from rlhf.config.schema import KLConfig
 from rlhf.data.episode import Episode
 from rlhf.rollout.sources import Publisher, RolloutSource
 from rlhf.tracking.rows import is_showcased, rollout_metrics, sample_rows
 from rlhf.training.experience import Annotation
-from rlhf.training.loop import TrainingLoop
+from rlhf.training.loop import StepResult
 from rlhf.training.updater import Updater
 
 
 @dataclass
-class RLTrainer(TrainingLoop):
+class RLStep:
+    kl: KLConfig
     source: RolloutSource
     publisher: Publisher
     annotator: Annotation
     updater: Updater
     trace: Callable[[list[Episode], Batch, int], list[dict[str, Any]]] | None = None
 
-    def learn(self, step: int) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        state, kl = self.state, self.config.kl
+    def run(self, step: int, state: RunState) -> StepResult:
+        kl = self.kl
         rollout = self.source.collect(state.position)
         moments = Moments(*state.reward_moments).add(
             [e.reward for e in rollout.sampled if e.reward is not None]
@@ -53,12 +56,11 @@ class RLTrainer(TrainingLoop):
         traces = (
             self.trace(rollout.episodes, batch, step) if self.trace and is_showcased(step) else []
         )
-        return metrics, sample_rows(rollout.sampled, step, "train") + traces
+        return StepResult(metrics, sample_rows(rollout.sampled, step, "train") + traces)
 
-    def publish(self, purpose: str) -> None:
-        super().publish(purpose)
-        self.publisher.publish(self.state.step, exclusive=purpose == "eval")
+    def publish(self, version: int, exclusive: bool) -> None:
+        self.publisher.publish(version, exclusive)
 
     @property
-    def is_between_steps(self) -> bool:
-        return not self.updater.weights_updated
+    def is_half_done(self) -> bool:
+        return self.updater.weights_updated

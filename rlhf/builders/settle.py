@@ -1,0 +1,30 @@
+"""Replace each open choice in a config by its value. Nothing changes a config after this."""
+
+import math
+from dataclasses import replace
+
+from rlhf.builders.algorithm import with_default_options
+from rlhf.checkpoint.run_folder import new_run_path
+from rlhf.config.keys import with_changes
+from rlhf.config.schema import Config
+from rlhf.distributed.world import World
+
+
+def settle_training(config: Config, world: World) -> Config:
+    """Name the run folder and spell out the algorithm's options. Every rank must call this."""
+    if config.run.dir is None and not config.run.dry:
+        folder = world.on_main(lambda: str(new_run_path()))
+        config = with_changes(config, {"run.dir": folder})
+    if config.stage == "rl":
+        with world.propagate_errors():
+            config = replace(config, algorithm=with_default_options(config.algorithm))
+    return config
+
+
+def settle_steps(config: Config, num_examples: int) -> Config:
+    """Turn `supervised.epochs` into `run.steps`, which is possible only once the data is read."""
+    epochs = config.supervised.epochs
+    if epochs is None:
+        return config
+    steps = math.ceil(epochs * num_examples / config.supervised.batch_size)
+    return with_changes(config, {"run.steps": steps})
