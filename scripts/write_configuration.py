@@ -16,7 +16,7 @@ def page() -> str:
     for key, option in OPTIONS.items():
         default = json.dumps(attrgetter(key)(Config())).strip('"')
         choices = ", ".join(f"`{choice}`" for choice in option.metadata["choices"])
-        meaning = option.metadata["meaning"] + (f". One of {choices}" if choices else "")
+        meaning = option.metadata["meaning"] + (f" It is one of {choices}." if choices else "")
         lines.append(f"| `{key}` | {f'`{default}`' if default else ''} | {meaning} |")
     return "\n".join(lines) + "\n"
 

@@ -13,6 +13,8 @@ _FILTERS = ("top_k", "top_p", "min_p", "min_new_tokens", "repetition_penalty")
 def _options(section: Any, prefix: str = "") -> dict[str, Field[Any]]:
     found: dict[str, Field[Any]] = {}
     for entry in fields(section):
+        if entry.metadata.get("omegaconf_ignore"):
+            continue
         key = prefix + entry.name
         found |= _options(entry.type, key + ".") if is_dataclass(entry.type) else {key: entry}
     return found

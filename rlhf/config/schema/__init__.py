@@ -1,0 +1,90 @@
+"""Every option of a run, with its default, range and meaning.
+
+The table in docs/configuration.md is written from these classes.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from rlhf.config.schema.data import DataConfig
+from rlhf.config.schema.model import CriticConfig, LoraConfig, ModelConfig
+from rlhf.config.schema.option import option
+from rlhf.config.schema.reward import RewardConfig, RewardSource
+from rlhf.config.schema.rollout import EnvConfig, RolloutConfig, VllmConfig
+from rlhf.config.schema.run import (
+    CheckpointConfig,
+    EvalConfig,
+    ParallelConfig,
+    RunConfig,
+    WandbConfig,
+)
+from rlhf.config.schema.training import (
+    AlgorithmConfig,
+    KLConfig,
+    OptimConfig,
+    SupervisedConfig,
+    UpdateConfig,
+)
+
+__all__ = [
+    "AlgorithmConfig",
+    "CheckpointConfig",
+    "Config",
+    "CriticConfig",
+    "DataConfig",
+    "EnvConfig",
+    "EvalConfig",
+    "KLConfig",
+    "LoraConfig",
+    "ModelConfig",
+    "OptimConfig",
+    "ParallelConfig",
+    "RewardConfig",
+    "RewardSource",
+    "RolloutConfig",
+    "RunConfig",
+    "SupervisedConfig",
+    "UpdateConfig",
+    "VllmConfig",
+    "WandbConfig",
+]
+
+
+@dataclass(frozen=True)
+class Config:
+    """Every option of a run. A part of the program is given only its own section."""
+
+    hardware: str = option(
+        "auto",
+        "The device to train on, which also picks the recipe's preset. `auto` is `gpu` when CUDA "
+        "is available.",
+        choices=("auto", "cpu", "gpu"),
+    )
+    stage: str = option(
+        "rl",
+        "What is trained: a policy by RL, by SFT or by DPO, or a reward model.",
+        choices=("rl", "sft", "reward_model", "dpo"),
+    )
+    run: RunConfig = field(default_factory=RunConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    critic: CriticConfig = field(default_factory=CriticConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    reward: RewardConfig = field(default_factory=RewardConfig)
+    algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
+    kl: KLConfig = field(default_factory=KLConfig)
+    rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    vllm: VllmConfig = field(default_factory=VllmConfig)
+    env: EnvConfig = field(default_factory=EnvConfig)
+    update: UpdateConfig = field(default_factory=UpdateConfig)
+    supervised: SupervisedConfig = field(default_factory=SupervisedConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    wandb: WandbConfig = field(default_factory=WandbConfig)
+
+    # This is no option. For each dotted key whose value came from the environment, it holds the
+    # text that the user wrote, which `rlhf.config.secrets` stores in place of the value.
+    unresolved: dict[str, Any] = field(
+        default_factory=dict, compare=False, metadata={"omegaconf_ignore": True}
+    )

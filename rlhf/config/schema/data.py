@@ -1,0 +1,72 @@
+"""The options of the data."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from rlhf.config.schema.option import option
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    """Where the rows come from, which columns are read, and how a prompt is formatted."""
+
+    path: str = option(
+        "", "The training data: a hub id, a file, a folder of splits, or `builtin:NAME`."
+    )
+    subset: str | None = option(None, "The configuration name of a hub data set, such as `main`.")
+    split: str | None = option(None, "The split to train on. Null means `train`.")
+    mixture: dict[str, Any] = option(
+        {},
+        "Several named sources to train on, in place of `data.path`. Each has a `path`, a "
+        "`weight` and any `data` keys of its own.",
+    )
+    eval_split: str | None = option(
+        None, "The split to evaluate on. Null takes the validation split, or else the test split."
+    )
+    eval_sets: dict[str, Any] = option(
+        {},
+        "Further named evaluation sets. Each is a path, or a `path` with any `data` keys of its "
+        "own.",
+    )
+    eval_path: str | None = option(
+        None,
+        "The evaluation data. Null takes a split of `data.path`, or else holds out some training "
+        "rows.",
+    )
+    prompt_column: str = option(
+        "prompt", "The column that holds the prompt, as text or as a list of chat messages."
+    )
+    answer_column: str | None = option(
+        None, "The column that the reward receives as `answer`. A number arrives as text."
+    )
+    completion_column: str = option(
+        "completion", "The column that holds the text which SFT learns to write."
+    )
+    chosen_column: str = option(
+        "chosen",
+        "The column that holds a pair's preferred response, or its whole preferred conversation.",
+    )
+    rejected_column: str = option(
+        "rejected",
+        "The column that holds a pair's rejected response, or its whole rejected conversation.",
+    )
+    template: str | None = option(
+        None, "Text to put around each prompt, in which `{prompt}` marks the prompt's place."
+    )
+    system_prompt: str | None = option(
+        None, "A system message to put before each prompt that has none."
+    )
+    chat: bool | None = option(
+        None,
+        "Whether the chat template is applied to prompts. Null applies it when the tokenizer has "
+        "one.",
+    )
+    chat_template_kwargs: dict[str, Any] = option(
+        {}, "Keyword arguments of the chat template, such as `enable_thinking`."
+    )
+    max_prompt_tokens: int | None = option(
+        None,
+        "Prompts with more tokens than this are dropped. Null allows what the model's context "
+        "leaves after the response.",
+        least=1,
+    )

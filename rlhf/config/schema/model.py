@@ -1,0 +1,106 @@
+"""The options of the models that are trained."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from rlhf.config.schema.option import option
+
+
+@dataclass(frozen=True)
+class LoraConfig:
+    """The LoRA adapter that is trained in place of the model's own weights."""
+
+    rank: int = option(
+        0,
+        "The rank of the LoRA adapter. With 0 there is no adapter, and all weights are trained.",
+        least=0,
+    )
+    alpha: float | None = option(
+        None,
+        "The adapter's output is scaled by alpha / rank. Null sets alpha to twice the rank.",
+        above=0,
+    )
+    targets: Any = option(
+        "all-linear",
+        "The layers that get an adapter: `all-linear`, or a list of names such as "
+        "`[q_proj,v_proj]`.",
+    )
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """The policy: the model that is trained, and how it computes."""
+
+    name: str = option(
+        "", "The hub id or folder of a causal language model, or of a PEFT adapter for one."
+    )
+    kind: str = option(
+        "language",
+        "A `language` policy writes text. A `choice` policy picks among listed actions, and its "
+        "`model.name` is an encoder or `builtin:mlp`.",
+        choices=("language", "choice"),
+    )
+    hidden: list[int] = option(
+        [64, 64], "The widths of the hidden layers when `model.name` is `builtin:mlp`."
+    )
+    lora: LoraConfig = field(default_factory=LoraConfig)
+    precision: str = option(
+        "auto",
+        "The precision of matrix products. `auto` is bf16 on a GPU that supports it, and fp32 "
+        "elsewhere.",
+        choices=("auto", "fp32", "bf16"),
+    )
+    activation_checkpointing: bool = option(
+        False,
+        "If true, each layer is recomputed in the backward pass, which saves memory and costs "
+        "time.",
+    )
+    attention: str = option(
+        "sdpa",
+        "The attention kernel for packed sequences. `flex` is one block-sparse kernel, and needs "
+        "CUDA.",
+        choices=("sdpa", "flex"),
+    )
+    trust_remote_code: bool = option(
+        False, "If true, a checkpoint may run the Python code that it ships with."
+    )
+
+
+@dataclass(frozen=True)
+class CriticConfig:
+    """The value model, for algorithms whose advantage needs one."""
+
+    kind: str = option(
+        "shared",
+        "A `shared` critic is a value head on the policy's trunk. A `separate` critic is a model "
+        "of its own.",
+        choices=("shared", "separate"),
+    )
+    name: str | None = option(
+        None,
+        "The language or reward model that a separate critic starts from. Null means `model.name`.",
+    )
+    lr: float | None = option(
+        None,
+        "The critic's learning rate. Null means 1e-3 for a shared head and 1e-5 for a separate "
+        "model.",
+        least=0,
+    )
+    warmup_steps: int = option(
+        0, "For this many steps at the start, only the critic learns.", least=0
+    )
+    train_trunk: bool = option(
+        False, "If true, the loss of a shared value head also updates the policy's weights."
+    )
+    coef: float = option(1.0, "The weight of the value loss.", least=0)
+    clip: float | None = option(
+        0.5,
+        "The value loss is clipped when a value moves further than this from its old one. Null "
+        "turns clipping off.",
+        above=0,
+    )
+    huber_delta: float | None = option(
+        None,
+        "The value loss is Huber's loss with this threshold. Null means squared error.",
+        above=0,
+    )

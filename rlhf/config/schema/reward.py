@@ -1,0 +1,120 @@
+"""The options of the reward."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from rlhf.config.schema.option import option
+
+
+@dataclass(frozen=True)
+class RewardSource:
+    """One source of scores: a function, a reward model, a reward server or a judge."""
+
+    function: str | None = option(
+        None, "The reward function, as `FILE.py:NAME`, `package.module:NAME` or `builtin:NAME`."
+    )
+    kwargs: dict[str, Any] = option(
+        {}, "Extra keyword arguments of the reward function, or extra fields of a judge's request."
+    )
+    model: str | None = option(
+        None, "The hub id or folder of a sequence classifier to use as the reward model."
+    )
+    label: str | None = option(
+        None,
+        "The name or index of the reward model's label whose probability is the score. Null "
+        "scores its single logit.",
+    )
+    url: str | None = option(
+        None,
+        "The address of a reward server that speaks OpenRLHF's protocol, or the base address of a "
+        "judge.",
+    )
+    batch_size: int = option(
+        1, "The number of responses in one request to a reward server.", least=1
+    )
+    judge: str | None = option(
+        None,
+        "The name of the judge model. Setting it makes `reward.url` an OpenAI-compatible endpoint.",
+    )
+    rubric: str | None = option(
+        None,
+        "What the judge is asked to rate. The text may name the row's columns, as in `{answer}`.",
+    )
+    key_variable: str | None = option(
+        None, "The name of the environment variable that holds the API key for `reward.url`."
+    )
+
+
+@dataclass(frozen=True)
+class RewardConfig(RewardSource):
+    """How responses are scored, what happens when scoring fails, and how scores are shaped."""
+
+    terms: dict[str, Any] = option(
+        {},
+        "Named rewards whose weighted sum is the score. Each has a `weight` and its own "
+        "`function`, `model` or `url` with their options.",
+    )
+    timeout_seconds: float = option(180.0, "The time limit of one call of a reward.", above=0)
+    retries: int = option(2, "How many more times a failed call of a reward is tried.", least=0)
+    concurrency: int = option(
+        16,
+        "The most requests, or calls of an async verl-style function, that a rank has in flight "
+        "at once.",
+        least=1,
+    )
+    threads: bool = option(
+        False,
+        "If true, a synchronous verl-style function is called from `reward.concurrency` threads "
+        "at once.",
+    )
+    on_failure: str = option(
+        "stop",
+        "What happens when a reward's last try fails: the run stops, the response is skipped, or "
+        "it scores `reward.failure_score`.",
+        choices=("stop", "skip", "score"),
+    )
+    failure_score: float | None = option(
+        None, "The score of a failed reward term when `reward.on_failure=score`."
+    )
+    normalize: bool = option(
+        False,
+        "If true, scores are standardised by the mean and standard deviation of all scores so far.",
+    )
+    clip: float | None = option(
+        None,
+        "Scores are clipped to plus and minus this value, after any normalisation. Null turns "
+        "clipping off.",
+        above=0,
+    )
+    unfinished_score: float | None = option(
+        None,
+        "The score that replaces that of a response cut off at the length limit. Null keeps the "
+        "reward's score.",
+    )
+    unfinished_penalty: float = option(
+        0.0, "This is subtracted from the score of a response cut off at the length limit.", least=0
+    )
+    mask_unfinished: bool = option(
+        False, "If true, responses cut off at the length limit are left out of the loss."
+    )
+    min_length: int = option(
+        0,
+        "A response with fewer tokens than this scores `reward.unfinished_score`, or -1 if that "
+        "is null.",
+        least=0,
+    )
+    overlong_buffer: int = option(
+        0,
+        "A length penalty grows linearly over this many tokens before the length limit. 0 turns "
+        "it off.",
+        least=0,
+    )
+    overlong_factor: float = option(
+        1.0,
+        "The size that the penalty of `reward.overlong_buffer` reaches at the length limit.",
+        least=0,
+    )
+
+    @property
+    def is_set(self) -> bool:
+        return bool(self.function or self.model or self.url or self.terms)

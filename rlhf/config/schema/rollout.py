@@ -1,0 +1,118 @@
+"""The options of sampling, and of the environments that the policy acts in."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from rlhf.config.schema.option import option
+
+
+@dataclass(frozen=True)
+class RolloutConfig:
+    """How many responses a step samples, and how they are sampled."""
+
+    prompts: int = option(32, "The number of prompts in a step, over all ranks.", least=1)
+    samples: int = option(1, "The number of responses sampled for each prompt.", least=1)
+    max_new_tokens: int = option(
+        256,
+        "The most tokens in a response. In a conversation it bounds everything after the prompt.",
+        least=1,
+    )
+    temperature: float = option(
+        1.0,
+        "The temperature of sampling, which also applies to every log-probability in training.",
+        above=0,
+    )
+    stop: list[str] = option([], "Strings that end a response, as the EOS tokens do.")
+    max_rows: int = option(
+        64,
+        "The most responses that a rank decodes at once. It bounds the memory of the KV cache.",
+        least=1,
+    )
+    compile: bool = option(
+        False,
+        "If true, decoding runs at a static shape through `torch.compile`, with CUDA graphs on a "
+        "GPU.",
+    )
+    max_staleness: int = option(
+        0,
+        "Sampling and scoring may run this many steps ahead of training. 0 keeps them on-policy.",
+        least=0,
+    )
+
+
+@dataclass(frozen=True)
+class VllmConfig:
+    """The vLLM servers that sample in place of the built-in engine."""
+
+    urls: list[str] = option(
+        [], "The addresses of vLLM servers to sample on. With none, the built-in engine samples."
+    )
+    folder: str | None = option(
+        None,
+        "The folder where new weights are put for the vLLM servers to read. Null means the run "
+        "folder.",
+    )
+    key_variable: str | None = option(
+        None, "The name of the environment variable that holds the vLLM servers' API key."
+    )
+    timeout_seconds: float = option(
+        600.0, "The time limit of one request to a vLLM server.", above=0
+    )
+    retries: int = option(
+        10,
+        "How many more times a failed request is tried, after pauses that double from 0.5 to 30 "
+        "seconds.",
+        least=0,
+    )
+    tolerance: float | None = option(
+        None,
+        "The most nats by which a server's log-probabilities may differ from the trainer's. Null "
+        "picks a limit for its precision.",
+        above=0,
+    )
+
+
+@dataclass(frozen=True)
+class EnvConfig:
+    """The environment or the tools that the policy interacts with over several turns."""
+
+    name: str | None = option(
+        None,
+        "The environment, as `FILE.py:CLASS`, `builtin:NAME`, or for a choice policy a Gymnasium "
+        "id.",
+    )
+    kwargs: dict[str, Any] = option(
+        {}, "The keyword arguments that the environment is created with."
+    )
+    tools: list[str] = option(
+        [],
+        "Functions that the policy may call, each `FILE.py:NAME` or `builtin:calculator`. They "
+        "take the place of `env.name`.",
+    )
+    max_turns: int | None = option(
+        None,
+        "The most turns in an episode. Null means 8 in a conversation, and for a choice policy "
+        "the registered limit or 1000.",
+        least=1,
+    )
+    max_turn_tokens: int | None = option(
+        None,
+        "The most tokens in one reply of the policy. A longer reply is cut there and passed to "
+        "the environment.",
+        least=1,
+    )
+    timeout_seconds: float = option(
+        60.0,
+        "The time limit of a tool call, or of a conversation environment's `reset` or `step`.",
+        above=0,
+    )
+    count: int = option(
+        8,
+        "The number of environments that a choice policy plays side by side, over all ranks.",
+        least=1,
+    )
+    steps: int = option(
+        128,
+        "The number of steps that a choice policy takes in each environment during one rollout.",
+        least=1,
+    )

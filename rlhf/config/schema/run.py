@@ -1,0 +1,119 @@
+"""The options of the run itself: its folder, evaluation, checkpoints, ranks and tracking."""
+
+from dataclasses import dataclass
+
+from rlhf.config.schema.option import option
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    """Where the run is stored, how long it lasts, and what it resumes from."""
+
+    dir: str | None = option(
+        None,
+        "The folder that holds the run's logs, checkpoints and model. Null makes a new one under "
+        "`runs/`.",
+    )
+    seed: int = option(0, "The seed from which every random stream of the run is derived.", least=0)
+    steps: int = option(
+        100,
+        "The number of steps to train for. A step is one rollout, or one supervised batch.",
+        least=0,
+    )
+    max_responses: int | None = option(
+        None,
+        "The run stops early once it has sampled this many responses. Null sets no limit.",
+        least=1,
+    )
+    resume: str = option(
+        "auto",
+        "`auto` continues from the run folder's newest checkpoint, `never` refuses a folder that "
+        "holds a run, and a checkpoint's folder continues from there.",
+    )
+    dry: bool = option(
+        False,
+        "If true, the command checks the config, data and reward, describes the run, and trains "
+        "nothing.",
+    )
+    tensorboard: bool = option(
+        False, "If true, the metrics are also logged to `tensorboard/` in the run folder."
+    )
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    """When and how the policy is evaluated on held-out prompts."""
+
+    every: int = option(
+        10,
+        "The number of steps between evaluations, which also run before the first step and after "
+        "the last. 0 turns evaluation off.",
+        least=0,
+    )
+    limit: int | None = option(
+        None,
+        "Evaluation uses only the first this many prompts, or all if null. A choice policy plays "
+        "this many episodes, or 100 if null.",
+        least=1,
+    )
+    temperature: float = option(
+        0.0, "The sampling temperature of evaluation. 0 decodes greedily.", least=0
+    )
+    samples: int = option(
+        1,
+        "The number of responses evaluated for each prompt. Above 1, pass@k is reported.",
+        least=1,
+    )
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    """When checkpoints are saved, and which are kept."""
+
+    every: int = option(
+        50,
+        "The number of steps between checkpoints, which are also saved on any orderly stop. 0 "
+        "turns checkpoints off.",
+        least=0,
+    )
+    keep: int = option(2, "The number of newest checkpoints to keep.", least=1)
+    best: str | None = option(
+        "eval/reward",
+        "The checkpoint at which this metric was highest (or lowest, for a loss) is kept too. "
+        "Null keeps no best one.",
+    )
+
+
+@dataclass(frozen=True)
+class ParallelConfig:
+    """How the work is spread over several ranks."""
+
+    mode: str = option(
+        "auto",
+        "How the ranks share the model. `auto` is DDP unless the launcher asks for FSDP2.",
+        choices=("auto", "ddp", "fsdp2"),
+    )
+    offload: bool = option(
+        False,
+        "If true, the reference and reward models wait in host memory between their forward "
+        "passes.",
+    )
+    timeout_seconds: int = option(
+        3600, "How long a rank waits for the other ranks before the run fails.", least=1
+    )
+
+
+@dataclass(frozen=True)
+class WandbConfig:
+    """Logging to Weights & Biases."""
+
+    mode: str = option(
+        "auto",
+        "How the run is logged to W&B. `auto` is online when you are logged in.",
+        choices=("auto", "online", "offline", "disabled"),
+    )
+    project: str = option("rlhf", "The W&B project that the run is logged to.")
+    entity: str | None = option(
+        None, "The W&B team or user that owns the project. Null means your default one."
+    )
+    upload_model: bool = option(False, "If true, `final/` is uploaded to W&B as an artifact.")

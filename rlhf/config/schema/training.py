@@ -1,0 +1,178 @@
+"""The options of the objective and of the updates that minimise it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from rlhf.config.schema.option import option
+
+
+@dataclass(frozen=True)
+class AlgorithmConfig:
+    """The advantage estimator, the policy loss, and how token losses become one number."""
+
+    name: str = option("ppo", "The algorithm's name, which `algorithm=NAME` sets.")
+    advantage: dict[str, Any] = option(
+        {}, "The advantage estimator: its `name` (built in, or `FILE.py:CLASS`) and its options."
+    )
+    loss: dict[str, Any] = option(
+        {}, "The policy loss: its `name` (built in, or `FILE.py:CLASS`) and its options."
+    )
+    aggregation: str = option(
+        "token_mean",
+        "How the losses of tokens are weighted in the loss of a minibatch.",
+        choices=(
+            "token_mean",
+            "seq_mean_token_mean",
+            "seq_mean_token_sum",
+            "seq_mean_token_sum_norm",
+            "masked_mean_ratio",
+        ),
+    )
+    entropy_coef: float = option(0.0, "The weight of the entropy bonus.", least=0)
+    correction: str = option(
+        "auto",
+        "The importance correction for samples that are stale or come from a server. `auto` is "
+        "`decoupled` unless the loss needs none.",
+        choices=("auto", "decoupled", "none"),
+    )
+    correction_cap: float = option(
+        2.0, "The largest importance weight that `algorithm.correction` applies.", least=1
+    )
+    resample_rounds: int = option(
+        0,
+        "Groups whose scores are all equal are replaced by new ones, in at most this many rounds. "
+        "0 turns resampling off.",
+        least=0,
+    )
+
+
+@dataclass(frozen=True)
+class KLConfig:
+    """The KL penalty that keeps the policy near the reference model."""
+
+    coef: float = option(
+        0.001,
+        "The weight of the KL divergence to the reference model. 0 turns the penalty off.",
+        least=0,
+    )
+    placement: str = option(
+        "reward",
+        "Whether the KL penalty is subtracted from the reward or added to the loss.",
+        choices=("reward", "loss"),
+    )
+    estimator: str = option(
+        "k1",
+        "How the KL divergence is estimated. `k1` works only in the reward. `reverse` and "
+        "`forward` are exact, and need a choice policy.",
+        choices=("k1", "k2", "k3", "k3_plus", "k3_ratio", "reverse", "forward"),
+    )
+    target: float | None = option(
+        None,
+        "The KL divergence to aim for, in nats per response, by adapting `kl.coef`. Null keeps "
+        "the coefficient fixed.",
+        above=0,
+    )
+    horizon: int = option(
+        10000,
+        "With `kl.target`, the coefficient changes by at most 20% over this many responses.",
+        least=1,
+    )
+    measure: bool = option(
+        False,
+        "If true, the reference model is loaded to log `kl/ref` even when nothing else needs it.",
+    )
+
+
+@dataclass(frozen=True)
+class UpdateConfig:
+    """How a rollout is divided into optimiser steps and forward passes."""
+
+    epochs: int = option(1, "The number of passes over each rollout.", least=1)
+    minibatches: int = option(
+        1, "The number of optimiser steps in one pass over a rollout.", least=1
+    )
+    microbatch_tokens: int = option(
+        1024,
+        "The most tokens in one forward pass. It bounds memory and never changes the result.",
+        least=1,
+    )
+    target_kl: float | None = option(
+        None,
+        "A step's updates end early when `policy/approx_kl` passes 1.5 times this. Null never "
+        "ends them early.",
+        above=0,
+    )
+    max_skipped: int = option(
+        3, "The run stops after this many non-finite gradients in a row.", least=1
+    )
+
+
+@dataclass(frozen=True)
+class SupervisedConfig:
+    """Training from labels: SFT, reward modelling, DPO, and a choice policy's warm start."""
+
+    batch_size: int = option(
+        32, "The number of demonstrations or preference pairs in a step, over all ranks.", least=1
+    )
+    epochs: float | None = option(
+        None,
+        "The number of passes over the data, from which `run.steps` is computed. Null leaves "
+        "`run.steps` as it is.",
+        above=0,
+    )
+    start_epochs: float = option(
+        0.0,
+        "The number of supervised passes over the labels that a choice policy makes before PPO.",
+        least=0,
+    )
+    start_lr: float = option(
+        1e-4,
+        "The learning rate of the passes of `supervised.start_epochs`. It decays linearly.",
+        least=0,
+    )
+    max_tokens: int | None = option(
+        None,
+        "Examples with more tokens than this are dropped. Null means the model's context length.",
+        least=1,
+    )
+    margin: float = option(
+        0.0,
+        "The margin by which a chosen response should win. It is added to each pair's own "
+        "`margin` column.",
+        least=0,
+    )
+    centering: float = option(
+        0.01, "The weight of the loss term that holds a reward model's scores around 0.", least=0
+    )
+    beta: float = option(
+        0.1, "DPO's beta. A higher value keeps the policy closer to the reference model.", above=0
+    )
+
+
+@dataclass(frozen=True)
+class OptimConfig:
+    """The optimiser and its learning-rate schedule."""
+
+    lr: float = option(1e-6, "The policy's learning rate.", least=0)
+    schedule: str = option(
+        "constant",
+        "The learning-rate schedule. `linear` and `cosine` decay towards 0 at `run.steps`.",
+        choices=("constant", "linear", "cosine"),
+    )
+    warmup_steps: int = option(
+        0, "The learning rates rise to their full values over this many steps.", least=0
+    )
+    beta1: float = option(
+        0.9, "The decay rate of Adam's average of the gradient.", least=0, below=1
+    )
+    beta2: float = option(
+        0.999, "The decay rate of Adam's average of the squared gradient.", least=0, below=1
+    )
+    eps: float = option(1e-8, "The constant that Adam adds to its denominator.", above=0)
+    weight_decay: float = option(0.0, "The decoupled weight decay of AdamW.", least=0)
+    max_grad_norm: float | None = option(
+        1.0,
+        "The policy's and the critic's gradients are each clipped to this norm. Null turns "
+        "clipping off.",
+        above=0,
+    )

@@ -1,0 +1,172 @@
+"""Keep secrets out of everything that a run writes or prints.
+
+A value that came from the environment is stored as the user wrote it, such as `${oc.env:KEY}`.
+A credential that was typed into the config is stored as `???`, OmegaConf's mark for a value that
+has yet to be given.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from typing import Any
+
+from omegaconf import MISSING
+
+from rlhf.config.keys import flatten
+from rlhf.config.schema import Config
+
+_CREDENTIAL_NAME = re.compile(
+    r"((api|access|secret|private)[_-]?key|(api|access|auth|bearer|hf|hub)[_-]?token"
+    r"|client[_-]?secret|password|passwd|authorization)$",
+    re.IGNORECASE,
+)
+# These names also have harmless uses, such as `eos_token`, so the value has to look like a key.
+_AMBIGUOUS_NAME = re.compile(r"(key|token|secret|auth|credentials?)$", re.IGNORECASE)
+_KEY_LIKE_VALUE = re.compile(r"(?=.*\d)[\w.+/=-]{16,}")
+_ADDRESS_WITH_CREDENTIAL = re.compile(
+    r"\w+://([^/\s@:]*:[^/\s@]+@|\S*[?&][\w-]*(key|token|secret|password|sig|signature)=)",
+    re.IGNORECASE,
+)
+
+# Replacing a shorter value, such as "1" or "true", would garble unrelated text.
+_SHORTEST_SECRET = 6
+
+# Each secret that this process has seen, and the text that is shown in its place.
+_placeholders: dict[str, str] = {}
+
+
+def register_secret(value: str, placeholder: str) -> None:
+    """Make `redact` show `placeholder` wherever `value` appears from now on."""
+    value = value.strip()
+    if len(value) < _SHORTEST_SECRET:
+        return
+    # An error message may quote the value as Python or JSON would write it.
+    for spelling in (value, repr(value)[1:-1], json.dumps(value)[1:-1]):
+        _placeholders[spelling] = placeholder
+
+
+def redact(text: str) -> str:
+    """Return the text with a placeholder in place of each secret that this process has seen."""
+    for secret in sorted(_placeholders, key=len, reverse=True):
+        text = text.replace(secret, _placeholders[secret])
+    return text
+
+
+def stored_form(config: Config) -> dict[str, Any]:
+    """Return the config as the nested plain dict that files and trackers may hold.
+
+    The result is a valid recipe: a literal `${` is escaped, so it can be dumped to YAML as it is.
+    """
+    stored = _escape_interpolations(_values(config))
+    for key, written in config.unresolved.items():
+        *sections, name = key.split(".")
+        parent = stored
+        for section in sections:
+            parent = parent[section]
+        parent[name] = written
+    return dict(_mask_credentials(stored))
+
+
+def hidden_value_digests(config: Config) -> dict[str, str]:
+    """Return a digest of each value that `stored_form` leaves unresolved, by dotted key.
+
+    A checkpoint keeps these so that `changed_settings` notices a changed environment variable.
+    """
+    values = flatten(_values(config))
+    return {key: _digest(key, values.get(key)) for key in config.unresolved}
+
+
+def changed_settings(
+    saved: Mapping[str, Any], config: Config, saved_digests: Mapping[str, str] | None = None
+) -> dict[str, str]:
+    """Describe each setting that differs from a saved config, without showing a secret.
+
+    A key that only one side has is no change, since releases add keys.
+
+    Args:
+        saved: An earlier `stored_form`, or the resolved values that older checkpoints hold.
+        config: The config of this run.
+        saved_digests: The `hidden_value_digests` that were saved with it, if there are any.
+
+    Returns:
+        For each changed dotted key, a phrase such as "run.seed was 0, now 1".
+    """
+    saved_digests = saved_digests or {}
+    saved_values = flatten(saved)
+    saved_shown = flatten(_mask_credentials(saved))
+    values = flatten(_values(config))
+    shown = flatten(stored_form(config))
+    changes = {}
+    for key, value in values.items():
+        if key not in saved_values:
+            continue
+        if key in saved_digests:
+            is_same = saved_digests[key] == _digest(key, value)
+        else:
+            is_same = saved_values[key] in (value, shown.get(key))
+        if is_same:
+            continue
+        if key in config.unresolved or key not in shown or _may_be_secret(key, saved_digests):
+            # An older checkpoint holds the resolved value, so the old one is not shown either.
+            changes[key] = f"{key} has another value, now {shown.get(key, 'from the environment')}"
+        else:
+            changes[key] = redact(f"{key} was {saved_shown[key]}, now {shown[key]}")
+    return changes
+
+
+def _may_be_secret(key: str, saved_digests: Mapping[str, str]) -> bool:
+    return key not in saved_digests and bool(_CREDENTIAL_NAME.search(key))
+
+
+def typed_credentials(value: Any, name: str = "") -> Iterator[str]:
+    """Yield each text, at any depth, that its name or its form marks as a credential."""
+    if isinstance(value, Mapping):
+        for inner_name, inner in value.items():
+            yield from typed_credentials(inner, str(inner_name))
+    elif isinstance(value, list):
+        for item in value:
+            yield from typed_credentials(item, name)
+    elif _is_credential(name, value):
+        yield value
+
+
+def _is_credential(name: str, value: Any) -> bool:
+    if not isinstance(value, str) or not value or "${" in value:
+        return False
+    if _CREDENTIAL_NAME.search(name) or _ADDRESS_WITH_CREDENTIAL.match(value):
+        return True
+    return bool(_AMBIGUOUS_NAME.search(name) and _KEY_LIKE_VALUE.fullmatch(value))
+
+
+def _mask_credentials(value: Any, name: str = "") -> Any:
+    if isinstance(value, Mapping):
+        return {key: _mask_credentials(inner, str(key)) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_mask_credentials(item, name) for item in value]
+    if _is_credential(name, value):
+        return MISSING
+    return value
+
+
+def _escape_interpolations(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _escape_interpolations(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_escape_interpolations(item) for item in value]
+    if isinstance(value, str):
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+    return value
+
+
+def _values(config: Config) -> dict[str, Any]:
+    values = asdict(config)
+    del values["unresolved"]
+    return values
+
+
+def _digest(key: str, value: Any) -> str:
+    """Hash slowly, so that a short password is costly to guess from a shared checkpoint."""
+    text = json.dumps(value, sort_keys=True, default=str)
+    return hashlib.scrypt(text.encode(), salt=key.encode(), n=2**14, r=8, p=1, dklen=8).hex()
