@@ -25,6 +25,22 @@ class Interrupted(RunError):
         self.exit_status = 128 + signal_number
 
 
+class StopTraining(Exception):
+    """Raise this in a callback to end the run as a finished one: it saves, exports and reports.
+
+    Args:
+        reason: Why the run ends. It is printed.
+
+    Example:
+        def on_step(metrics):
+            if metrics.get("eval/reward", 0) > 0.95:
+                raise StopTraining("The task is solved.")
+    """
+
+    def __init__(self, reason: str = "") -> None:
+        super().__init__(reason)
+
+
 def refuse_first(faults: Iterable[tuple[bool, str]]) -> None:
     """Raise the message of the first fault that holds."""
     for is_fault, message in faults:
