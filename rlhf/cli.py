@@ -49,16 +49,19 @@ def train(
 ) -> Config:
     from rlhf.builders.dry_run import describe_run
     from rlhf.builders.runs import open_trainer
+    from rlhf.builders.settle import settle_training
     from rlhf.training.signals import deferred_signals
 
     if config.run.dry:
         describe_run(config, world)
         return config
+    config = settle_training(config, world)
     with open_trainer(config, world) as trainer, deferred_signals(world):
-        trainer.tracker.listeners += [on_step] if on_step else []
+        if on_step is not None:
+            trainer.callbacks.append(on_step)
         trainer.run()
-    logger.info("The model is in %s/final, and the report beside it.", trainer.config.run.dir)
-    return trainer.config
+    logger.info("The model is in %s/final, and the report beside it.", config.run.dir)
+    return config
 
 
 def as_exit_status(work: Callable[[], object]) -> int:

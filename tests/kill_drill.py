@@ -7,7 +7,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests import conftest, launching, tiny  # noqa: F401  (conftest keeps the processes offline)
+from tests import conftest  # noqa: F401  (It keeps the processes offline.)
+from tests.helpers import launching, tiny
 from tests.helpers.launching import TRAIN
 from tests.helpers.running import Run
 

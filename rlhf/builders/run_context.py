@@ -4,15 +4,17 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 
+from rlhf.checkpoint.code_digest import code_digest
 from rlhf.checkpoint.manager import CheckpointManager
-from rlhf.config.schema import Config
+from rlhf.config.entries import reward_entries
+from rlhf.config.schema import Config, RewardConfig
 from rlhf.distributed.world import World
 from rlhf.tracking.progress import Progress
 from rlhf.tracking.tracker import Tracker
 from rlhf.tracking.wandb_log import choose_mode
 from rlhf.training.loop import Evaluation, TrainingLoop, TrainingStep
 from rlhf.training.optimizer import Optimizer
-from rlhf.utils.plugins import require_package
+from rlhf.utils.plugins import load_object, require_package
 
 logger = logging.getLogger(__name__)
 
@@ -27,14 +29,15 @@ class RunContext:
         self, config: Config, world: World, resources: ExitStack, has_critic: bool = False
     ) -> None:
         self._config = config
+        self._world = world
         self._resources = resources
         if config.run.tensorboard:
             require_package("tensorboard", "run.tensorboard=true")
         self._wandb_mode = world.on_main(lambda: choose_mode(config.wandb.mode))
         self.progress = resources.enter_context(closing(Progress(world.is_main)))
-        self.checkpoints = resources.enter_context(
-            closing(CheckpointManager(config, world, has_critic))
-        )
+        reward_code = world.on_main(lambda: _reward_code_digest(config.reward))
+        self.checkpoints = CheckpointManager(config, world, has_critic, reward_code)
+        resources.callback(self.checkpoints.close)
         logger.info("Run folder: %s", self.checkpoints.path)
 
     def build_loop(
@@ -53,7 +56,10 @@ class RunContext:
         )
         self._resources.push(lambda kind, *_: tracker.close(failed=kind is not None))
         return TrainingLoop(
-            config=self._config,
+            run_config=self._config.run,
+            checkpoint_config=self._config.checkpoint,
+            eval_every=self._config.eval.every,
+            max_skipped=self._config.update.max_skipped,
             training_step=training_step,
             state=state,
             optimizer=optimizer,
@@ -61,5 +67,15 @@ class RunContext:
             checkpoints=self.checkpoints,
             tracker=tracker,
             progress=self.progress,
+            world=self._world,
             export=export,
         )
+
+
+def _reward_code_digest(reward: RewardConfig) -> str:
+    """Return a digest of the user's reward functions, by which a resume notices other code."""
+    functions = []
+    for source, _ in reward_entries(reward).values():
+        if source.function and not source.function.startswith("builtin:"):
+            functions.append(load_object(source.function, "reward.function"))
+    return code_digest(functions)

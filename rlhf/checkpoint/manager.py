@@ -8,118 +8,225 @@ from typing import Any
 
 from torch import Tensor
 
-from rlhf.checkpoint import formats as checkpoints
-from rlhf.checkpoint import resume
+from rlhf.checkpoint import changes, formats, logs, resume
+from rlhf.checkpoint.formats import Checkpoint, checkpoint_path
 from rlhf.checkpoint.run_folder import RunFolder
 from rlhf.config.schema import Config
+from rlhf.config.secrets import hidden_value_digests, redact, stored_form
 from rlhf.distributed.world import World
 
 logger = logging.getLogger(__name__)
 
+NamedTensors = Iterable[tuple[str, Tensor]]
+
 
 @dataclass
 class RunState:
-    """With the weights and the optimiser, all there is to a run: the seed and these name every random stream."""
+    """All that a run consists of, besides its weights and its optimiser.
+
+    Every random stream is derived from the seed and these counters, so no generator is saved.
+
+    Attributes:
+        kl_coef: The KL coefficient, which changes if it is adaptive.
+        step: The last step that was completed.
+        position: The place of the next prompt in the order of the data.
+        responses: How many responses have been sampled.
+        skipped_in_a_row: How many of the latest gradients were not finite.
+        reward_moments: The running statistics of the reward, for `reward.normalize`.
+        bookmarks: Where each environment of a choice policy stands.
+        best_step: The step with the best value of `checkpoint.best`.
+        best_score: That value, negated if it is a loss.
+        unreported: The last step's `metrics` and `samples`, until they are in the logs.
+    """
 
     kl_coef: float
     step: int = 0
-    position: int = 0  # in the prompt order
+    position: int = 0
     responses: int = 0
     skipped_in_a_row: int = 0
     reward_moments: list[float] = field(default_factory=list)
-    bookmarks: list[Any] = field(default_factory=list)  # of a choice policy's environments
+    bookmarks: list[Any] = field(default_factory=list)
     best_step: int | None = None
     best_score: float | None = None
-    unreported: dict[str, Any] | None = (
-        None  # the step's metrics and samples, until they are in the logs
-    )
+    unreported: dict[str, Any] | None = None
 
 
 class CheckpointManager:
-    """Every method but `close` is collective. Only rank 0 has a `folder`, so nodes need no shared disk."""
+    """Resumes a run from its folder, and saves to it.
 
-    def __init__(self, config: Config, world: World, has_critic: bool) -> None:
-        """Lock the folder and find the checkpoint to resume from. Nothing that the folder holds changes yet."""
-        self.config, self.world = config, world
-        self.path = Path(str(config.run.dir))
+    Every rank must make one and call each method. Only rank 0 touches the folder, so nodes need no
+    shared disk. It is given the whole config because it stores it and compares it.
+
+    Attributes:
+        path: The run folder.
+        run_id: The id of the run, which W&B shares.
+        start: The state that training starts from.
+    """
+
+    def __init__(
+        self, config: Config, world: World, has_critic: bool, reward_code: str = ""
+    ) -> None:
+        """Lock the folder and find the checkpoint to resume from. Nothing stored changes yet."""
+        self.path = Path(str(config.run.dir)).absolute()  # Users' code may change directory.
+        self.world = world
+        self._config = config
+        self._reward_code = reward_code
+        self._hidden_value_digests = hidden_value_digests(config)
         self._fingerprints: dict[str, str] = {}
-        self._saved_step: int | None = None
-
-        def open_folder() -> tuple[str, dict[str, Any]] | None:
-            self.folder = RunFolder(self.path)
-            found = resume.find_checkpoint(self.folder, config.run.resume)
-            if found is not None:
-                resume.check_same_settings(found[1], config, has_critic)
-            return found
-
+        self._last_saved: tuple[int, bool] | None = None
+        self._folder: RunFolder | None = None
+        self._checkpoint: Checkpoint | None = None
+        self._changes: dict[str, str] = {}
+        self.start = RunState(config.kl.coef)
         try:
-            self._found = world.on_main(open_folder)
+            self.run_id: str = world.on_main(self._open_folder)
+            if fields := world.on_main(self._find_checkpoint):
+                path, files, state = fields
+                self._checkpoint = Checkpoint(Path(path), files, state)
+                self._changes = changes.changes_since(self._checkpoint, config)
+                changes.check_same_settings(self._changes, has_critic)
+                changes.check_not_past_the_end(self._checkpoint, config)
+                self.start = RunState(**state["run"])
         except BaseException:
             self.close()
             raise
-        self.start = (
-            RunState(config.kl.coef) if self._found is None else RunState(**self._found[1]["run"])
-        )
+
+    @property
+    def folder(self) -> RunFolder:
+        """The locked folder, which only rank 0 has."""
+        assert self._folder is not None
+        return self._folder
 
     def expect(self, fingerprints: dict[str, str]) -> None:
-        """Record what the run is made of, and refuse to resume if that differs. Keys are those of the config."""
+        """Record what the run is made of, by config key, and refuse to resume if that differs."""
         self._fingerprints |= fingerprints
-        if self._found is not None:
-            resume.check_same_content(self._found[1], self.config, fingerprints)
+        if self._checkpoint is not None:
+            changes.check_same_content(self._checkpoint, self._changes, fingerprints)
 
-    def begin(self, load: Callable[[Iterable[tuple[str, Tensor]]], None]) -> RunState:
-        """Hand the checkpoint's tensors, if there is one, to `load`, and bring the folder back to its step."""
-        config, checkpoint = self.config, None
+    def begin(self, load: Callable[[NamedTensors], None]) -> RunState:
+        """Hand the checkpoint's tensors, if any, to `load`, and bring the folder to its step."""
         state = self.start
-        if self._found is None and config.eval.every:
+        checkpoint = self._checkpoint
+        if checkpoint is not None:
+            load(formats.load(checkpoint, self.world))
+            logger.info("Resuming after step %d, from %s", state.step, checkpoint.path)
+        elif self._config.eval.every:
             state.unreported = {"metrics": {"step": 0}, "samples": []}
-        if self._found is not None:
-            checkpoint, saved = Path(self._found[0]), self._found[1]
-            load(checkpoints.load(checkpoint, self.world))
-            if checkpoint.resolve() == checkpoints.checkpoint_path(self.path, state.step).resolve():
-                self._saved_step = state.step
-            if saved["config"]["kl"]["coef"] != config.kl.coef:
-                state.kl_coef = config.kl.coef
-            if saved["config"]["checkpoint"]["best"] != config.checkpoint.best:
-                state.best_step = state.best_score = None
-            logger.info("Resuming after step %d, from %s", state.step, checkpoint)
 
-        def rewind() -> None:
-            resume.rewind(
-                self.folder, checkpoint, state.step, state.step - (state.unreported is not None)
-            )
-            self.folder.save_config(config)
-
-        self.world.on_main(rewind)
+        saved_steps = self.world.on_main(self._rewind_folder)
+        if checkpoint is not None:
+            if state.step in saved_steps:
+                self._last_saved = _save_point(state)
+            self._apply_changes(checkpoint, state, saved_steps)
         return state
 
-    def append_logs(self, logs: dict[str, list[dict[str, Any]]]) -> None:
+    def append_logs(self, rows_by_log: dict[str, list[logs.Row]]) -> None:
+        """Append rows to the logs, which are named without `.jsonl`."""
+
         def append() -> None:
-            for name, rows in logs.items():
+            for name, rows in rows_by_log.items():
                 if rows:
                     self.folder.append(f"{name}.jsonl", rows)
 
         self.world.on_main(append)
 
-    def save(self, state: RunState, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        if self._saved_step == state.step:
+    def save(self, state: RunState, tensors: NamedTensors) -> None:
+        """Save a checkpoint unless the folder has this one already, and prune older ones."""
+        if self._last_saved == _save_point(state):
             return
-        path = checkpoints.checkpoint_path(self.path, state.step)
-        # Otherwise a power cut could keep the checkpoint and lose the log lines before it.
-        self.world.on_main(lambda: self.folder.sync_logs())
+        path = checkpoint_path(self.path, state.step)
         content = {
             "run": asdict(state),
-            "config": asdict(self.config),
+            "config": stored_form(self._config),
+            "digests": self._hidden_value_digests,
             "fingerprints": self._fingerprints,
-            "wandb_id": self.folder.id if self.world.is_main else None,
+            "wandb_id": self.run_id,
+            "origin": self.world.on_main(lambda: self._describe_origin(state)),
         }
-        checkpoints.save(path, content, tensors, self.world)
-        self._saved_step = state.step
-        self.world.on_main(
-            lambda: checkpoints.prune(self.path, self.config.checkpoint.keep, state.best_step)
-        )
+        formats.save(path, content, tensors, self.world)
+        self._last_saved = _save_point(state)
+        self.world.on_main(lambda: self.folder.prune(self._config.checkpoint.keep, state.best_step))
         logger.info("Saved %s", path)
 
+    def export(self, step: int, write_final: Callable[[], None]) -> None:
+        """Have `write_final` replace `final/`, and record which step that holds."""
+        self.world.on_main(lambda: self.folder.record_export(step))
+        write_final()
+
     def close(self) -> None:
-        if hasattr(self, "folder"):
-            self.folder.close()
+        if self._folder is not None:
+            self._folder.close()
+
+    def _open_folder(self) -> str:
+        self._folder = RunFolder(self.path)
+        return self._folder.id
+
+    def _find_checkpoint(self) -> list[Any]:
+        """Return the checkpoint's fields in a form that can be sent to the other ranks."""
+        checkpoint = resume.find_checkpoint(self.path, self._config)
+        if checkpoint is None:
+            return []
+        return [str(checkpoint.path), checkpoint.files, checkpoint.state]
+
+    def _rewind_folder(self) -> list[int]:
+        """Rewind the folder, and return the steps whose checkpoints remain in it."""
+        checkpoint = self._checkpoint
+        history = None
+        if checkpoint is not None:
+            history = resume.find_history(self.path, checkpoint)
+            if history is None and checkpoint.logged_step > 0:
+                logger.warning(
+                    "The logs that led to %s were not found, so these begin after it.",
+                    checkpoint.path,
+                )
+        self.folder.rewind(checkpoint, history)
+        self.folder.save_config(stored_form(self._config))
+        return formats.saved_steps(self.path)
+
+    def _apply_changes(self, checkpoint: Checkpoint, state: RunState, saved: list[int]) -> None:
+        """Tell the user what has changed, and drop the part of the state that it outdates."""
+        for key, phrase in self._changes.items():
+            if key not in ("run.dir", "run.resume"):
+                logger.info("Changed since the checkpoint: %s.", phrase)
+        if "kl.coef" in self._changes:
+            state.kl_coef = self._config.kl.coef
+
+        reason = None
+        if self._has_reward_changed(checkpoint):
+            reason = "the reward has changed"
+            logger.warning(
+                "The reward has changed: the %d steps so far were trained on the old one, and "
+                "%d are left for this one. To train on it alone, choose a new run.dir.",
+                state.step,
+                self._config.run.steps - state.step,
+            )
+        elif any(key.startswith(changes.EVALUATION_KEYS) for key in self._changes):
+            reason = "it is now measured in another way"
+        elif state.best_step not in (*saved, state.step):
+            reason = f"step {state.best_step} is not in this folder"
+        if reason is not None and state.best_step is not None:
+            logger.info("The best checkpoint is chosen anew, since %s.", reason)
+            state.best_step = None
+            state.best_score = None
+
+    def _has_reward_changed(self, checkpoint: Checkpoint) -> bool:
+        if any(key.startswith(changes.REWARD_KEYS) for key in self._changes):
+            return True
+        return bool(checkpoint.origin.get("reward_code", self._reward_code) != self._reward_code)
+
+    def _describe_origin(self, state: RunState) -> dict[str, Any]:
+        """Describe the run well enough to find its logs from a copy of the checkpoint."""
+        # Otherwise a power cut could keep the checkpoint and lose the rows that it points to.
+        self.folder.sync_logs()
+        logged_step = state.step if state.unreported is None else state.step - 1
+        return {
+            "format": formats.ORIGIN_VERSION,
+            "folder": redact(str(self.path.resolve())),
+            "last_row": logs.row_digest(self.path / logs.METRICS, logged_step),
+            "reward_code": self._reward_code,
+        }
+
+
+def _save_point(state: RunState) -> tuple[int, bool]:
+    """A step that was saved before it was logged is saved again afterwards."""
+    return state.step, state.unreported is None

@@ -1,59 +1,61 @@
-"""Choose the checkpoint that a run goes on from, and check that it is the same run. Used on rank 0 only."""
+"""Find the checkpoint that a run goes on from, and the logs that led to it. Nothing is changed."""
 
 import logging
-from collections.abc import Iterable
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
-from rlhf.checkpoint.formats import DamagedCheckpoint, checkpoint_path, saved_steps, verify
-from rlhf.checkpoint.run_folder import RunFolder
-from rlhf.config.keys import flatten
+from rlhf.checkpoint import logs
+from rlhf.checkpoint.changes import changes_since
+from rlhf.checkpoint.formats import (
+    Checkpoint,
+    DamagedCheckpoint,
+    checkpoint_path,
+    is_checkpoint,
+    read_checkpoint,
+    saved_steps,
+    verify,
+)
+from rlhf.checkpoint.logs import METRICS
+from rlhf.checkpoint.run_folder import export_step, read_run_id
 from rlhf.config.schema import Config
 from rlhf.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-# What the saved weights, optimiser and data position mean depends on these.
-_FIXED = (
-    "algorithm.name",
-    "algorithm.advantage.",
-    "algorithm.loss.",
-    "algorithm.aggregation",
-    "env.name",
-    "model.kind",
-    "model.lora.",
-    "run.seed",
-    "stage",
-)
-_FIXED_WITH_CRITIC = ("critic.kind",)
+RESUME_KEYWORDS = ("auto", "never")
 
 
-def find_checkpoint(folder: RunFolder, resume: str) -> tuple[str, dict[str, Any]] | None:
-    """The checkpoint's path and state, or None to start at step 0. Nothing on disk changes."""
-    run, steps = folder.path, saved_steps(folder.path)
-    path = Path(resume)
-    is_own = path.resolve().is_relative_to(run.resolve())
-    # A branch that has saved since goes on from its own checkpoints when its command is repeated.
-    if resume not in ("auto", "never") and (
-        is_own or not steps or folder.saved_setting("run.resume") != resume
-    ):
-        if not path.is_dir():
-            raise UserError(f"run.resume={resume} is not auto, never or a checkpoint's folder.")
-        if (steps or (run / "final").exists()) and not is_own:
-            raise UserError(
-                f"{run} holds another run than that of {resume}. Choose a new run.dir, or drop run.resume."
-            )
-        return str(path), verify(path)
-    if resume == "never" and (steps or (run / "metrics.jsonl").exists()):
-        raise UserError(f"run.resume=never, but {run} already holds a run. Choose a new run.dir.")
-    if not steps and (run / "final").exists():
+def find_checkpoint(run: Path, config: Config) -> Checkpoint | None:
+    """Return the verified checkpoint to train on from, or None to start at step 0."""
+    resume = config.run.resume
+    if resume not in RESUME_KEYWORDS:
+        if not is_repeated_resume(run, config):
+            return _named_checkpoint(run, resume)
+        logger.info(
+            "This run has already gone on from run.resume=%s, so it keeps the steps it has taken "
+            "since. To start from there again, choose a new run.dir.",
+            resume,
+        )
+    if resume == "never" and (_has_trained_weights(run) or logs.last_step(run / METRICS) >= 0):
+        raise UserError(f"run.resume=never, but {run} already holds a run. {_ways_on(run)}")
+    checkpoint = newest_checkpoint(run)
+    if checkpoint is None and _has_trained_weights(run):
         raise UserError(
             f"{run} holds a finished run with no checkpoint to go on from. Choose a new run.dir."
         )
+    if checkpoint is not None and checkpoint.run_id != read_run_id(run):
+        raise UserError(
+            f"{checkpoint.path} was saved by another run than the one in {run}. To branch from "
+            f"it, set run.resume={checkpoint.path} and choose a new run.dir."
+        )
+    return checkpoint
+
+
+def newest_checkpoint(run: Path) -> Checkpoint | None:
+    """Return the newest checkpoint in a run folder that is whole, or None if it has none at all."""
+    steps = saved_steps(run)
     for step in reversed(steps):
         try:
-            return str(checkpoint_path(run, step)), verify(checkpoint_path(run, step))
+            return verify(checkpoint_path(run, step))
         except DamagedCheckpoint as error:
             if step == steps[0]:
                 raise UserError(
@@ -63,64 +65,75 @@ def find_checkpoint(folder: RunFolder, resume: str) -> tuple[str, dict[str, Any]
     return None
 
 
-def check_same_settings(saved: dict[str, Any], config: Config, has_critic: bool) -> None:
-    """Refuse a change that would make the checkpoint mean something else, and mention any other."""
-    was, now = flatten(saved["config"]), flatten(asdict(config))
-    # A key that one release has and another lacks is no change.
-    changed = {
-        key: f"{key} was {was[key]}, now {now[key]}"
-        for key in now
-        if key in was and was[key] != now[key]
-    }
-    fixed = _FIXED + (_FIXED_WITH_CRITIC if has_critic else ())
-    _refuse(text for key, text in changed.items() if key.startswith(fixed))
-    if saved["run"]["step"] > config.run.steps:
-        raise UserError(
-            f"The checkpoint is at step {saved['run']['step']}, past run.steps={config.run.steps}. Raise it."
-        )
-    for key, text in changed.items():
-        if key not in ("run.dir", "run.resume"):
-            logger.info("Changed since the checkpoint: %s.", text)
+def is_repeated_resume(run: Path, config: Config) -> bool:
+    """Say whether the folder's newest checkpoint was saved by a command with this `run.resume`."""
+    for step in reversed(saved_steps(run)):
+        try:
+            newest = read_checkpoint(checkpoint_path(run, step))
+        except DamagedCheckpoint:
+            continue
+        if "run.resume" not in changes_since(newest, config):
+            return True
+        return Path(newest.config["run"]["resume"]).resolve() == Path(config.run.resume).resolve()
+    return False
 
 
-def check_same_content(saved: dict[str, Any], config: Config, fingerprints: dict[str, str]) -> None:
-    """`fingerprints` are keyed by the config key that names the thing. A moved copy passes, and an edited one not."""
-    was, now = flatten(saved["config"]), flatten(asdict(config))
-
-    def describe(key: str) -> str:
-        section = key.partition(".")[0] + "."
-        changed = [
-            f"{k} was {was.get(k)}, now {v}"
-            for k, v in now.items()
-            if k.startswith(section) and was.get(k) != v
-        ]
-        return f"what {key}={now[key]} gives is not what the run began with" + "".join(
-            f"; {c}" for c in changed
-        )
-
-    _refuse(
-        describe(key)
-        for key, value in fingerprints.items()
-        if saved["fingerprints"].get(key) != value
-    )
+def check_names_checkpoint(resume: str) -> Path:
+    """Return the folder that `run.resume` names, or refuse it if it is not a checkpoint's."""
+    path = Path(resume)
+    if is_checkpoint(path):
+        return path
+    message = f"run.resume={resume} is not auto, never or a checkpoint's folder."
+    for run in (path, path.parent, path.parent.parent):
+        if steps := saved_steps(run):
+            raise UserError(f"{message} The newest one there is {checkpoint_path(run, steps[-1])}.")
+    raise UserError(message)
 
 
-def rewind(folder: RunFolder, checkpoint: Path | None, step: int, last_logged: int) -> None:
-    """Make the folder end at the checkpoint of `step`, or be new without one. Later ones are set aside, not deleted."""
-    if later := [checkpoint_path(folder.path, s) for s in saved_steps(folder.path) if s > step]:
-        aside = folder.set_aside([*later, *folder.path.glob("final")])
-        logger.warning(
-            "Moved the checkpoints after step %d, and a copy of the logs, to %s.", step, aside
-        )
-    folder.rewind_logs(
-        last_logged if checkpoint else -1,
-        checkpoint.resolve().parent.parent if checkpoint else folder.path,
-    )
+def find_history(run: Path, checkpoint: Checkpoint) -> Path | None:
+    """Return the folder whose logs led to the checkpoint, or None if none is in reach.
+
+    A checkpoint holds a digest of the last row of metrics that was logged before it. That row
+    includes timings, so it tells apart even two attempts at the same step of the same run.
+    """
+    path = checkpoint.path
+    is_in_place = path.resolve() == checkpoint_path(run, checkpoint.step).resolve()
+    # A checkpoint lies two levels below its logs, or one if it was set aside.
+    nearby = [path.absolute().parent.parent, path.resolve().parent.parent, path.resolve().parent]
+
+    last_row = checkpoint.origin.get("last_row")
+    if last_row is not None:
+        runs = [run, *nearby, Path(checkpoint.origin["folder"])]
+        # A folder that was set aside without a config holds only the ends of logs.
+        asides = [file.parent for top in runs for file in top.glob("set-aside/*/config.yaml")]
+        for folder in (*runs, *asides):
+            if logs.row_digest(folder / METRICS, checkpoint.logged_step) == last_row:
+                return folder
+        return run if is_in_place else None
+
+    # Without a digest, the checkpoint's place and its run's id are all there is to go by.
+    if is_in_place:
+        return run
+    if (path.resolve().parent / METRICS).exists() and path.resolve().match("set-aside/*/*"):
+        return path.resolve().parent
+    for folder in (run, *nearby):
+        if read_run_id(folder) == checkpoint.run_id:
+            return folder
+    return None
 
 
-def _refuse(differences: Iterable[str]) -> None:
-    if found := list(differences):
-        listing = "".join(f"\n  {text}" for text in found)
-        raise UserError(
-            f"This is not the run that was saved:{listing}\nUndo the change, or choose a new run.dir."
-        )
+def _named_checkpoint(run: Path, resume: str) -> Checkpoint:
+    checkpoint = verify(check_names_checkpoint(resume))
+    if checkpoint.run_id != read_run_id(run) and _has_trained_weights(run):
+        raise UserError(f"{run} holds another run than that of {resume}. {_ways_on(run)}")
+    return checkpoint
+
+
+def _has_trained_weights(run: Path) -> bool:
+    return bool(saved_steps(run)) or (export_step(run) or 0) > 0
+
+
+def _ways_on(run: Path) -> str:
+    if saved_steps(run):
+        return "Choose a new run.dir, or set run.resume=auto to go on with that run."
+    return "Choose a new run.dir."

@@ -1,135 +1,227 @@
-"""The folder of a run: who may write to it, and its config and logs. Used on rank 0 only."""
+"""The folder of a run, and every change that is made to what it holds. Only rank 0 opens it.
+
+One rule covers those changes: a log or an export is replaced only by something that contains it,
+or after it has been set aside. An export contains those of the earlier steps that led to it.
+"""
 
 import json
-import re
+import logging
 import shutil
 import time
 import uuid
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 from filelock import FileLock, Timeout
 
-from rlhf.config.keys import flatten
-from rlhf.config.schema import Config
+from rlhf.checkpoint import logs
+from rlhf.checkpoint.formats import Checkpoint, checkpoint_path, saved_steps
+from rlhf.checkpoint.logs import LOGS, METRICS, Row, read_log
 from rlhf.errors import UserError
-from rlhf.utils.files import partial_name, publish, sync, write_text, writing
+from rlhf.utils import files
+
+__all__ = ["RunFolder", "export_step", "new_run_path", "read_log", "read_run_id"]
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-LOGS = ("metrics.jsonl", "samples.jsonl", "traces.jsonl", "diagnoses.jsonl")
+EXPORT_RECORD_VERSION = 1
 
 
 def new_run_path() -> Path:
-    return Path("runs") / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+    return Path("runs") / _unique_name()
 
 
-def read_log(path: Path, containing: bytes = b"") -> Iterator[dict[str, Any]]:
-    """The rows of a log whose lines hold `containing`, less a last line that is not whole."""
-    if path.exists():
-        with path.open("rb") as lines:
-            yield from (
-                json.loads(line) for line in lines if line.endswith(b"\n") and containing in line
-            )
+def read_run_id(run: Path) -> str | None:
+    """Return the id of the run in a folder, or None if the folder is not a run's."""
+    try:
+        content = json.loads((run / "run.json").read_bytes())
+        is_newer = content["rlhf_run_format"] > FORMAT_VERSION
+        run_id = str(content["id"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    if is_newer:
+        raise UserError(
+            f"{run} has run format {content['rlhf_run_format']}, from a newer rlhf. "
+            "Upgrade to open it."
+        )
+    return run_id
 
 
-def _escaped(value: Any) -> Any:
-    """The config is resolved, so a `${` that is left in it is text, and must be read back as text."""
-    if isinstance(value, dict):
-        return {key: _escaped(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_escaped(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+def export_step(run: Path) -> int | None:
+    """Return the latest step that the run's `final/` may hold, or None if there is no `final/`."""
+    if not (run / "final").exists():
+        return None
+    try:
+        return int(json.loads((run / "export.json").read_bytes())["step"])
+    except (OSError, ValueError, KeyError, TypeError):
+        # Release 0.1 kept no record, and nothing is exported before it is logged.
+        return max(logs.last_step(run / METRICS), *saved_steps(run), 0)
 
 
 class RunFolder:
+    """A locked run folder. Opening one changes nothing that an earlier command stored."""
+
     def __init__(self, path: Path) -> None:
         """Lock `path`, which must be new, empty or a run's."""
+        _check_is_usable(path)
         self.path = path
-        marker = path / "run.json"
-        if path.exists() and not path.is_dir():
-            raise UserError(f"run.dir={path} is a file. Choose a new or empty folder.")
-        strangers = sorted(
-            item.name for item in path.glob("*") if item.name not in (".lock", ".run.json.partial")
-        )
-        if strangers and not marker.exists():
-            raise UserError(
-                f"run.dir={path} holds something else ({strangers[0]}). Choose a new or empty folder."
-            )
-        with writing(path):
+        self._lock = FileLock(path / ".lock")
+        with files.writing(path):
             path.mkdir(parents=True, exist_ok=True)
-            self._lock = FileLock(path / ".lock")
             try:
                 self._lock.acquire(timeout=0)
             except Timeout:
                 raise UserError(
                     f"Another process is training in {path}. Stop it, or choose another run.dir."
                 ) from None
-        if not marker.exists():
-            write_text(
-                marker, json.dumps({"rlhf_run_format": FORMAT_VERSION, "id": uuid.uuid4().hex[:12]})
-            )
-        self.id = self._read_id(marker)
-        for leftover in (*path.glob(".*.partial"), *path.glob("checkpoints/.*.partial")):
-            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
-
-    def _read_id(self, marker: Path) -> str:
-        try:
-            content = json.loads(marker.read_bytes())
-            version, run_id = content["rlhf_run_format"], content["id"]
-        except (ValueError, KeyError, TypeError):
-            raise UserError(
-                f"run.dir={self.path} holds something else: its run.json is not ours."
-            ) from None
-        if version > FORMAT_VERSION:
-            raise UserError(
-                f"{self.path} has run format {version}, from a newer rlhf. Upgrade to open it."
-            )
-        return str(run_id)
+            for folder in (path, path / "checkpoints", path / "set-aside"):
+                files.recover(folder)
+        self.id = read_run_id(path) or self._assign_id()
 
     def close(self) -> None:
         self._lock.release()
 
-    def save_config(self, config: Config) -> None:
-        text = yaml.safe_dump(_escaped(asdict(config)), sort_keys=False, allow_unicode=True)
-        write_text(self.path / "config.yaml", text)
+    def save_config(self, stored_config: Mapping[str, Any]) -> None:
+        text = yaml.safe_dump(stored_config, sort_keys=False, allow_unicode=True)
+        files.write_text(self.path / "config.yaml", text)
 
-    def saved_setting(self, key: str) -> Any:
-        file = self.path / "config.yaml"
-        return flatten(yaml.safe_load(file.read_bytes())).get(key) if file.exists() else None
-
-    def append(self, log: str, rows: Iterable[dict[str, Any]]) -> None:
-        with writing(self.path / log), (self.path / log).open("a", encoding="utf-8") as file:
-            file.writelines(json.dumps(row) + "\n" for row in rows)
+    def append(self, log: str, rows: Iterable[Row]) -> None:
+        with files.writing(self.path / log):
+            logs.append_rows(self.path / log, rows)
 
     def sync_logs(self) -> None:
-        with writing(self.path):
-            for log in LOGS:
-                if (self.path / log).exists():
-                    sync(self.path / log)
+        with files.writing(self.path):
+            for log in self._existing_logs():
+                files.sync(log)
 
-    def rewind_logs(self, step: int, source: Path) -> None:
-        """Keep the rows up to `step`, from the logs in `source`; the later steps are about to be run again."""
-        for log in LOGS:
-            with writing(self.path / log):
-                with partial_name(self.path / log).open("w", encoding="utf-8") as file:
-                    file.writelines(
-                        json.dumps(row) + "\n"
-                        for row in read_log(source / log)
-                        if row["step"] <= step
-                    )
-                publish(self.path / log)
+    def record_export(self, step: int) -> None:
+        """Call this before exporting, so that `final/` is never later than the record says."""
+        record = {"format": EXPORT_RECORD_VERSION, "step": step}
+        files.write_text(self.path / "export.json", json.dumps(record))
 
-    def set_aside(self, items: list[Path]) -> Path:
-        """Move what a resume would overwrite into a folder of its own, with a copy of the logs."""
-        aside = self.path / "set-aside" / new_run_path().name
-        with writing(aside):
-            aside.mkdir(parents=True)
-            for kept in (*LOGS, "config.yaml"):
-                if (self.path / kept).exists():
-                    shutil.copy(self.path / kept, aside)
-            for item in items:
-                item.rename(aside / item.name)
-        return aside
+    def prune(self, keep: int, best_step: int | None) -> None:
+        """Delete all checkpoints but the newest `keep` and the best."""
+        with files.writing(self.path):
+            for step in saved_steps(self.path)[:-keep]:
+                if step != best_step:
+                    files.remove(checkpoint_path(self.path, step))
+
+    def rewind(self, checkpoint: Checkpoint | None, history: Path | None) -> None:
+        """Make the folder end where the checkpoint was saved, or be as new if there is none.
+
+        Args:
+            checkpoint: The checkpoint that the run goes on from.
+            history: The folder whose logs led to that checkpoint. It may be this one, or None if
+                there is no such folder.
+        """
+        with files.writing(self.path):
+            if checkpoint is not None and history == self.path:
+                self._go_back_to(checkpoint)
+            else:
+                self._replace_history(checkpoint, history)
+            for name in LOGS:
+                (self.path / name).touch()
+
+    def _go_back_to(self, checkpoint: Checkpoint) -> None:
+        """Undo the steps after a checkpoint that this folder's own logs led to."""
+        later = self._other_checkpoints(checkpoint, from_step=checkpoint.step)
+        exported = export_step(self.path)
+        if exported is not None and exported > checkpoint.step:
+            later.insert(0, self.path / "final")
+        if later:
+            self._set_aside(later)
+        else:
+            self._set_aside_log_ends(checkpoint.logged_step)
+        for log in self._existing_logs():
+            if log.stat().st_nlink > 1:
+                # A backup made of hard links must not change along with this log.
+                _copy_log(log, log, checkpoint.logged_step)
+            logs.cut_after(log, checkpoint.logged_step)
+
+    def _replace_history(self, checkpoint: Checkpoint | None, history: Path | None) -> None:
+        """Set aside all that the folder holds, and take over the logs in `history`."""
+        items = [*self.path.glob("final"), *self._other_checkpoints(checkpoint, from_step=0)]
+        has_rows = any(logs.last_step(log) >= 0 for log in self._existing_logs())
+        if items or has_rows:
+            self._set_aside(items)
+        for name in LOGS:
+            log = self.path / name
+            if checkpoint is None or history is None or not (history / name).exists():
+                files.write_text(log, "")
+                continue
+            _copy_log(history / name, log, checkpoint.logged_step)
+            logs.cut_after(log, checkpoint.logged_step)
+
+    def _other_checkpoints(self, checkpoint: Checkpoint | None, from_step: int) -> list[Path]:
+        """List the checkpoints from a step on, newest first, without the given one."""
+        steps = [step for step in saved_steps(self.path) if step >= from_step]
+        paths = [checkpoint_path(self.path, step) for step in reversed(steps)]
+        if checkpoint is None:
+            return paths
+        return [path for path in paths if path.resolve() != checkpoint.path.resolve()]
+
+    def _set_aside(self, items: list[Path]) -> None:
+        """Move `items` to a new folder, with the copy of the logs that a resume from them needs."""
+        aside = self.path / "set-aside" / _unique_name()
+        with files.new_folder(aside) as partial:
+            for file in (*self._existing_logs(), *self.path.glob("config.yaml")):
+                shutil.copy(file, partial)
+        for item in items:
+            if item.is_symlink():
+                # A relative link would point elsewhere from its new place.
+                (aside / item.name).symlink_to(item.resolve())
+                item.unlink()
+            else:
+                shutil.move(item, aside)  # `checkpoints/` may be a link to another disk.
+        names = ", ".join(["the logs", *(item.name for item in items)])
+        logger.warning("Set aside in %s what this command would overwrite: %s.", aside, names)
+
+    def _set_aside_log_ends(self, step: int) -> None:
+        """Keep the rows after `step`, and only those, so that the cost is that of those rows."""
+        longer_logs = [log for log in self._existing_logs() if logs.last_step(log) > step]
+        if not longer_logs:
+            return
+        aside = self.path / "set-aside" / _unique_name()
+        with files.new_folder(aside) as partial:
+            for log in longer_logs:
+                start = logs.end_of_step(log, step)
+                logs.copy_bytes(log, partial / log.name, start, log.stat().st_size)
+        logger.info("Set aside in %s the rows that were logged after the checkpoint.", aside)
+
+    def _existing_logs(self) -> list[Path]:
+        return [self.path / name for name in LOGS if (self.path / name).exists()]
+
+    def _assign_id(self) -> str:
+        run_id = uuid.uuid4().hex[:12]
+        marker = {"rlhf_run_format": FORMAT_VERSION, "id": run_id}
+        files.write_text(self.path / "run.json", json.dumps(marker))
+        return run_id
+
+
+def _check_is_usable(path: Path) -> None:
+    if path.exists() and not path.is_dir():
+        raise UserError(f"run.dir={path} is a file. Choose a new or empty folder.")
+    if read_run_id(path) is None:
+        names = {item.name for item in path.glob("*")} - {".lock", ".run.json.partial"}
+        if names:
+            raise UserError(
+                f"run.dir={path} holds something else ({min(names)}). Choose a new or empty folder."
+            )
+    checkpoints = path / "checkpoints"
+    if checkpoints.is_symlink() and not checkpoints.exists():
+        raise UserError(
+            f"{checkpoints} is a link to {checkpoints.readlink()}, which is not there. "
+            "Restore it, or choose a new run.dir."
+        )
+
+
+def _copy_log(source: Path, target: Path, last_step: int) -> None:
+    with files.new_file(target) as partial:
+        logs.copy_bytes(source, partial, 0, logs.end_of_step(source, last_step))
+
+
+def _unique_name() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"

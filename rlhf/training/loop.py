@@ -1,19 +1,24 @@
-"""What every kind of training does around its step: evaluate, log, save and stop."""
+"""The training loop: take a step, evaluate, log, save, and export at the end.
+
+Every kind of training uses this loop. What differs between them is the `TrainingStep`.
+"""
 
 import logging
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import transformers
 
 from rlhf.checkpoint.manager import CheckpointManager, RunState
-from rlhf.config.schema import Config
+from rlhf.config.schema import CheckpointConfig, RunConfig
 from rlhf.data.episode import Episode
-from rlhf.errors import RunError, suggest
+from rlhf.distributed.world import World
+from rlhf.errors import RunError, StopTraining, suggest
 from rlhf.tracking.progress import Progress
-from rlhf.tracking.rows import sample_rows
+from rlhf.tracking.rows import json_safe, sample_rows
 from rlhf.tracking.tracker import Tracker
 from rlhf.training.optimizer import Optimizer
 from rlhf.utils.memory import OutOfMemory, peak_bytes
@@ -21,20 +26,25 @@ from rlhf.utils.seeding import derive_seed
 
 logger = logging.getLogger(__name__)
 
+Metrics = dict[str, Any]
+
 
 class Evaluation(Protocol):
-    def evaluate(self) -> tuple[dict[str, float], list[Episode]]: ...
+    """Scores the current weights on held-out data."""
+
+    def evaluate(self) -> tuple[dict[str, float], list[Episode]]:
+        """Return the metrics, and any episodes that were sampled. Every rank must call this."""
 
 
 class StepResult(NamedTuple):
     """What one step has to report."""
 
-    metrics: dict[str, Any]
+    metrics: Metrics
     samples: list[dict[str, Any]]
 
 
 class TrainingStep(Protocol):
-    """One step of learning. Every rank calls each method."""
+    """One step of learning. Every rank must call each method."""
 
     def run(self, step: int, state: RunState) -> StepResult:
         """Take the step. `state` changes only at its end, so an interruption leaves no trace."""
@@ -49,9 +59,19 @@ class TrainingStep(Protocol):
 
 @dataclass
 class TrainingLoop:
-    """Every method is collective."""
+    """Trains from `state` to the end of the run. Every rank must call each method.
 
-    config: Config
+    Attributes:
+        eval_every: The steps between evaluations, if there is an evaluator.
+        max_skipped: How many gradients in a row may be not finite before the run stops.
+        export: Writes the trained model to the run's `final/`.
+        callbacks: Each is called with the metrics of every step, once they are logged.
+    """
+
+    run_config: RunConfig
+    checkpoint_config: CheckpointConfig
+    eval_every: int
+    max_skipped: int
     training_step: TrainingStep
     state: RunState
     optimizer: Optimizer
@@ -59,90 +79,142 @@ class TrainingLoop:
     checkpoints: CheckpointManager
     tracker: Tracker
     progress: Progress
+    world: World
     export: Callable[[], None]
+    callbacks: list[Callable[[Metrics], object]] = field(default_factory=list)
 
     def run(self) -> None:
-        try:
-            self._report()
-            while not self._is_done():
-                self.step()
-                self._report()
-        except RunError as error:
-            alone = (
-                isinstance(error, OutOfMemory) and self.checkpoints.world.size > 1
-            )  # saving takes every rank
-            if not self.training_step.is_half_done and not alone:
-                self._save()
-            raise
+        """Train until the run is done or is asked to stop, then save and export."""
+        # A branch or a rollback may start from a checkpoint that is not in the folder yet.
         self._save()
-        self.export()
+        try:
+            self._finish_step()  # This logs step 0, or a step that an interruption left unlogged.
+            while not self._is_done():
+                with self._saving_on(RunError):
+                    self.step()
+                self._finish_step()
+        except StopTraining as stop:
+            logger.info("Training ends after step %d. %s", self.state.step, stop)
+        self._save()
+        self.checkpoints.export(self.state.step, self.export)
         self.tracker.conclude()
 
     def step(self) -> None:
-        step, started = self.state.step + 1, time.perf_counter()
-        self.progress.begin_step(step, self.config.run.steps)
+        """Take one step, and leave its results in `state.unreported`."""
+        step = self.state.step + 1
+        started = time.perf_counter()
+        self.progress.begin_step(step, self.run_config.steps)
         self.publish("train")
-        metrics, samples = self.training_step.run(step, self.state)
-        metrics = {"step": step, **metrics, **self.progress.seconds()}
+        result = self.training_step.run(step, self.state)
+
+        metrics = {"step": step, **result.metrics, **self.progress.seconds()}
         metrics["perf/step_seconds"] = time.perf_counter() - started
-        metrics["perf/peak_memory_gb"] = peak_bytes(self.checkpoints.world.device) / 1e9
-        self.state.step, self.state.unreported = step, {"metrics": metrics, "samples": samples}
+        metrics["perf/peak_memory_gb"] = peak_bytes(self.world.device) / 1e9
+        self.state.step = step
+        self.state.unreported = {"metrics": metrics, "samples": result.samples}
 
     def publish(self, purpose: str) -> None:
-        """Before the weights are used. The global streams are seeded for the sake of users' own code."""
-        transformers.set_seed(
-            derive_seed(self.config.run.seed, purpose, self.state.step, self.checkpoints.world.rank)
-            % 2**32
-        )
+        """Give the sampler the current weights, for the purpose "train" or "eval"."""
+        # Our own random streams are derived. The global ones are seeded for users' code.
+        seed = derive_seed(self.run_config.seed, purpose, self.state.step, self.world.rank)
+        transformers.set_seed(seed % 2**32)
         self.training_step.publish(self.state.step, exclusive=purpose == "eval")
 
-    def _report(self) -> None:
-        """Evaluate if it is due, log the last step, and save if that is due."""
-        state, config = self.state, self.config
-        if state.unreported is None:
+    def _finish_step(self) -> None:
+        """Evaluate the last step if that is due, log it, save if that is due, and call back."""
+        if self.state.unreported is None:
             return
-        metrics, samples = state.unreported["metrics"], state.unreported["samples"]
-        if self.evaluator is not None and (state.step % config.eval.every == 0 or self._is_done()):
+        with self._saving_on(Exception):
+            metrics = self._evaluate_and_log(**self.state.unreported)
+            self.state.unreported = None
+            is_best = self._update_best(metrics)
+            self._check_skipped_updates()
+        every = self.checkpoint_config.every
+        if is_best or (every and self.state.step % every == 0):
+            self._save()
+        self._call_back(metrics)
+
+    def _evaluate_and_log(self, metrics: Metrics, samples: list[dict[str, Any]]) -> Metrics:
+        step = self.state.step
+        if self.evaluator is not None and (step % self.eval_every == 0 or self._is_done()):
             self.publish("eval")
             scores, episodes = self.evaluator.evaluate()
             metrics = metrics | scores | self.progress.seconds()
-            samples = samples + sample_rows(episodes, state.step, "eval")
-            if (
-                state.step
-                and state.best_step is None
-                and (best := config.checkpoint.best)
-                and best not in metrics
-            ):
-                logger.warning(
-                    "checkpoint.best=%s is no metric, so no best is kept.%s",
-                    best,
-                    suggest(best, metrics),
-                )
+            samples = samples + sample_rows(episodes, step, "eval")
+            self._check_best_metric_exists(metrics)
         self.tracker.record(metrics, samples)
-        state.unreported = None
+        return json_safe(metrics)
 
-        score = metrics.get(config.checkpoint.best) if state.step else None
-        if score is not None and str(config.checkpoint.best).endswith("loss"):
-            score = -score
-        is_best = score is not None and (state.best_score is None or score > state.best_score)
-        if is_best:
-            state.best_step, state.best_score = state.step, score
-        if self.optimizer.skipped_in_a_row >= config.update.max_skipped:
-            self.optimizer.skipped_in_a_row = 0
-            raise RunError(
-                f"{config.update.max_skipped} gradients in a row were not finite, and none was applied. "
-                "Look for huge rewards, lower optim.lr, or set model.precision=fp32; then repeat the command."
+    def _update_best(self, metrics: Metrics) -> bool:
+        """Remember this step if it is the best so far by `checkpoint.best`, and say whether."""
+        name = self.checkpoint_config.best
+        if name is None or metrics.get(name) is None or self.state.step == 0:
+            return False
+        score = -metrics[name] if name.endswith("loss") else metrics[name]
+        if self.state.best_score is not None and score <= self.state.best_score:
+            return False
+        self.state.best_step = self.state.step
+        self.state.best_score = score
+        return True
+
+    def _check_best_metric_exists(self, metrics: Metrics) -> None:
+        name = self.checkpoint_config.best
+        if name and name not in metrics and self.state.step > 0 and self.state.best_step is None:
+            logger.warning(
+                "checkpoint.best=%s is no metric, so no best is kept.%s",
+                name,
+                suggest(name, metrics),
             )
-        if is_best or state.step % max(config.checkpoint.every, 1) == 0:
-            self._save()
 
-    def _is_done(self) -> bool:
-        run = self.config.run
-        return self.state.step >= run.steps or (
-            run.max_responses is not None and self.state.responses >= run.max_responses
+    def _check_skipped_updates(self) -> None:
+        if self.optimizer.skipped_in_a_row < self.max_skipped:
+            return
+        self.optimizer.skipped_in_a_row = 0  # The resumed run gets as many tries again.
+        raise RunError(
+            f"{self.max_skipped} gradients in a row were not finite, and none was applied. Look "
+            "for huge rewards, lower optim.lr, or set model.precision=fp32; then repeat the "
+            "command."
         )
 
+    def _call_back(self, metrics: Metrics) -> None:
+        """Run the callbacks. If one raises on any rank, all ranks save and leave the loop."""
+        error: BaseException | None = None
+        try:
+            for callback in self.callbacks:
+                callback(dict(metrics))
+        except BaseException as raised:
+            error = raised
+
+        has_failed = error is not None and not isinstance(error, StopTraining)
+        outcomes = self.world.gather({"raised": error is not None, "failed": has_failed})
+        if any(outcome["failed"] for outcome in outcomes):
+            self._save()
+            if error is not None and has_failed:
+                raise error
+            raise RunError("A callback failed on another rank.")
+        if any(outcome["raised"] for outcome in outcomes):
+            raise error or StopTraining("A callback on another rank asked for it.")
+
+    def _is_done(self) -> bool:
+        max_responses = self.run_config.max_responses
+        if max_responses is not None and self.state.responses >= max_responses:
+            return True
+        return self.state.step >= self.run_config.steps
+
+    @contextmanager
+    def _saving_on(self, kind: type[Exception]) -> Iterator[None]:
+        """Save the last whole step if an error of this kind is raised, and saving is possible."""
+        try:
+            yield
+        except kind as error:
+            # Saving takes every rank, so the error must be one that all of them have raised.
+            is_on_all_ranks = isinstance(error, RunError) and not isinstance(error, OutOfMemory)
+            if (is_on_all_ranks or self.world.size == 1) and not self.training_step.is_half_done:
+                self._save()
+            raise
+
     def _save(self) -> None:
-        if self.config.checkpoint.every and self.state.step:
-            self.state.skipped_in_a_row = self.optimizer.skipped_in_a_row
-            self.checkpoints.save(self.state, self.optimizer.tensors())
+        if self.checkpoint_config.every == 0 or self.state.step == 0:
+            return
+        self.state.skipped_in_a_row = self.optimizer.skipped_in_a_row
+        self.checkpoints.save(self.state, self.optimizer.tensors())

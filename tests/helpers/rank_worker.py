@@ -21,7 +21,7 @@ def run_scenario(arguments):
     with trainer_for(arguments) as trainer:
         recorded = record_gradients(trainer)
         trainer.run()
-        path, world, networks = trainer.checkpoints.path, trainer.checkpoints.world, {}
+        path, world, networks = trainer.checkpoints.path, trainer.world, {}
         if hasattr(getattr(trainer.training_step, "publisher", None), "reward"):
             models, scorer = (
                 trainer.training_step.updater.models,

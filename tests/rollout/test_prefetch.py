@@ -30,10 +30,11 @@ def trained_prompts(run):
 @pytest.mark.parametrize("weights", ["model.lora.rank=0", "model.lora.rank=2"])
 def test_an_episode_carries_the_version_that_sampled_it_and_the_bound_holds(runs, weights):
     versions, ages = [], []
+    model_name = load_config(runs.toy).model.name
     with runs.trainer(*AHEAD, weights, "eval.every=0") as trainer:
         inference = trainer.training_step.updater.models.inference
         for step in range(6):
-            versions.append(AutoModelForCausalLM.from_pretrained(trainer.config.model.name))
+            versions.append(AutoModelForCausalLM.from_pretrained(model_name))
             versions[-1].load_state_dict(dict(inference.weights()))
             trainer.publish("train")
             rollout = trainer.training_step.source.collect(trainer.state.position)

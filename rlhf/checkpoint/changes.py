@@ -1,0 +1,105 @@
+"""What has changed since a checkpoint was saved, and which changes a resume must refuse."""
+
+from collections.abc import Iterable, Mapping
+
+from rlhf.checkpoint.formats import Checkpoint
+from rlhf.config.keys import OPEN_SECTIONS, flatten
+from rlhf.config.schema import Config
+from rlhf.config.secrets import changed_settings, stored_form
+from rlhf.errors import UserError
+
+# These settings decide what the saved weights, optimiser and data position mean.
+_FIXED = (
+    "algorithm.name",
+    "algorithm.advantage.",
+    "algorithm.loss.",
+    "algorithm.aggregation",
+    "env.name",
+    "model.kind",
+    "model.lora.",
+    "run.seed",
+    "stage",
+)
+_FIXED_WITH_CRITIC = (*_FIXED, "critic.kind")
+
+# These settings decide what a response earns.
+REWARD_KEYS = (
+    "reward.function",
+    "reward.kwargs.",
+    "reward.model",
+    "reward.label",
+    "reward.url",
+    "reward.judge",
+    "reward.rubric",
+    "reward.terms.",
+)
+# These too decide whether two scores of `checkpoint.best` can be compared.
+EVALUATION_KEYS = (
+    "checkpoint.best",
+    "data.eval_",
+    "env.kwargs.",
+    "env.tools",
+    "env.max_turns",
+    "eval.limit",
+    "eval.samples",
+    "eval.temperature",
+    "rollout.max_new_tokens",
+    "rollout.stop",
+)
+
+
+def changes_since(checkpoint: Checkpoint, config: Config) -> dict[str, str]:
+    """Return a phrase, such as "run.seed was 0, now 1", for each dotted key that has changed."""
+    changes = changed_settings(checkpoint.config, config, checkpoint.state.get("digests"))
+    saved_keys = flatten(checkpoint.config).keys()
+    keys = flatten(stored_form(config)).keys()
+    for key in sorted(saved_keys ^ keys):
+        # A release may add options, to algorithms too. Other open sections hold the user's keys.
+        if key in changes or not key.startswith(OPEN_SECTIONS) or key.startswith("algorithm."):
+            continue
+        changes[key] = f"{key} is new" if key in keys else f"{key} is no longer set"
+    return changes
+
+
+def check_same_settings(changes: Mapping[str, str], has_critic: bool) -> None:
+    """Refuse a change that would make the checkpoint mean something else."""
+    fixed = _FIXED_WITH_CRITIC if has_critic else _FIXED
+    _refuse(phrase for key, phrase in changes.items() if key.startswith(fixed))
+
+
+def check_not_past_the_end(checkpoint: Checkpoint, config: Config) -> None:
+    if checkpoint.step <= config.run.steps:
+        return
+    advice = f"Set run.steps={checkpoint.step} or more"
+    if config.stage != "rl" and config.supervised.epochs is not None:
+        advice = "Raise supervised.epochs"
+    raise UserError(
+        f"The checkpoint is at step {checkpoint.step}, past run.steps={config.run.steps}. "
+        f"{advice}, or choose a new run.dir."
+    )
+
+
+def check_same_content(
+    checkpoint: Checkpoint, changes: Mapping[str, str], fingerprints: Mapping[str, str]
+) -> None:
+    """Refuse a model or data that the run did not begin with. A moved copy passes.
+
+    The fingerprints are keyed by the config key that names the thing.
+    """
+    differences = []
+    for key, fingerprint in fingerprints.items():
+        if checkpoint.fingerprints.get(key) == fingerprint:
+            continue
+        section = key.partition(".")[0] + "."
+        causes = [phrase for changed, phrase in changes.items() if changed.startswith(section)]
+        differences.append("; ".join([f"what {key} gives is not what the run began with", *causes]))
+    _refuse(differences)
+
+
+def _refuse(differences: Iterable[str]) -> None:
+    listing = "".join(f"\n  {difference}" for difference in differences)
+    if listing:
+        raise UserError(
+            f"This is not the run that was saved:{listing}\n"
+            "Undo the change, or choose a new run.dir and leave run.resume at auto."
+        )
