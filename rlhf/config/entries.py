@@ -10,7 +10,14 @@ from typing import Any
 from rlhf.config.schema import DataConfig, RewardConfig, RewardSource
 from rlhf.errors import UserError, suggest
 
-_OF_THE_WHOLE = ("mixture", "eval_sets", "eval_path", "eval_split", "max_prompt_tokens")
+_OF_THE_WHOLE = (
+    "mixture",
+    "eval_sets",
+    "eval_path",
+    "eval_split",
+    "chat_template",
+    "max_prompt_tokens",
+)
 
 
 def data_entries(data: DataConfig, section: str) -> dict[str, tuple[DataConfig, float]]:

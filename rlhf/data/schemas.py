@@ -1,6 +1,5 @@
 """What a row means, in each of the schemas that other trainers use."""
 
-import functools
 import json
 import math
 import re
@@ -10,9 +9,9 @@ from decimal import Decimal
 from typing import Any
 
 from rlhf.config.schema import DataConfig
+from rlhf.data.columns import known_columns, plain_name
 from rlhf.data.episode import common_length
 from rlhf.data.tables import Row
-from rlhf.data.text_formats import plain_name
 from rlhf.errors import UserError, suggest
 
 Messages = list[dict[str, Any]]
@@ -22,35 +21,6 @@ PLACEHOLDER = re.compile(r"\{(\w+)\}")
 _CONVERSATIONS = ("messages", "conversations")
 _ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool")
-
-
-def wanted_columns(data: DataConfig) -> dict[str, str]:
-    """The columns that have a meaning, by their plain names."""
-    own = (
-        data.prompt_column,
-        data.answer_column,
-        data.completion_column,
-        data.chosen_column,
-        data.rejected_column,
-    )
-    return _by_plain_name(
-        (
-            *_CONVERSATIONS,
-            "prompt",
-            "input",
-            "text",
-            "margin",
-            "vstar",
-            "state",
-            "choices",
-            *filter(None, own),
-        )
-    )
-
-
-@functools.cache
-def _by_plain_name(names: tuple[str, ...]) -> dict[str, str]:
-    return {plain_name(name): name for name in names}
 
 
 def fill(template: str, values: Mapping[str, Any]) -> str:
@@ -66,7 +36,8 @@ class Fields:
 
     def __init__(self, row: Row, data: DataConfig) -> None:
         self._data, self.where = data, row.where
-        wanted = wanted_columns(data)
+        self.notices: list[str] = []
+        wanted = known_columns(data).spellings
         self.values: dict[str, Any] = {}
         for name, value in row.values.items():
             known = wanted.get(plain_name(name), name.strip())

@@ -7,11 +7,12 @@ import json
 import logging
 import time
 from array import array
+from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any, Generic, Protocol, TypeVar
 
 from rlhf.config.schema import DataConfig
-from rlhf.data.order import MixtureOrder, index_at
+from rlhf.data.order import MixtureOrder, ShuffledOrder
 from rlhf.data.schemas import Fields
 from rlhf.data.splits import Source
 from rlhf.errors import UserError
@@ -19,26 +20,39 @@ from rlhf.errors import UserError
 logger = logging.getLogger(__name__)
 
 _ROWS_AT_ONCE = 256
+_SECONDS_BETWEEN_REPORTS = 20
 
 
 class Encoded(Protocol):
-    @property
-    def size(self) -> int:
-        """The tokens that a model must have room for."""
+    """A row as training uses it: a prompt, a demonstration or a pair."""
 
     @property
-    def columns(self) -> dict[str, Any]: ...
+    def size(self) -> int:
+        """The number of tokens that a model must have room for."""
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        """The row's values, as a reward gets them."""
 
     @property
     def identity(self) -> list[Any]:
-        """All that training sees of it, the prompt's tokens first."""
+        """All that training sees of the row, with the prompt's tokens first."""
 
 
 T = TypeVar("T", bound=Encoded)
 
 
 class EncodedSet(Generic[T]):
-    """The rows of at most `max_tokens` tokens. All are checked once, and only their numbers are kept in memory."""
+    """The usable rows of some sources. All are checked once, and only their indices are kept.
+
+    Args:
+        sources: The tables to read, with their weights.
+        encode: Turns rows into what training uses.
+        name: What messages call the rows, such as "training prompts".
+        max_tokens: Longer rows are dropped and counted.
+        advice: What to tell the user if every row is too long.
+        held_out: For a training set, the `prompt_hashes` of the evaluation sets.
+    """
 
     def __init__(
         self,
@@ -49,14 +63,18 @@ class EncodedSet(Generic[T]):
         advice: str,
         held_out: Collection[int] | None = None,
     ) -> None:
-        """A training set is given the `prompt_hashes` of the evaluation sets as `held_out`."""
-        self._sources, self._encode, self._name = sources, encode, name
-        self._held_out, self._leaked = held_out, set[int]()
+        self._sources = sources
+        self._encode = encode
+        self._name = name
+        self._held_out = held_out
+        self._leaked: set[int] = set()
         self._digest = hashlib.sha256()
         self.columns: set[str] = set()
         self.prompt_hashes: set[int] = set()
+
         self._kept = [self._scan(source, max_tokens, advice) for source in sources]
         self._starts = [0, *itertools.accumulate(map(len, self._kept))]
+        self._orders = [ShuffledOrder(len(kept)) for kept in self._kept]
         self._mixture = MixtureOrder([source.weight for source in sources])
         if len(sources) > 1:
             self._digest.update(str(self._mixture.counts).encode())
@@ -70,59 +88,89 @@ class EncodedSet(Generic[T]):
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> T:
-        part = bisect.bisect(self._starts, index) - 1
-        source = self._sources[part]
-        row = source.table[self._kept[part][index - self._starts[part]]]
-        return self._encode([Fields(row, source.data)], source.data)[0]
+        source_index = bisect.bisect(self._starts, index) - 1
+        source = self._sources[source_index]
+        row_index = self._kept[source_index][index - self._starts[source_index]]
+        row = Fields(source.table[row_index], source.data)
+        return self._encode([row], source.data)[0]
 
     def index_at(self, position: int, seed: int) -> int:
-        """The row that training meets at `position`. Each source goes through shuffled epochs of its own."""
-        part, own_position = self._mixture.locate(position)
-        return self._starts[part] + index_at(own_position, len(self._kept[part]), seed)
+        """Return the index that training meets at `position`. Each source has its own epochs."""
+        source_index, source_position = self._mixture.locate(position)
+        offset = self._orders[source_index].index_at(source_position, seed)
+        return self._starts[source_index] + offset
 
     def first(self, limit: int | None) -> list[int]:
-        """At most `limit` indices, taken from the sources in turn."""
-        turns = itertools.zip_longest(*itertools.starmap(range, itertools.pairwise(self._starts)))
-        return list(
-            itertools.islice(
-                (index for turn in turns for index in turn if index is not None), limit
-            )
-        )
+        """Return at most `limit` indices, taken from the sources in turn."""
+        ranges = [range(start, end) for start, end in itertools.pairwise(self._starts)]
+        interleaved = itertools.chain.from_iterable(itertools.zip_longest(*ranges))
+        indices = (index for index in interleaved if index is not None)
+        return list(itertools.islice(indices, limit))
 
     def _scan(self, source: Source, max_tokens: int | None, advice: str) -> "array[int]":
-        kept, seen, rows, told = array("q"), 0, source.rows(), time.monotonic()
-        while part := list(itertools.islice(rows, _ROWS_AT_ONCE)):
-            items = self._encode([Fields(row, source.data) for _, row in part], source.data)
-            for (number, _), item in zip(part, items, strict=True):
+        """Encode every row of a source once, and return the indices of those that fit."""
+        path = source.data.path
+        kept = array("q")
+        num_seen = 0
+        notices = _Notices()
+        reported_at = time.monotonic()
+        rows = source.rows()
+        while batch := list(itertools.islice(rows, _ROWS_AT_ONCE)):
+            fields = [Fields(row, source.data) for _, row in batch]
+            items = self._encode(fields, source.data)
+            for (index, _), row, item in zip(batch, fields, items, strict=True):
                 if max_tokens is None or item.size <= max_tokens:
-                    kept.append(number)
-                    self._note(item)
-            seen += len(part)
-            if time.monotonic() - told > 20:
-                told = time.monotonic()
-                logger.info(
-                    "Checked %d of %d rows of %s", seen, len(source.table), source.data.path
-                )
+                    kept.append(index)
+                    notices.add(row)
+                    self._record(item)
+            num_seen += len(batch)
+            if time.monotonic() - reported_at > _SECONDS_BETWEEN_REPORTS:
+                reported_at = time.monotonic()
+                logger.info("Checked %d of %d rows of %s", num_seen, len(source.table), path)
+
+        if not num_seen:
+            raise UserError(f"The {self._name} of {path} cannot be used: it has no rows.")
         if not kept:
-            cause = (
-                f"all are longer than {max_tokens} tokens. {advice}" if seen else "it has no rows."
+            raise UserError(
+                f"The {self._name} of {path} cannot be used: all are longer than {max_tokens} "
+                f"tokens. {advice}"
             )
-            raise UserError(f"The {self._name} of {source.data.path} cannot be used: {cause}")
-        if len(kept) < seen:
+        if len(kept) < num_seen:
             logger.warning(
                 "Dropped %d of %d %s: they are longer than %d tokens.",
-                seen - len(kept),
-                seen,
+                num_seen - len(kept),
+                num_seen,
                 self._name,
                 max_tokens,
             )
+        notices.log()
         return kept
 
-    def _note(self, item: T) -> None:
+    def _record(self, item: T) -> None:
+        """Add a row to the columns, the fingerprint and the check for leaks."""
+        identity = item.identity
         self.columns.update(item.columns)
-        self._digest.update(json.dumps(item.identity, sort_keys=True, default=str).encode())
-        prompt = hash(tuple(item.identity[0]))
+        self._digest.update(json.dumps(identity, sort_keys=True, default=str).encode())
+        prompt_hash = hash(tuple(identity[0]))
         if self._held_out is None:
-            self.prompt_hashes.add(prompt)
-        elif prompt in self._held_out:
-            self._leaked.add(prompt)
+            self.prompt_hashes.add(prompt_hash)
+        elif prompt_hash in self._held_out:
+            self._leaked.add(prompt_hash)
+
+
+class _Notices:
+    """What encoding said about the rows of one source. Each thing is logged once, with a count."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._first_rows: dict[str, str] = {}
+
+    def add(self, row: Fields) -> None:
+        for notice in row.notices:
+            self._counts[notice] += 1
+            self._first_rows.setdefault(notice, row.where)
+
+    def log(self) -> None:
+        for notice, count in self._counts.items():
+            others = f" and {count - 1:,} more" if count > 1 else ""
+            logger.warning("%s%s: %s", self._first_rows[notice], others, notice)

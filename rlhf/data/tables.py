@@ -1,12 +1,15 @@
-"""Rows from a hub id, a file, a folder of splits or a generator. None of them is held in memory."""
+"""Rows from a hub id, a file, a folder of splits or a generator. They are not held in memory."""
 
 import json
+import lzma
 import os
 import re
 import tempfile
 import weakref
+import zlib
 from array import array
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,7 +17,11 @@ from typing import Any, NamedTuple, Protocol
 
 import datasets
 
-from rlhf.data.text_formats import read_delimited, read_json
+from rlhf.config.schema import DataConfig
+from rlhf.data.columns import known_columns
+from rlhf.data.csv_rows import read_delimited
+from rlhf.data.encodings import DECOMPRESSORS, text_file
+from rlhf.data.json_rows import read_json
 from rlhf.errors import UserError, first_line
 from rlhf.tasks.datasets import GENERATED
 from rlhf.utils.hub import is_local
@@ -27,15 +34,28 @@ _READERS = {
     ".csv": read_delimited,
     ".tsv": read_delimited,
 }
-_SUFFIXES = (*_READERS, ".parquet")
+_FORMATS = (*_READERS, ".parquet")
+_READ_ERRORS = (
+    OSError,
+    ValueError,
+    EOFError,
+    zlib.error,
+    lzma.LZMAError,
+    datasets.exceptions.DatasetsError,
+)
 
 
 class Row(NamedTuple):
+    """One row as its file has it."""
+
     values: dict[str, Any]
     where: str  # its file and line, for messages
+    is_padded: bool = False  # whether Arrow gave its objects the other rows' keys, as nulls
 
 
 class Table(Protocol):
+    """Rows that can be read in order or by index."""
+
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int) -> Row: ...
@@ -44,8 +64,8 @@ class Table(Protocol):
 
 
 @dataclass
-class _Listed:
-    """A `datasets.Dataset`, which is mapped from disk, or a short list."""
+class _DatasetTable:
+    """A `datasets.Dataset`, which is mapped from disk, or a list that the user already holds."""
 
     rows: Any
     name: str
@@ -54,114 +74,153 @@ class _Listed:
         return len(self.rows)
 
     def __getitem__(self, index: int) -> Row:
-        return Row(self.rows[index], f"{self.name}, row {index + 1}")
+        return self._row(index, self.rows[index])
 
     def __iter__(self) -> Iterator[Row]:
-        return (
-            Row(values, f"{self.name}, row {number}") for number, values in enumerate(self.rows, 1)
-        )
+        return (self._row(index, values) for index, values in enumerate(self.rows))
+
+    def _row(self, index: int, values: dict[str, Any]) -> Row:
+        is_padded = isinstance(self.rows, datasets.Dataset)
+        return Row(values, f"{self.name}, row {index + 1}", is_padded)
 
 
-class _Spooled:
-    """Text files, parsed once into a temporary file. Memory holds only where each row ends in it."""
+class _SpooledTable:
+    """Text files, parsed once into a temporary file. Memory holds only where each row ends."""
 
-    def __init__(self, paths: list[Path], wanted: Collection[str]) -> None:
-        self._paths, self._ends = paths, array("q", [0])
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115  (closed with this object)
-        weakref.finalize(self, self._file.close)
-        for number, path in enumerate(paths):
-            for line, values in _READERS[path.suffix.lower()](path, wanted):
-                try:
-                    record = json.dumps([number, line, values], ensure_ascii=False).encode()
-                except UnicodeEncodeError:
-                    raise UserError(
-                        f"{path}, line {line}: it holds half of a \\u surrogate pair. Remove it."
-                    ) from None
-                self._ends.append(self._ends[-1] + self._file.write(record))
-        self._file.flush()
+    def __init__(self, paths: list[Path], data: DataConfig) -> None:
+        self._paths = paths
+        self._ends = array("q", [0])
+        self._spool = tempfile.TemporaryFile()  # noqa: SIM115  (closed with this object)
+        weakref.finalize(self, self._spool.close)
+        for file_index in range(len(paths)):
+            self._add_file(file_index, data)
+        self._spool.flush()
+
+    def _add_file(self, file_index: int, data: DataConfig) -> None:
+        path = self._paths[file_index]
+        file = text_file(path, data.encoding)
+        read = _READERS[_format_of(path)]
+        for line, values in read(file, known_columns(data)):
+            try:
+                record = json.dumps([file_index, line, values], ensure_ascii=False).encode()
+            except UnicodeEncodeError:
+                raise file.fault(
+                    line,
+                    f"it holds bytes that are not {file.encoding}, or half of a \\u surrogate "
+                    "pair. Set data.encoding, or mend the row and save the file as UTF-8.",
+                ) from None
+            self._ends.append(self._ends[-1] + self._spool.write(record))
 
     def __len__(self) -> int:
         return len(self._ends) - 1
 
     def __getitem__(self, index: int) -> Row:
         start, end = self._ends[index : index + 2]
-        number, line, values = json.loads(os.pread(self._file.fileno(), end - start, start))
-        return Row(values, f"{self._paths[number]}, line {line}")
+        file_index, line, values = json.loads(os.pread(self._spool.fileno(), end - start, start))
+        return Row(values, f"{self._paths[file_index]}, line {line}")
 
     def __iter__(self) -> Iterator[Row]:
         return (self[index] for index in range(len(self)))
 
 
 def check_available(path: str, key: str) -> None:
-    if not path.startswith(("builtin:", "python:")):
-        if Path(path).suffix.lower() in _SUFFIXES and not Path(path).exists():
-            raise UserError(f"{key}={path}: there is no such file (looked from {Path.cwd()}).")
-        is_local(path, key, "dataset")
+    """Refuse data that is neither on disk nor on the hub. `key` is the config key that names it."""
+    if path.startswith(("builtin:", "python:")):
+        return
+    if _format_of(Path(path)) in _FORMATS and not Path(path).exists():
+        raise UserError(f"{key}={path}: there is no such file (looked from {Path.cwd()}).")
+    is_local(path, key, "dataset")
 
 
-def find_splits(
-    name: str, subset: str | None, key: str, wanted: Collection[str]
-) -> dict[str, Callable[[], Table]]:
-    """For each split, a function that reads it. A single file is the split `train`. `key` is for messages."""
+def find_splits(data: DataConfig, key: str) -> dict[str, Callable[[], Table]]:
+    """Return a function that reads each split of `data.path`. A single file is the split `train`.
 
-    def explained(work: Callable[[], Any]) -> Any:
-        try:
-            return work()
-        except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
-            raise UserError(
-                f"Cannot read {key}={name}: {first_line(error.__cause__ or error)}"
-            ) from error
-
+    `key` is the config key that names the data, for messages.
+    """
+    name = data.path
     check_available(name, key)
     path = Path(name)
     if name.startswith("builtin:"):
-        loaded = load_named(name, key, GENERATED)()
+        splits = load_named(name, key, GENERATED)()
     elif name.startswith("python:"):
-        given = provided_object(name, key)
-        loaded = given if isinstance(given, dict) else {"train": given}
-        if not all(
-            isinstance(rows, datasets.Dataset) or _is_rows(rows) for rows in loaded.values()
-        ):
-            raise UserError(
-                "dataset must be a list of dictionaries, a datasets.Dataset, or a dictionary of such splits."
-            )
+        splits = _provided_splits(name, key)
     elif (path / "dataset_dict.json").exists() or (path / "state.json").exists():
-        saved = explained(partial(datasets.load_from_disk, name))
-        loaded = saved if isinstance(saved, datasets.DatasetDict) else {"train": saved}
+        with _explain_read_errors(name, key):
+            saved = datasets.load_from_disk(name)
+        splits = saved if isinstance(saved, datasets.DatasetDict) else {"train": saved}
+    elif path.is_dir():
+        files = _files_by_split(path / (data.subset or ""))
+        return {split: partial(_read_files, paths, data, key) for split, paths in files.items()}
     elif path.exists():
-        files = {"train": [path]} if path.is_file() else _files_by_split(path / (subset or ""))
-        return {
-            split: partial(explained, partial(_read_files, part, wanted))
-            for split, part in files.items()
-        }
+        return {"train": partial(_read_files, [path], data, key)}
     else:
-        loaded = explained(partial(datasets.load_dataset, name, subset))
-    return {split: partial(_Listed, rows, f"{name} ({split})") for split, rows in loaded.items()}
+        with _explain_read_errors(name, key):
+            splits = datasets.load_dataset(name, data.subset)
+    return {
+        split: partial(_DatasetTable, rows, f"{name} ({split})") for split, rows in splits.items()
+    }
 
 
-def _is_rows(rows: Any) -> bool:
-    return isinstance(rows, list | tuple) and all(isinstance(row, dict) for row in rows)
+@contextmanager
+def _explain_read_errors(name: str, key: str) -> Iterator[None]:
+    try:
+        yield
+    except _READ_ERRORS as error:
+        cause = first_line(error.__cause__ or error)
+        raise UserError(f"Cannot read {key}={name}: {cause}") from error
+
+
+def _provided_splits(name: str, key: str) -> dict[str, Any]:
+    """Return the splits of the `dataset` that was passed to `rlhf.fit`."""
+    dataset = provided_object(name, key)
+    splits = dataset if isinstance(dataset, dict) else {"train": dataset}
+    for rows in splits.values():
+        is_list = isinstance(rows, list | tuple) and all(isinstance(row, dict) for row in rows)
+        if not is_list and not isinstance(rows, datasets.Dataset):
+            raise UserError(
+                "dataset must be a list of dictionaries, a datasets.Dataset, or a dictionary of "
+                "such splits."
+            )
+    return splits
+
+
+def _without_compression(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix.lower() in DECOMPRESSORS else path
+
+
+def _format_of(path: Path) -> str:
+    """Return the suffix that tells the format: `.jsonl` for `train.JSONL.gz`."""
+    return _without_compression(path).suffix.lower()
 
 
 def _files_by_split(folder: Path) -> dict[str, list[Path]]:
-    """`train.jsonl`, `train_2.csv` and `train-00000-of-00004.parquet` all belong to the split `train`."""
-    found: dict[str, list[Path]] = {}
-    for file in sorted((*folder.glob("[!.]*"), *folder.glob("data/[!.]*"))):
-        if file.suffix.lower() in _SUFFIXES:
-            found.setdefault(re.sub(r"[-_.]\d.*", "", file.stem.lower()), []).append(file)
-    return found
+    """Group files by split: `train_2.csv` and `train-00000-of-00004.parquet` are both `train`."""
+    files = sorted((*folder.glob("[!.]*"), *folder.glob("data/[!.]*")))
+    unpacked = {file.with_suffix("") for file in files if file.suffix.lower() in _FORMATS}
+    splits: dict[str, list[Path]] = {}
+    for file in files:
+        if _format_of(file) not in _FORMATS:
+            continue
+        base = _without_compression(file).with_suffix("")
+        if file.suffix.lower() in DECOMPRESSORS and base in unpacked:
+            continue  # an archive beside what was unpacked from it would repeat the rows
+        split = re.sub(r"[-_.]\d.*", "", base.name.lower())
+        splits.setdefault(split, []).append(file)
+    return splits
 
 
-def _read_files(paths: list[Path], wanted: Collection[str]) -> Table:
-    suffixes = {path.suffix.lower() for path in paths}
-    if len(suffixes) > 1:
+def _read_files(paths: list[Path], data: DataConfig, key: str) -> Table:
+    formats = {_format_of(path) for path in paths}
+    if len(formats) > 1:
+        listing = ", ".join(map(str, paths))
+        raise UserError(f"One split has files of several kinds ({listing}). Name the one to read.")
+    if not formats <= set(_FORMATS):
         raise UserError(
-            f"One split has files of several kinds ({', '.join(map(str, paths))}). Name the one to read."
+            f"Cannot read {paths[0]}: its name must end in one of {', '.join(_FORMATS)}. "
+            f"A text file may add one of {', '.join(DECOMPRESSORS)}."
         )
-    if suffixes == {".parquet"}:
-        return _Listed(datasets.Dataset.from_parquet([str(path) for path in paths]), str(paths[0]))
-    if not suffixes <= set(_READERS):
-        raise UserError(
-            f"Cannot read {paths[0]}: its name must end in one of {', '.join(_SUFFIXES)}."
-        )
-    return _Spooled(paths, wanted)
+    with _explain_read_errors(data.path, key):
+        if formats == {".parquet"}:
+            rows = datasets.Dataset.from_parquet([str(path) for path in paths])
+            return _DatasetTable(rows, str(paths[0]))
+        return _SpooledTable(paths, data)

@@ -11,6 +11,7 @@ from unittest.mock import patch
 
 from rlhf.builders.runs import open_trainer
 from rlhf.config.loader import load_config
+from rlhf.data.order import ShuffledOrder
 from rlhf.distributed.launch import apply_launcher
 from rlhf.distributed.world import World
 from rlhf.inference.sampling import Response
@@ -55,7 +56,7 @@ def overrides(workload: Workload) -> list[str]:
 @contextmanager
 def trainer_for(workload: Workload) -> Iterator[Any]:
     # The prompts come in file order, as they do for the peers.
-    in_order = patch("rlhf.data.sets.index_at", lambda position, *_: position)
+    in_order = patch.object(ShuffledOrder, "index_at", lambda self, position, seed: position)
     with tempfile.TemporaryDirectory() as folder, in_order:
         data = Path(folder, "train.jsonl")
         data.write_text(

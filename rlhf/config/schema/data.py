@@ -33,6 +33,9 @@ class DataConfig:
         "The evaluation data. Null takes a split of `data.path`, or else holds out some training "
         "rows.",
     )
+    encoding: str | None = option(
+        None, "The encoding of text files, such as `cp1250`. Null tells it from each file."
+    )
     prompt_column: str = option(
         "prompt", "The column that holds the prompt, as text or as a list of chat messages."
     )
@@ -60,6 +63,10 @@ class DataConfig:
         None,
         "Whether the chat template is applied to prompts. Null applies it when the tokenizer has "
         "one.",
+    )
+    chat_template: str | None = option(
+        None,
+        "A Jinja file, or Jinja text, to use and export in place of the model's chat template.",
     )
     chat_template_kwargs: dict[str, Any] = option(
         {}, "Keyword arguments of the chat template, such as `enable_thinking`."
