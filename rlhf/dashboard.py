@@ -1,4 +1,4 @@
-"""Save a ready W&B dashboard for a project: python -m rlhf.dashboard ENTITY [PROJECT]"""
+"""Save a ready W&B dashboard for a project."""
 
 import argparse
 import sys
@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlhf import cli
+from rlhf.config.schema import WandbConfig
 from rlhf.errors import RunError, UserError, first_line
-from rlhf.tracking.wandb_log import is_logged_in
+from rlhf.tracking.console import printable
+from rlhf.tracking.wandb_settings import is_logged_in, project_name
 from rlhf.utils.plugins import require_package
 
 # Each inner list is one panel.
@@ -37,6 +39,7 @@ SECTIONS = {
 
 
 def workspace(entity: str, project: str) -> Any:
+    """Return the dashboard's definition, without contacting W&B."""
     require_package("wandb-workspaces", "The dashboard")
     from wandb_workspaces import workspaces
     from wandb_workspaces.reports.v2 import LinePlot
@@ -51,17 +54,18 @@ def workspace(entity: str, project: str) -> Any:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
     parser = argparse.ArgumentParser("python -m rlhf.dashboard", description=__doc__)
     parser.add_argument("entity", help="the W&B team or user")
-    parser.add_argument("project", nargs="?", default="rlhf")
+    parser.add_argument("project", nargs="?", help="default: the one that runs are logged to")
     options = parser.parse_args(arguments)
 
     def save() -> None:
         if not is_logged_in():
             raise UserError("You are not logged in to W&B. Run `wandb login` first.")
-        view = workspace(options.entity, options.project)
+        view = workspace(options.entity, options.project or project_name(WandbConfig()))
         try:
-            print(view.save().url)
+            print(printable(view.save().url))
         except Exception as error:  # the client's errors have no common base
             raise RunError(
                 f"W&B did not save it: {first_line(error)}. The project must exist already."

@@ -1,4 +1,4 @@
-"""Write one self-contained HTML page for a run, or a comparison: python -m rlhf.report RUN_DIR [RUN_DIR ...]"""
+"""Write one self-contained HTML page that shows a run, or compares several."""
 
 import argparse
 import sys
@@ -6,11 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rlhf import cli
+from rlhf.tracking.console import printable
 from rlhf.tracking.html_report import render_report
+from rlhf.tracking.run_summary import read_run
 from rlhf.utils.files import write_text
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
     parser = argparse.ArgumentParser("python -m rlhf.report", description=__doc__)
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN_DIR")
     parser.add_argument(
@@ -21,8 +24,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     output = options.output or default
 
     def write() -> None:
-        write_text(output, render_report(options.runs))
-        print(output)
+        runs = [read_run(folder) for folder in options.runs]
+        write_text(output, render_report(runs))
+        print(printable(str(output)))
 
     return cli.as_exit_status(write)
 

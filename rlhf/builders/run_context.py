@@ -4,17 +4,16 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 
+from rlhf.builders.tracking import build_tracker, check_tracking
 from rlhf.checkpoint.code_digest import code_digest
 from rlhf.checkpoint.manager import CheckpointManager
 from rlhf.config.entries import reward_entries
 from rlhf.config.schema import Config, RewardConfig
 from rlhf.distributed.world import World
 from rlhf.tracking.progress import Progress
-from rlhf.tracking.tracker import Tracker
-from rlhf.tracking.wandb_log import choose_mode
 from rlhf.training.loop import Evaluation, TrainingLoop, TrainingStep
 from rlhf.training.optimizer import Optimizer
-from rlhf.utils.plugins import load_object, require_package
+from rlhf.utils.plugins import load_object
 
 logger = logging.getLogger(__name__)
 
@@ -31,9 +30,7 @@ class RunContext:
         self._config = config
         self._world = world
         self._resources = resources
-        if config.run.tensorboard:
-            require_package("tensorboard", "run.tensorboard=true")
-        self._wandb_mode = world.on_main(lambda: choose_mode(config.wandb.mode))
+        self._wandb_mode = check_tracking(config, world)
         self.progress = resources.enter_context(closing(Progress(world.is_main)))
         reward_code = world.on_main(lambda: _reward_code_digest(config.reward))
         self.checkpoints = CheckpointManager(config, world, has_critic, reward_code)
@@ -51,8 +48,13 @@ class RunContext:
         """Load the checkpoint into the optimiser, if there is one, and return the loop."""
         state = self.checkpoints.begin(optimizer.load)
         optimizer.skipped_in_a_row = state.skipped_in_a_row
-        tracker = Tracker(
-            self._config, self.checkpoints, self.progress, self._wandb_mode, expects_an_end
+        tracker = build_tracker(
+            self._config,
+            self._world,
+            self.checkpoints,
+            self.progress,
+            self._wandb_mode,
+            expects_an_end,
         )
         self._resources.push(lambda kind, *_: tracker.close(failed=kind is not None))
         return TrainingLoop(

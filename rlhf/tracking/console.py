@@ -1,90 +1,124 @@
-"""Lines for the terminal."""
+"""Format what a run prints to the terminal."""
 
 import logging
 import sys
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tqdm import tqdm
 
-_COLUMNS = (
-    ("train/loss", "loss {:6.4f}"),
-    ("train/accuracy", "accuracy {:4.2f}"),
-    ("reward/mean", "reward {:6.3f}"),
-    ("kl/ref", "kl {:6.2f}"),
-    ("policy/entropy", "entropy {:4.2f}"),
-    ("response/length", "length {:5.1f}"),
-    ("response/finished", "finished {:4.0%}"),
-    ("perf/step_seconds", "{:5.1f}s"),
-)
+from rlhf.config.secrets import redact
+
+Row = Mapping[str, Any]
+
+_SCORE_COLUMNS = {
+    "train/loss": "loss {:6.4f}",
+    "train/accuracy": "accuracy {:4.2f}",
+    "reward/mean": "reward {:6.3f}",
+}
+_HEALTH_COLUMNS = {
+    "kl/ref": "kl {:6.2f}",
+    "policy/entropy": "entropy {:4.2f}",
+    "response/length": "length {:5.1f}",
+    "response/finished": "finished {:4.0%}",
+    "perf/step_seconds": "{:5.1f}s",
+}
+_COMPARED_PROMPTS = 3
 
 
 def printable(text: str) -> str:
-    """Control characters are spelt out, so that no text can move the cursor or retitle the window."""
-    return "".join(
-        c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text
-    )
+    """Return the text without secrets, and with its control characters spelt out.
+
+    No text from a user or a model can then move the cursor or retitle the window.
+    """
+    return "".join(map(_spell_out, redact(text)))
+
+
+def _spell_out(character: str) -> str:
+    if character.isprintable() or character == "\n":
+        return character
+    return character.encode("unicode_escape").decode()
 
 
 class Handler(logging.Handler):
-    """Writes above the progress line."""
+    """Writes log records above the progress line, with warnings on standard error."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        is_warning = record.levelno >= logging.WARNING
-        stream = sys.stderr if is_warning else sys.stdout
-        text = printable(("Warning: " if is_warning else "") + record.getMessage())
-        tqdm.write(
-            text.encode(stream.encoding or "utf-8", "backslashreplace").decode(
-                stream.encoding or "utf-8"
-            ),
-            stream,
-        )
+        text = printable(record.getMessage())
+        stream = sys.stdout
+        if record.levelno >= logging.WARNING:
+            text = f"Warning: {text}"
+            stream = sys.stderr
+        encoding = stream.encoding or "utf-8"
+        tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), stream)
         stream.flush()
 
 
-def step_lines(metrics: Mapping[str, Any], steps: int, time_left: str) -> str:
-    heading = f"step {metrics['step']:>{len(str(steps))}}/{steps}"
-    columns = [
-        form.format(metrics[name]) for name, form in _COLUMNS if metrics.get(name) is not None
+def step_lines(metrics: Row, steps: int, time_left: str, terms: Mapping[str, str]) -> str:
+    """Return a step's line of training metrics, and another if it was evaluated.
+
+    `terms` maps the name of each reward term to the metric that holds its mean.
+    """
+    width = len(str(steps))
+    heading = f"step {metrics['step']:>{width}}/{steps}"
+    columns = _columns(metrics, _SCORE_COLUMNS)
+    term_means = [
+        f"{term} {metrics[name]:.3f}"
+        for term, name in terms.items()
+        if metrics.get(name) is not None
     ]
-    lines = ["  ".join([heading, *columns, time_left]).rstrip()] if columns else []
+    if term_means:
+        columns.append(f"({', '.join(term_means)})")
+    columns += _columns(metrics, _HEALTH_COLUMNS)
+
+    lines = []
+    if columns:
+        lines.append("  ".join([heading, *columns, time_left]).rstrip())
     if evaluation := evaluation_line(metrics):
         lines.append(f"{heading}  eval: {evaluation}")
     return "\n".join(lines)
 
 
-def evaluation_line(metrics: Mapping[str, Any]) -> str:
-    shown = (
-        k
-        for k, v in metrics.items()
-        if k.startswith("eval/") and not k.endswith("_stderr") and v is not None
+def _columns(metrics: Row, formats: Mapping[str, str]) -> list[str]:
+    return [
+        form.format(metrics[name])
+        for name, form in formats.items()
+        if metrics.get(name) is not None
+    ]
+
+
+def evaluation_line(metrics: Row) -> str:
+    """Return the evaluation's metrics on one line, without their standard errors."""
+    return "  ".join(
+        f"{name.removeprefix('eval/')} {value:.3f}"
+        for name, value in metrics.items()
+        if name.startswith("eval/") and not name.endswith("_stderr") and value is not None
     )
-    return "  ".join(f"{name.removeprefix('eval/')} {metrics[name]:.3f}" for name in shown)
 
 
-def before_and_after(samples: Iterable[Mapping[str, Any]], count: int = 3) -> str:
-    """The first and the last evaluation's responses to the same prompts."""
-    first: dict[int, Mapping[str, Any]] = {}
-    last: dict[int, Mapping[str, Any]] = {}
+def before_and_after(first: Iterable[Row], last: Iterable[Row]) -> str:
+    """Show how two evaluations answered the same few prompts."""
+    responses_before = _first_of_each_prompt(first)
+    responses_after = _first_of_each_prompt(last)
+    shared_prompts = [prompt for prompt in responses_before if prompt in responses_after]
+    lines = []
+    for prompt in shared_prompts[:_COMPARED_PROMPTS]:
+        lines.append("")
+        lines.append(_labelled("prompt", prompt))
+        lines.append(_labelled("before", responses_before[prompt]))
+        lines.append(_labelled("after", responses_after[prompt]))
+    return "\n".join(lines)
+
+
+def _first_of_each_prompt(samples: Iterable[Row]) -> dict[str, str]:
+    responses: dict[str, str] = {}
     for sample in samples:
-        if sample["split"] == "eval" and sample["group"] < count:
-            first.setdefault(sample["group"], sample)
-            last[sample["group"]] = sample
+        transcript: Sequence[Row] = sample.get("transcript", ())
+        conversation = " | ".join(str(message.get("content") or "") for message in transcript)
+        responses.setdefault(sample["prompt"], conversation or sample["response"])
+    return responses
 
-    def line(label: str, text: str) -> str:
-        return f"{label:>9}: {textwrap.shorten(text, 300, placeholder=' ...')}"
 
-    def said(sample: Mapping[str, Any]) -> str:
-        return (
-            " | ".join(message["content"] for message in sample.get("transcript", ()))
-            or sample["response"]
-        )
-
-    return "\n".join(
-        "\n".join(
-            ["", line("prompt", a["prompt"]), line("before", said(a)), line("after", said(b))]
-        )
-        for a, b in zip(first.values(), last.values(), strict=True)
-        if a["step"] != b["step"]
-    )
+def _labelled(label: str, text: str) -> str:
+    return f"{label:>9}: {textwrap.shorten(text, 300, placeholder=' ...')}"

@@ -1,124 +1,206 @@
-"""Episodes as lines of the logs, and as metrics."""
+"""Turn episodes into the rows of the logs, and into metrics."""
 
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from statistics import fmean, stdev
 from typing import Any
 
 from rlhf.algorithms import Batch
+from rlhf.config.secrets import redact
 from rlhf.data.episode import Episode
 
 logger = logging.getLogger(__name__)
 
-_TRACED = 6  # responses in a step
+Row = dict[str, Any]
+Decode = Callable[[list[int]], str]
+
+_TRACES_PER_STEP = 6
 _NGRAM = 3
+_CONTEXT_TOKENS = 4
+_LONGEST_CHARACTER = 4  # in byte tokens
+_BUILT_IN_REWARD_METRICS = ("mean", "std", "equal_fraction", "unscored", "failures")
 
 
-def json_safe(values: dict[str, Any]) -> dict[str, Any]:
-    return {
-        k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()
-    }
+def json_safe(value: Any) -> Any:
+    """Return a value as the logs may hold it: with no secret, and None for NaN or an infinity."""
+    if isinstance(value, dict):
+        return {json_safe(key): json_safe(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [json_safe(item) for item in value]
+    if isinstance(value, str):
+        return redact(value)
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
 
 
-def sample_rows(episodes: Iterable[Episode], step: int, split: str) -> list[dict[str, Any]]:
-    """The lines of samples.jsonl."""
-    fields = ("group", "prompt", "response", "reward", "length", "ending")
-    return [
-        {
+def unreserved_name(name: str, built_in_names: Collection[str]) -> str:
+    """Return the name under which a user's metric is logged, which is never a built-in one."""
+    return f"logged_{name}" if name in built_in_names else name
+
+
+def reward_metric(name: str) -> str:
+    """Return the metric that holds the mean of a reward term, or of what a reward logged."""
+    return f"reward/{unreserved_name(name, _BUILT_IN_REWARD_METRICS)}"
+
+
+def sample_rows(episodes: Iterable[Episode], step: int, split: str) -> list[Row]:
+    """Return the rows of samples.jsonl."""
+    rows = []
+    for episode in episodes:
+        row = {
             "step": step,
             "split": split,
-            **{name: getattr(e, name) for name in fields},
-            "extras": json_safe(e.extras),
+            "group": episode.group,
+            "prompt": episode.prompt,
+            "response": episode.response,
+            "reward": episode.reward,
+            "length": episode.length,
+            "ending": episode.ending,
+            "extras": episode.extras,
         }
-        | ({"transcript": e.transcript} if e.transcript else {})
-        for e in episodes
-    ]
-
-
-def is_showcased(step: int) -> bool:
-    """Whether a step's samples are traced and tabled: each of the first 15, then ever fewer, down to 1 in 64."""
-    return step % min(2 ** max(step.bit_length() - 4, 0), 64) == 0
-
-
-def trace_rows(
-    episodes: list[Episode],
-    batch: Batch,
-    step: int,
-    decode: Callable[[list[int]], str],
-    has_reference: bool,
-) -> list[dict[str, Any]]:
-    """The lines of traces.jsonl: a few samples, each token with its advantage and KL, which are null if not chosen."""
-    indices = range(0, len(episodes), max(len(episodes) // _TRACED, 1))[
-        :_TRACED
-    ]  # spread over the prompts
-    rows = sample_rows((episodes[index] for index in indices), step, "trace")
-    for index, row in zip(indices, rows, strict=True):
-        episode = episodes[index]
-        kl = ((batch.old_logprobs[index] - batch.ref_logprobs[index]) * has_reference).nan_to_num()
-        found = zip(
-            episode.actions[episode.start :],
-            batch.advantages[index].nan_to_num().tolist(),
-            kl.tolist(),
-            strict=False,
-        )
-        numbers = [(round(a, 3), round(k, 3)) if chosen else (None, None) for chosen, a, k in found]
-        row["tokens"] = [
-            [text, *pair] for text, pair in zip(_pieces(episode, decode), numbers, strict=True)
-        ]
-        row["kl"] = round(sum(k or 0.0 for _, k in numbers), 3) if has_reference else None
+        if episode.transcript:
+            row["transcript"] = episode.transcript
+        rows.append(json_safe(row))
     return rows
 
 
-def _pieces(episode: Episode, decode: Callable[[list[int]], str]) -> list[str]:
-    """Each token's text, decoded in context for the sake of its space. Part of a character waits for the rest."""
-    pieces, start = [], episode.start
-    for end in range(start + 1, len(episode.tokens) + 1):
-        context = max(start - 4, 0)
-        text = decode(episode.tokens[context:end])[len(decode(episode.tokens[context:start])) :]
-        is_partial = text.endswith("\ufffd") and end - start < 4 and end < len(episode.tokens)
-        pieces.append("" if is_partial else text)
-        start = start if is_partial else end
-    return pieces
+def is_showcased(step: int) -> bool:
+    """Return whether a step's samples are traced, and shown in W&B's tables.
+
+    Each of the first 15 steps is. After that the interval doubles whenever the step does, up to 64.
+    """
+    doublings = max(step.bit_length() - 4, 0)
+    interval = min(2**doublings, 64)
+    return step % interval == 0
+
+
+def trace_rows(
+    episodes: list[Episode], batch: Batch, step: int, decode: Decode, has_reference: bool
+) -> list[Row]:
+    """Return the rows of traces.jsonl: a few samples, spread over the step's prompts.
+
+    Each has `tokens`, a list of `[text, advantage, kl]`. The numbers are None for a token that
+    the policy did not choose.
+    """
+    stride = max(len(episodes) // _TRACES_PER_STEP, 1)
+    rows = []
+    for index in range(0, len(episodes), stride)[:_TRACES_PER_STEP]:
+        episode = episodes[index]
+        advantages = batch.advantages[index].nan_to_num().tolist()
+        kls = [0.0] * len(advantages)
+        if has_reference:
+            kls = (batch.old_logprobs[index] - batch.ref_logprobs[index]).nan_to_num().tolist()
+
+        texts = _token_texts(episode, decode)
+        tokens: list[list[Any]] = []
+        for position, text in enumerate(texts):
+            if episode.actions[episode.start + position]:
+                tokens.append([text, round(advantages[position], 3), round(kls[position], 3)])
+            else:
+                tokens.append([text, None, None])
+        total_kl = sum(kl for _, _, kl in tokens if kl is not None)
+
+        (row,) = sample_rows([episode], step, "trace")
+        # A secret spans several tokens, so it cannot be replaced in them one by one.
+        has_secret = redact("".join(texts)) != "".join(texts)
+        row["tokens"] = [] if has_secret else tokens
+        row["kl"] = round(total_kl, 3) if has_reference else None
+        rows.append(row)
+    return rows
+
+
+def _token_texts(episode: Episode, decode: Decode) -> list[str]:
+    """Return the text of each token after the prompt.
+
+    A token is decoded with the ones before it, since its leading space may depend on them. A token
+    that holds only part of a character gets no text, and the one that completes it gets all.
+    """
+    tokens = episode.tokens
+    texts = []
+    start = episode.start
+    for end in range(start + 1, len(tokens) + 1):
+        context_start = max(start - _CONTEXT_TOKENS, 0)
+        context = decode(tokens[context_start:start])
+        text = decode(tokens[context_start:end])[len(context) :]
+        may_be_completed = end - start < _LONGEST_CHARACTER and end < len(tokens)
+        if text.endswith("\ufffd") and may_be_completed:
+            texts.append("")
+        else:
+            texts.append(text)
+            start = end
+    return texts
 
 
 def rollout_metrics(sampled: list[Episode]) -> dict[str, float]:
-    """Before any penalty or filter. A number that the reward reported is averaged over the episodes that have it."""
-    if not sampled:  # no episode of a choice policy has ended in this step
+    """Return the metrics of a step's episodes, before any penalty or filter."""
+    # It may be that no episode of a choice policy has ended in this step.
+    if not sampled:
         return {}
-    reported, groups = defaultdict(list), defaultdict[int, list[float]](list)
-    for episode in sampled:
-        groups[episode.group] += [] if episode.reward is None else [episode.reward]
-        for name, value in (episode.extras | {"mean": episode.reward}).items():
-            if isinstance(value, float):
-                reported[name].append(value)
-    metrics = {f"reward/{name}": fmean(values) for name, values in reported.items()}
-    if rewards := reported["mean"]:
-        metrics["reward/std"] = stdev(rewards) if len(rewards) > 1 else 0.0
-    if compared := [group for group in groups.values() if len(group) > 1] or [rewards] * (
-        len(rewards) > 1
-    ):
-        metrics["reward/equal_fraction"] = fmean(len(set(group)) == 1 for group in compared)
-    if unscored := len(sampled) - len(rewards):
-        logger.warning(
-            "%d of %d responses have no reward, and are not trained on.", unscored, len(sampled)
-        )
+    metrics = _logged_means(sampled) | _reward_statistics(sampled)
     if sampled[0].tokens:
         metrics["response/repetition"] = fmean(map(_repetition, sampled))
-    return metrics | {
-        "reward/unscored": unscored,
-        "reward/failures": sum(episode.failures for episode in sampled),
-        "response/length": fmean(episode.length for episode in sampled),
-        "response/finished": fmean(episode.finished for episode in sampled),
-        "perf/response_tokens": sum(episode.length for episode in sampled),
-    }
+    metrics["response/length"] = fmean(episode.length for episode in sampled)
+    metrics["response/finished"] = fmean(episode.finished for episode in sampled)
+    metrics["perf/response_tokens"] = sum(episode.length for episode in sampled)
+    return metrics
+
+
+def _logged_means(episodes: list[Episode]) -> dict[str, float]:
+    """Average each finite number that the reward logged over the episodes that have it."""
+    logged = defaultdict(list)
+    for episode in episodes:
+        for name, value in episode.extras.items():
+            if isinstance(value, float) and math.isfinite(value):
+                logged[name].append(value)
+    return {reward_metric(name): safe_mean(values) for name, values in logged.items()}
+
+
+def safe_mean(values: Collection[float]) -> float:
+    """Return the mean, or NaN if the sum overflows."""
+    try:
+        return fmean(values)
+    except OverflowError:
+        return math.nan
+
+
+def _reward_statistics(episodes: list[Episode]) -> dict[str, float]:
+    rewards = []
+    rewards_by_group = defaultdict(list)
+    for episode in episodes:
+        if episode.reward is not None:
+            rewards.append(episode.reward)
+            rewards_by_group[episode.group].append(episode.reward)
+
+    metrics = {}
+    if rewards:
+        metrics["reward/mean"] = safe_mean(rewards)
+        metrics["reward/std"] = stdev(rewards) if len(rewards) > 1 else 0.0
+    groups = [group for group in rewards_by_group.values() if len(group) > 1]
+    if not groups and len(rewards) > 1:
+        # With one sample a prompt, a response is compared with the whole batch.
+        groups = [rewards]
+    if groups:
+        metrics["reward/equal_fraction"] = fmean(len(set(group)) == 1 for group in groups)
+
+    unscored = len(episodes) - len(rewards)
+    if unscored:
+        logger.warning(
+            "%d of %d responses have no reward, and are not trained on.", unscored, len(episodes)
+        )
+    metrics["reward/unscored"] = unscored
+    metrics["reward/failures"] = sum(episode.failures for episode in episodes)
+    return metrics
 
 
 def _repetition(episode: Episode) -> float:
-    """The share of its runs of three tokens that it has written before."""
-    chosen = [
-        token for token, is_action in zip(episode.tokens, episode.actions, strict=True) if is_action
-    ]
-    runs = list(zip(*(chosen[offset:] for offset in range(_NGRAM)), strict=False))
-    return 1 - len(set(runs)) / len(runs) if runs else 0.0
+    """Return the share of the response's n-grams that it has written before."""
+    pairs = zip(episode.tokens, episode.actions, strict=True)
+    chosen = [token for token, is_action in pairs if is_action]
+    shifted = [chosen[offset:] for offset in range(_NGRAM)]
+    ngrams = list(zip(*shifted, strict=False))
+    if not ngrams:
+        return 0.0
+    return 1 - len(set(ngrams)) / len(ngrams)

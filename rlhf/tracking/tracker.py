@@ -1,98 +1,98 @@
-"""Sends each step's results to the run folder, the terminal, W&B and TensorBoard."""
+"""Send each step's results to the run folder, the terminal and the dashboards."""
 
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from rlhf.checkpoint.manager import CheckpointManager
-from rlhf.checkpoint.run_folder import read_log
-from rlhf.config.schema import Config
+from rlhf.distributed.world import World
 from rlhf.errors import RunError
 from rlhf.tracking import console
 from rlhf.tracking.diagnosis import Diagnostician
 from rlhf.tracking.html_report import render_report
 from rlhf.tracking.progress import Progress
-from rlhf.tracking.rows import json_safe
-from rlhf.tracking.wandb_log import WandbLog
+from rlhf.tracking.record import Dashboard, StepRecord
+from rlhf.tracking.rows import json_safe, reward_metric
+from rlhf.tracking.run_summary import RunSummary, read_run, read_samples
 from rlhf.utils.files import write_text
 
 logger = logging.getLogger(__name__)
 
+Row = dict[str, Any]
 
+
+@dataclass
 class Tracker:
-    """Every method but `close` is collective, and acts on rank 0."""
+    """Reports on a run. Every rank must call `record` and `conclude`, and only rank 0 writes."""
 
-    def __init__(
-        self,
-        config: Config,
-        store: CheckpointManager,
-        progress: Progress,
-        wandb_mode: str,
-        expects_an_end: bool,
-    ) -> None:
-        self._steps, self._store, self._progress = config.run.steps, store, progress
-        self._diagnostician = Diagnostician(config, expects_an_end)
-        self.listeners: list[Callable[[dict[str, Any]], object]] = []
-        self._wandb = self._board = None
-        if not store.world.is_main:
-            return
-        last_step = -1
-        for row in read_log(store.path / "metrics.jsonl"):  # a resumed run has said these already
-            self._diagnostician.see(row)
-            last_step = row["step"]
-        if wandb_mode != "disabled":
-            self._wandb = WandbLog(config, wandb_mode, store.folder.id, store.path)
-        if config.run.tensorboard:
-            from torch.utils.tensorboard import SummaryWriter
+    folder: Path
+    world: World
+    steps: int
+    reward_terms: list[str]
+    progress: Progress
+    diagnostician: Diagnostician
+    append_logs: Callable[[dict[str, list[Row]]], None]
+    dashboards: list[Dashboard]
+    listeners: list[Callable[[Row], object]] = field(default_factory=list)
 
-            self._board = SummaryWriter(store.path / "tensorboard", purge_step=last_step + 1)
-
-    def record(self, metrics: dict[str, Any], rows: list[dict[str, Any]]) -> None:
-        """`rows` are the step's samples and traces."""
+    def record(self, metrics: Row, rows: list[Row]) -> None:
+        """Report one step. `rows` holds both its samples and its traces."""
         metrics = json_safe(metrics)
-        samples, traces = (
-            [row for row in rows if (row["split"] == "trace") == wanted] for wanted in (False, True)
+        record = StepRecord(
+            metrics=metrics,
+            samples=[row for row in rows if row["split"] != "trace"],
+            traces=[row for row in rows if row["split"] == "trace"],
+            diagnoses=self.diagnostician.diagnose(metrics),
         )
-        findings = self._diagnostician.see(metrics)
-        self._store.append_logs(
-            {"samples": samples, "traces": traces, "diagnoses": findings, "metrics": [metrics]}
+        # The metrics go last, so a step that has them has all of its other rows.
+        self.append_logs(
+            {
+                "samples": record.samples,
+                "traces": record.traces,
+                "diagnoses": record.diagnoses,
+                "metrics": [metrics],
+            }
         )
-        if self._wandb is not None:
-            self._wandb.log(metrics, samples, traces, findings)
-        for name, value in metrics.items():
-            if self._board and name != "step" and value is not None:
-                self._board.add_scalar(name, value, metrics["step"])
-        self._progress.end_step(metrics["step"], self._steps)
-        logger.info("%s", console.step_lines(metrics, self._steps, self._progress.time_left))
-        for finding in findings:
-            logger.warning("%s", finding["message"])
+        for dashboard in self.dashboards:
+            dashboard.log(record)
+        self._print(record)
         for listener in self.listeners:
             listener(dict(metrics))
 
     def conclude(self) -> None:
-        """Write the report, and show what has changed."""
-        path = self._store.path
-
-        def conclude() -> None:
-            self._write_report()
-            if comparison := console.before_and_after(
-                read_log(path / "samples.jsonl", b'"split": "eval"')
-            ):
-                logger.info("%s\n", comparison)
-            if self._wandb is not None:
-                self._wandb.conclude(path)
-
-        self._store.world.on_main(conclude)
+        """Write the report of a finished run, and show how its responses have changed."""
+        self.world.on_main(self._conclude_on_main)
 
     def close(self, failed: bool) -> None:
-        if failed and self._store.world.is_main:
-            with suppress(RunError):  # the first failure is the one to tell
+        """Close the dashboards. A run that failed still gets its report."""
+        if failed and self.world.is_main:
+            # The error that stopped the run is the one to tell, not one that follows from it.
+            with suppress(RunError):
                 self._write_report()
-        if self._board is not None:
-            self._board.close()
-        if self._wandb is not None:
-            self._wandb.close(int(failed))
+        for dashboard in self.dashboards:
+            dashboard.close(failed)
 
-    def _write_report(self) -> None:
-        write_text(self._store.path / "report.html", render_report([self._store.path]))
+    def _print(self, record: StepRecord) -> None:
+        self.progress.end_step(record.metrics["step"], self.steps)
+        terms = {term: reward_metric(term) for term in self.reward_terms}
+        lines = console.step_lines(record.metrics, self.steps, self.progress.time_left, terms)
+        logger.info("%s", lines)
+        for finding in record.diagnoses:
+            logger.warning("%s", finding["message"])
+
+    def _conclude_on_main(self) -> None:
+        evaluated_steps = self._write_report().evaluated_steps
+        if len(evaluated_steps) > 1:
+            first = read_samples(self.folder, evaluated_steps[0], "eval")
+            last = read_samples(self.folder, evaluated_steps[-1], "eval")
+            if comparison := console.before_and_after(first, last):
+                logger.info("%s\n", comparison)
+        for dashboard in self.dashboards:
+            dashboard.conclude()
+
+    def _write_report(self) -> RunSummary:
+        summary = read_run(self.folder)
+        write_text(self.folder / "report.html", render_report([summary]))
+        return summary

@@ -1,161 +1,173 @@
-"""Results to Weights & Biases, on our own step axis so that a resume can repeat a step."""
+"""Send results to Weights & Biases, on our own step axis so that a resume can repeat a step."""
 
 import logging
-import netrc
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlparse
 
-from rlhf.checkpoint.run_folder import read_log
-from rlhf.config.schema import Config
-from rlhf.errors import UserError, first_line
-from rlhf.tracking.rows import is_showcased
+from rlhf.checkpoint.logs import read_log
+from rlhf.config.schema import WandbConfig
+from rlhf.config.secrets import redact
+from rlhf.errors import first_line
+from rlhf.tracking.console import printable
+from rlhf.tracking.record import StepRecord
+from rlhf.tracking.rows import is_showcased, reward_metric
+from rlhf.tracking.wandb_settings import library_settings, project_name
 
 logger = logging.getLogger(__name__)
 
 Row = dict[str, Any]
+
+START_TIMEOUT_SECONDS = 20
+FINISH_TIMEOUT_SECONDS = 60
+_MODEL_UPLOAD_TIMEOUT_SECONDS = 600
 _TABLE_ROWS = 16
-
-
-def choose_mode(asked: str) -> str:
-    """Never prompts, and never touches the network."""
-    if asked == "auto" and os.environ.get("WANDB_MODE") in ("offline", "disabled"):
-        return os.environ["WANDB_MODE"]
-    if asked == "auto":
-        return "online" if is_logged_in() else "disabled"
-    if asked == "online" and not is_logged_in():
-        raise UserError(
-            "wandb.mode=online, but you are not logged in. Run `wandb login`, or set wandb.mode=offline."
-        )
-    return asked
-
-
-def is_logged_in() -> bool:
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
-    host = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
-    try:
-        return host in netrc.netrc(os.environ.get("NETRC")).hosts
-    except (OSError, netrc.NetrcParseError):
-        return False
+_SAMPLE_COLUMNS = ["step", "prompt", "response", "reward", "kl", "length", "ending"]
+_DIAGNOSIS_COLUMNS = ["step", "name", "message"]
+_BEST_OF = {"reward": max, "accuracy": max, "loss": min}
 
 
 class WandbLog:
-    def __init__(self, config: Config, mode: Any, run_id: str, folder: Path) -> None:
-        import wandb  # a second that a run without W&B need not wait
+    """One W&B run. A failure of W&B is reported once, and never stops the training."""
 
-        def start(mode: Any) -> Any:
-            return wandb.init(
-                id=os.environ.get("WANDB_RUN_ID")
-                if "WANDB_SWEEP_ID" in os.environ
-                else run_id,  # an agent names its runs
-                name=folder.resolve().name,
-                project=config.wandb.project,
-                entity=config.wandb.entity,
-                config=asdict(config),
-                dir=folder,
-                mode=mode,
-                resume="allow" if mode == "online" else None,
-                allow_val_change=True,
-                settings=wandb.Settings(
-                    init_timeout=20,
-                    finish_timeout=600 if config.wandb.upload_model else 60,
-                    console="off",
-                    silent=True,
-                ),
-            )
+    def __init__(
+        self, options: WandbConfig, mode: str, run_id: str, folder: Path, stored_config: Row
+    ) -> None:
+        """Start the run, or go on with it. `stored_config` must be free of secrets."""
+        import wandb
 
-        self._wandb, self._uploads_model = wandb, config.wandb.upload_model
-        self._findings: list[Row] = list(read_log(folder / "diagnoses.jsonl"))
+        self._wandb = wandb
+        self._options = options
+        self._folder = folder
+        self._diagnoses = list(read_log(folder / "diagnoses.jsonl"))
         self._has_warned = False
         self._run: Any = None
-        with self._outage_tolerated():
+        with self._tolerating_failure(), _redacted_command_line():
             try:
-                self._run = start(mode)
+                self._run = self._start(mode, run_id, stored_config)
             except wandb.Error as error:
                 logger.warning(
                     "W&B did not start (%s). Logging offline, for `wandb sync`.", first_line(error)
                 )
                 wandb.teardown()
-                self._run = start("offline")
+                self._run = self._start("offline", run_id, stored_config)
             self._run.define_metric("*", step_metric="step")
             logger.info("W&B: %s", self._run.dir if self._run.offline else self._run.url)
 
-    def log(self, metrics: Row, samples: list[Row], traces: list[Row], findings: list[Row]) -> None:
-        values = {name: value for name, value in metrics.items() if value is not None}
-        trained, evaluated = (
-            [row for row in samples if row["split"] == split] for split in ("train", "eval")
+    def _start(self, mode: Any, run_id: str, stored_config: Row) -> Any:
+        options = self._options
+        finish_timeout = FINISH_TIMEOUT_SECONDS
+        if options.upload_model:
+            finish_timeout = _MODEL_UPLOAD_TIMEOUT_SECONDS
+        name = options.name or library_settings().run_name or printable(self._folder.resolve().name)
+        is_in_sweep = "WANDB_SWEEP_ID" in os.environ
+        # wandb fills each argument that is None from its own settings.
+        return self._wandb.init(
+            id=None if is_in_sweep else run_id,  # a sweep's agent names its runs
+            name=name,
+            project=project_name(options),
+            entity=options.entity,
+            group=options.group,
+            tags=list(options.tags) or None,
+            notes=options.notes,
+            config=stored_config,
+            dir=self._folder,
+            mode=mode,
+            resume="allow" if mode == "online" else None,
+            allow_val_change=True,
+            settings=self._wandb.Settings(
+                init_timeout=START_TIMEOUT_SECONDS,
+                finish_timeout=finish_timeout,
+                console="off",
+                silent=True,
+            ),
         )
-        self._findings += findings
-        with self._outage_tolerated():
-            for name in ("reward", "length"):
-                if numbers := [row[name] for row in trained if row[name] is not None]:
-                    values[f"histograms/{name}"] = self._wandb.Histogram(numbers, num_bins=32)
-            tables = {
-                "samples/train": traces or trained[:_TABLE_ROWS] * is_showcased(metrics["step"]),
-                "samples/eval": evaluated[:_TABLE_ROWS],
-            }
-            values |= {name: self._table(rows) for name, rows in tables.items() if rows}
-            if findings:
-                rows = [
-                    [finding["step"], finding["name"], finding["message"]]
-                    for finding in self._findings
-                ]
-                values["diagnoses"] = self._wandb.Table(["step", "name", "message"], rows)
+
+    def log(self, record: StepRecord) -> None:
+        """Send a step's metrics, with histograms and tables of its samples, and its diagnoses."""
+        values = {name: value for name, value in record.metrics.items() if value is not None}
+        self._diagnoses += record.diagnoses
+        with self._tolerating_failure():
+            values |= self._histograms(record)
+            values |= self._tables(record)
             self._run.log(values)
-            for finding in findings:
+            for finding in record.diagnoses:
                 self._run.summary[f"diagnosis/{finding['name']}"] = finding["message"]
 
-    def conclude(self, folder: Path) -> None:
-        """Beside each metric's last value, which W&B keeps itself, the summary gets the first and best evaluation."""
-        evaluations = list(read_log(folder / "metrics.jsonl", b'"eval/'))
-        with self._outage_tolerated():
-            for name in ("reward", "accuracy", "loss"):
-                if found := [
-                    row[f"eval/{name}"]
-                    for row in evaluations
-                    if row.get(f"eval/{name}") is not None
-                ]:
-                    best = min(found) if name == "loss" else max(found)
-                    self._run.summary.update({f"first/{name}": found[0], f"best/{name}": best})
-            if self._uploads_model:
-                self._run.log_artifact(
-                    str(folder / "final"), name=f"model-{self._run.id}", type="model"
-                )
+    def conclude(self) -> None:
+        """Add the first and best evaluation to the summary, and upload the model if asked to."""
+        scores: dict[str, list[float]] = {name: [] for name in _BEST_OF}
+        for row in read_log(self._folder / "metrics.jsonl", containing=b'"eval/'):
+            for name, values in scores.items():
+                if row.get(f"eval/{name}") is not None:
+                    values.append(row[f"eval/{name}"])
+        with self._tolerating_failure():
+            for name, values in scores.items():
+                if values:
+                    self._run.summary[f"first/{name}"] = values[0]
+                    self._run.summary[f"best/{name}"] = _BEST_OF[name](values)
+            if self._options.upload_model:
+                final = str(self._folder / "final")
+                self._run.log_artifact(final, name=f"model-{self._run.id}", type="model")
 
-    def close(self, exit_status: int) -> None:
-        with self._outage_tolerated():
-            self._run.finish(exit_status)
+    def close(self, failed: bool) -> None:
+        """End the run, and wait a limited time for its uploads."""
+        with self._tolerating_failure():
+            self._run.finish(exit_code=1 if failed else 0)
 
-    def _table(self, rows: list[Row]) -> Any:
-        terms = sorted(
-            {
-                name
-                for row in rows
-                for name, value in row["extras"].items()
-                if isinstance(value, float)
-            }
-        )
-        own = ["step", "prompt", "response", "reward", "kl", "length", "ending"]
-        cells = [[*map(row.get, own), *map(row["extras"].get, terms)] for row in rows]
-        return self._wandb.Table(
-            [*own, *(f"reward/{name}" for name in terms)], cells, allow_mixed_types=True
-        )
+    def _histograms(self, record: StepRecord) -> Row:
+        trained = [row for row in record.samples if row["split"] == "train"]
+        histograms = {}
+        for name in ("reward", "length"):
+            if numbers := [row[name] for row in trained if row[name] is not None]:
+                histograms[f"histograms/{name}"] = self._wandb.Histogram(numbers, num_bins=32)
+        return histograms
+
+    def _tables(self, record: StepRecord) -> Row:
+        trained = [row for row in record.samples if row["split"] == "train"]
+        evaluated = [row for row in record.samples if row["split"] == "eval"]
+        tables = {}
+        if trained and is_showcased(record.metrics["step"]):
+            tables["samples/train"] = self._sample_table(record.traces or trained[:_TABLE_ROWS])
+        if evaluated:
+            tables["samples/eval"] = self._sample_table(evaluated[:_TABLE_ROWS])
+        if record.diagnoses:
+            cells = [[row[column] for column in _DIAGNOSIS_COLUMNS] for row in self._diagnoses]
+            tables["diagnoses"] = self._wandb.Table(list(_DIAGNOSIS_COLUMNS), cells)
+        return tables
+
+    def _sample_table(self, rows: list[Row]) -> Any:
+        numeric_extras = set()
+        for row in rows:
+            numeric_extras |= {k for k, value in row["extras"].items() if isinstance(value, float)}
+        terms = sorted(numeric_extras)
+        columns: list[Any] = [*_SAMPLE_COLUMNS, *map(reward_metric, terms)]
+        cells = [[*map(row.get, _SAMPLE_COLUMNS), *map(row["extras"].get, terms)] for row in rows]
+        return self._wandb.Table(columns, cells, allow_mixed_types=True)
 
     @contextmanager
-    def _outage_tolerated(self) -> Iterator[None]:
+    def _tolerating_failure(self) -> Iterator[None]:
         try:
             yield
-        except (
-            Exception
-        ) as error:  # its own process may have died, and that shows as any kind of error
+        # wandb's own process may have died, and that shows as any kind of error.
+        except Exception as error:
             if not self._has_warned:
                 logger.warning(
                     "W&B failed (%s). Training goes on, and the run folder has it all.",
                     first_line(error),
                 )
             self._has_warned = True
+
+
+@contextmanager
+def _redacted_command_line() -> Iterator[None]:
+    """Hide secrets in `sys.argv`, which wandb records in a run's metadata as the run starts."""
+    arguments = sys.argv
+    sys.argv = [redact(argument) for argument in arguments]
+    try:
+        yield
+    finally:
+        sys.argv = arguments

@@ -4,12 +4,14 @@ import itertools
 import math
 from collections import defaultdict
 from dataclasses import dataclass
-from statistics import fmean, stdev
+from statistics import stdev
+from typing import Any
 
 from rlhf.config.schema import EvalConfig
 from rlhf.data.episode import Episode
 from rlhf.data.prompts import PromptSet
 from rlhf.rollout.collector import PromptGroup, RolloutCollector
+from rlhf.tracking.rows import safe_mean, unreserved_name
 from rlhf.utils.seeding import derive_seed
 
 
@@ -26,7 +28,10 @@ class Evaluator:
     seed: int
 
     def evaluate(self) -> tuple[dict[str, float], list[Episode]]:
-        """Collective. Every evaluation of a run uses the same random streams, so a change is the policy's."""
+        """Sample and score the held-out prompts. Every rank must call this.
+
+        Every evaluation of a run uses the same random streams, so a change is the policy's.
+        """
         options, groups, by_set = self.options, itertools.count(), {}
         for name, prompts in sorted(self.sets.items()):
             indices = prompts.first(options.limit)
@@ -44,37 +49,56 @@ class Evaluator:
 
 
 def set_prefix(name: str) -> str:
-    """Of an evaluation set's metrics. Without a set of its own, `eval/` covers all the named ones together."""
+    """Return the prefix of a set's metrics. Without an unnamed set, `eval/` covers all sets."""
     return f"eval/{name}/" if name else "eval/"
 
 
 def summarize(episodes: list[Episode], samples: int, prefix: str) -> dict[str, float]:
+    """Return each measure's mean over prompts, with its standard error."""
     by_prompt: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
     for episode in episodes:
-        own = {
-            "reward": episode.reward,
-            "length": float(episode.length),
-            "finished": float(episode.finished),
-        }
-        for name, value in (own | episode.extras | own).items():
+        for name, value in _measures(episode, samples).items():
             if isinstance(value, float) and math.isfinite(value):
                 by_prompt[name][episode.group].append(value)
     columns = {
-        name: [fmean(values) for values in groups.values()] for name, groups in by_prompt.items()
+        name: [safe_mean(values) for values in groups.values()]
+        for name, groups in by_prompt.items()
     }
-    if samples > 1:
-        # A reward that reports no accuracy counts as correct from a score of 1.
-        outcomes = (by_prompt.get("accuracy") or by_prompt.get("reward", {})).values()
-        for k in sorted({2**power for power in range(samples.bit_length())} | {samples}):
-            columns[f"pass@{k}"] = [
-                pass_at(k, len(o), sum(value >= 1 for value in o)) for o in outcomes if len(o) >= k
-            ]
+    # A reward that reports no accuracy counts as correct from a score of 1.
+    outcomes = (by_prompt.get("accuracy") or by_prompt.get("reward", {})).values()
+    for k in _pass_sizes(samples):
+        columns[f"pass@{k}"] = [
+            pass_at(k, len(scores), sum(score >= 1 for score in scores))
+            for scores in outcomes
+            if len(scores) >= k
+        ]
     metrics = {f"{prefix}prompts": float(len(episodes) // samples)}
     if failures := sum(episode.failures for episode in episodes):
         metrics[f"{prefix}failures"] = failures
     for name, column in columns.items():
         if column:
-            metrics[prefix + name] = fmean(column)
+            metrics[prefix + name] = safe_mean(column)
         if len(column) > 1:
             metrics[f"{prefix}{name}_stderr"] = stdev(column) / math.sqrt(len(column))
     return metrics
+
+
+def _measures(episode: Episode, samples: int) -> dict[str, Any]:
+    """Return the built-in measures of an episode, and what its reward logged."""
+    measures = {
+        "reward": episode.reward,
+        "length": float(episode.length),
+        "finished": float(episode.finished),
+    }
+    averaged = [*measures, *(f"pass@{k}" for k in _pass_sizes(samples))]
+    reserved = {"prompts", "failures", *averaged, *(f"{name}_stderr" for name in averaged)}
+    for name, value in episode.extras.items():
+        measures[unreserved_name(name, reserved)] = value
+    return measures
+
+
+def _pass_sizes(samples: int) -> list[int]:
+    """Return each k for which pass@k is reported: the powers of two, and all the samples."""
+    if samples == 1:
+        return []
+    return sorted({2**power for power in range(samples.bit_length())} | {samples})

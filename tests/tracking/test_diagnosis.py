@@ -1,9 +1,12 @@
 """Each diagnosis fires, once, on a run that is broken in its way."""
 
+import json
+
 import pytest
 
-from rlhf.checkpoint.run_folder import read_log
-from rlhf.inference import engine as fast_sampler
+from rlhf.checkpoint.logs import read_log
+from rlhf.inference import engine
+from rlhf.tracking.diagnosis import DiagnosisSettings, Diagnostician
 
 HERE = "reward.function=tests.tracking.test_diagnosis"
 LEARNS = [
@@ -51,6 +54,7 @@ def findings(run):
     return list(read_log(run.path / "diagnoses.jsonl"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BROKEN)
 def test_a_broken_run_is_told_what_is_wrong(runs, name):
     run = runs.train(*BROKEN[name])
@@ -62,9 +66,9 @@ def test_a_broken_run_is_told_what_is_wrong(runs, name):
 def test_a_sampler_at_the_wrong_temperature_is_noticed_and_a_resume_does_not_repeat_it(
     runs, monkeypatch
 ):
-    choose = fast_sampler.choose_tokens
+    choose = engine.choose_tokens
     monkeypatch.setattr(
-        fast_sampler, "choose_tokens", lambda logits, uniforms, _: choose(logits, uniforms, 0.8)
+        engine, "choose_tokens", lambda logits, uniforms, _: choose(logits, uniforms, 0.8)
     )
     assert "The sampler and the trainer disagree" in runs.train(name="run").output
     resumed = runs.train("run.steps=4", name="run")
@@ -74,7 +78,51 @@ def test_a_sampler_at_the_wrong_temperature_is_noticed_and_a_resume_does_not_rep
     ]
 
 
+@pytest.mark.slow
 def test_a_healthy_run_is_told_nothing(runs):
     run = runs.train(*LEARNS, "kl.coef=0.1", "run.steps=20", "eval.every=5", "update.minibatches=2")
     assert run.column("reward/mean")[-1] > run.column("reward/mean")[0]
     assert not findings(run)
+
+
+def drifting_metrics(step):
+    """The critic is useful only at first. Later the entropy collapses, and the reward is gamed."""
+    is_late = step > 60
+    return {
+        "step": step,
+        "kl/coef": 0.1,
+        "critic/explained_variance": 0.5 if 10 < step < 20 else 0.0,
+        "policy/entropy": 0.01 if step > 50 else 1.0,
+        "reward/mean": 1.0 if is_late else 0.0,
+        "reward/std": 0.1,
+        "response/length": 30.0 if is_late else 10.0,
+        "eval/reward": 0.0 if step % 10 == 0 else None,
+    }
+
+
+@pytest.mark.parametrize("stop", [0, 3, 29, 33, 52, 55, 68])
+def test_a_resumed_run_gets_the_diagnoses_of_one_that_never_stopped(tmp_path, stop):
+    settings = DiagnosisSettings(
+        is_choice_policy=False,
+        uses_bf16=False,
+        uses_vllm=False,
+        uses_gspo=False,
+        kl_target=None,
+        max_new_tokens=32,
+        expects_an_end=True,
+    )
+    diagnostician = Diagnostician(settings)
+    reported = []
+    for step in range(80):
+        reported += diagnostician.diagnose(drifting_metrics(step))
+        if step == stop:
+            logs = {"metrics": map(drifting_metrics, range(stop + 1)), "diagnoses": reported}
+            for name, rows in logs.items():
+                lines = [json.dumps(row) + "\n" for row in rows]
+                (tmp_path / f"{name}.jsonl").write_text("".join(lines))
+            diagnostician = Diagnostician(settings)
+            diagnostician.resume(tmp_path)
+    assert [(finding["step"], finding["name"]) for finding in reported] == [
+        (53, "entropy_collapse"),
+        (70, "reward_hacking"),
+    ]

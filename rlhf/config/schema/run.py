@@ -109,11 +109,22 @@ class WandbConfig:
 
     mode: str = option(
         "auto",
-        "How the run is logged to W&B. `auto` is online when you are logged in.",
+        "How the run is logged to W&B. `auto` follows wandb's own settings, and is online when "
+        "you are logged in.",
         choices=("auto", "online", "offline", "disabled"),
     )
-    project: str = option("rlhf", "The W&B project that the run is logged to.")
+    project: str = option(
+        "rlhf",
+        "The W&B project that the run is logged to. A project in wandb's own settings replaces "
+        "the default.",
+    )
     entity: str | None = option(
         None, "The W&B team or user that owns the project. Null means your default one."
     )
+    name: str | None = option(
+        None, "The run's name in W&B. Null means `WANDB_NAME`, or else the run folder's name."
+    )
+    group: str | None = option(None, "The W&B group of the run, such as one for several seeds.")
+    tags: list[str] = option([], "The run's tags in W&B.")
+    notes: str | None = option(None, "A description of the run, which W&B shows beside it.")
     upload_model: bool = option(False, "If true, `final/` is uploaded to W&B as an artifact.")
