@@ -11,6 +11,7 @@ from rlhf.config.keys import flatten
 from rlhf.config.loader import compose_config
 from rlhf.config.schema import Config
 from rlhf.utils.plugins import provided
+from rlhf.utils.process_state import preserved_generators
 
 if TYPE_CHECKING:
     from rlhf.classic.networks import ChoicePolicy
@@ -69,7 +70,7 @@ def fit(
         for key, value in flatten(overrides or {}).items()
     }
     config = compose_config({"recipe": str(recipe), **keys, **own})
-    with provided(objects):
+    with provided(objects), preserved_generators():
         config = cli.run(lambda config, world: cli.train(config, world, on_step), config)
     from rlhf.checkpoint.run_folder import read_log
 

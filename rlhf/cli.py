@@ -7,6 +7,7 @@ import logging
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -15,8 +16,9 @@ from rlhf.config.loader import load_config
 from rlhf.config.recipes import algorithm_files, recipe_files
 from rlhf.config.schema import Config
 from rlhf.distributed.launch import apply_launcher
-from rlhf.errors import RunError
+from rlhf.errors import RunError, UserError
 from rlhf.tracking.console import Handler, printable
+from rlhf.usercode.failures import call_inline, describe_failure
 
 if TYPE_CHECKING:
     from rlhf.distributed.world import World
@@ -58,7 +60,7 @@ def train(
     config = settle_training(config, world)
     with open_trainer(config, world) as trainer, deferred_signals(world):
         if on_step is not None:
-            trainer.callbacks.append(on_step)
+            trainer.callbacks.append(partial(call_inline, "on_step", on_step))
         trainer.run()
     logger.info("The model is in %s/final, and the report beside it.", config.run.dir)
     return config
@@ -120,6 +122,8 @@ def run(job: Callable[[Config, "World"], T], config: Config) -> T:
     try:
         result = job(config, world)
         world.gather(None)
+    except SystemExit as error:  # we never exit so, and its status may well be 0
+        raise UserError(f"Code {describe_failure(error)}. The run is not finished.") from error
     except RuntimeError as error:
         if (lost := world.explain_lost_rank(error)) is not None:
             raise lost from error

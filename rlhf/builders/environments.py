@@ -1,7 +1,9 @@
-"""From the config's `env` section to what answers in a conversation."""
+"""Build what answers the policy in a conversation, from the config's `env` section."""
 
 import inspect
+import math
 from collections.abc import Callable
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -11,34 +13,62 @@ from rlhf.envs.protocol import EnvRunner
 from rlhf.envs.tools import ToolUse
 from rlhf.errors import UserError
 from rlhf.tasks.guess_number import GuessNumber
+from rlhf.usercode.runner import Runner
+from rlhf.usercode.workers import WorkerPool
 from rlhf.utils.plugins import load_named
 
 
 def load_tools(options: EnvConfig) -> dict[str, Callable[..., Any]]:
+    """Return the functions of `env.tools`, by the names that the policy calls them by."""
     tools = [load_named(name, "env.tools", {"calculator": calculator}) for name in options.tools]
     return {tool.__name__: tool for tool in tools}
 
 
 def conversation_host(options: EnvConfig) -> EnvRunner | None:
+    """Return what makes and calls each episode's environment, or None for episodes of one turn."""
     if options.tools:
-        # A tool's own time limit comes first, and gives an observation.
-        make = partial(ToolUse, load_tools(options), options.timeout_seconds)
-        return EnvRunner("env.tools", make, 2 * options.timeout_seconds + 1, reads_markup=True)
+        return _tool_use(options)
     if options.name is None:
         return None
-    if ":" not in options.name:
+    if options.processes:
         raise UserError(
-            f"env.name={options.name} must be FILE.py:CLASS. For a Gymnasium id, set model.kind=choice."
+            "env.processes=true is for env.tools. An environment keeps its state between turns, so "
+            "it stays in this process: set env.processes=false."
         )
-    kind = load_named(options.name, "env.name", {"guess_number": GuessNumber})
-    if not all(callable(getattr(kind, method, None)) for method in ("reset", "step")):
-        raise UserError(
-            f"env.name={options.name} must be a class with the methods reset(row, seed) and step(reply)."
-        )
-    try:
-        inspect.signature(kind).bind(**options.kwargs)
-    except TypeError as error:
-        raise UserError(f"env.kwargs do not fit {options.name}: {error}.") from None
+    environment_class = _load_environment_class(options.name, options.kwargs)
     return EnvRunner(
-        f"env.name={options.name}", partial(kind, **options.kwargs), options.timeout_seconds
+        f"env.name={options.name}",
+        lambda: environment_class(**deepcopy(options.kwargs)),
+        options.timeout_seconds,
     )
+
+
+def _tool_use(options: EnvConfig) -> EnvRunner:
+    seconds = options.timeout_seconds
+    make = partial(
+        ToolUse,
+        load_tools(options),
+        seconds,
+        runner=Runner("env", seconds, options.concurrency),
+        workers=WorkerPool("env.processes") if options.processes else None,
+    )
+    # Each call of a tool has the limit, and passing it gives an observation. A turn needs none.
+    return EnvRunner("env.tools", make, math.inf, reads_markup=True)
+
+
+def _load_environment_class(name: str, kwargs: dict[str, Any]) -> Callable[..., Any]:
+    if ":" not in name:
+        raise UserError(
+            f"env.name={name} must be FILE.py:CLASS. For a Gymnasium id, set model.kind=choice."
+        )
+    environment_class = load_named(name, "env.name", {"guess_number": GuessNumber})
+    for method in ("reset", "step"):
+        if not callable(getattr(environment_class, method, None)):
+            raise UserError(
+                f"env.name={name} must be a class with reset(row, seed) and step(reply) methods."
+            )
+    try:
+        inspect.signature(environment_class).bind(**kwargs)
+    except TypeError as error:
+        raise UserError(f"env.kwargs do not fit {name}: {error}.") from None
+    return environment_class

@@ -1,4 +1,4 @@
-"""From the config's reward terms to scorers."""
+"""Build the run's reward from the config's terms."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,49 +12,61 @@ from rlhf.errors import UserError
 from rlhf.models.loading import Pretrained
 from rlhf.models.reward_model import RewardModel, label_index
 from rlhf.rewards.base import Scorer
-from rlhf.rewards.calls import Caller
+from rlhf.rewards.calls import RewardCaller
 from rlhf.rewards.function import FunctionScorer
 from rlhf.rewards.model import ModelScorer
 from rlhf.rewards.openrlhf import check_labels
-from rlhf.rewards.remote import JudgeScorer, ServerScorer
+from rlhf.rewards.remote import JudgeScorer, ServerScorer, check_rubric
 from rlhf.rewards.total import Reward, Term
 
 
 def check_reward(
     config: Config, columns: set[str], tokenizer: PreTrainedTokenizerBase, world: World
 ) -> Callable[[], Reward]:
-    """Check all that needs no weights. What is returned is collective, and loads the reward models."""
-    caller = Caller(config.reward, lambda: bool(world.stop_signal))
+    """Check all of the reward that needs no weights, and return a function that completes it.
+
+    That function loads the reward models, and every rank must call it.
+    """
+    options = config.reward
+    caller = RewardCaller(options, lambda: bool(world.stop_signal))
     decode = partial(tokenizer.decode, skip_special_tokens=False)
 
-    def checked(source: RewardSource) -> Callable[[], Scorer]:
+    def check_source(source: RewardSource) -> Callable[[], Scorer]:
         if source.model:
-            if world.sharded and config.rollout.max_staleness:
-                raise UserError(
-                    "A sharded reward.model cannot score while the policy trains. Serve it at reward.url, or set "
-                    "parallel.mode=ddp or rollout.max_staleness=0."
-                )
-            model = Pretrained(source.model, "reward.model", config.model.trust_remote_code)
-            label = label_index(model, source.label)
-            return lambda: ModelScorer(
-                RewardModel(model, label, config.update.microbatch_tokens, world), world
-            )
+            return _check_reward_model(source, config, world)
         scorer: Scorer
         if source.function:
-            scorer = FunctionScorer(
-                source.function, source.kwargs, columns, config.run.steps, decode, caller, world
-            )
+            steps = config.run.steps
+            scorer = FunctionScorer(source, options, columns, steps, decode, caller, world)
         elif source.judge:
-            scorer = JudgeScorer(source, decode, caller, world)
+            check_rubric(source.rubric)
+            scorer = JudgeScorer(source, options.timeout_seconds, decode, caller, world)
         else:
-            scorer = ServerScorer(source, decode, caller, world)
+            scorer = ServerScorer(source, options.timeout_seconds, decode, caller, world)
             check_labels(columns, scorer.name)
         return lambda: scorer
 
-    terms = [
-        (name, checked(source), weight)
-        for name, (source, weight) in reward_entries(config.reward).items()
-    ]
-    return lambda: Reward(
-        [Term(name, load(), weight) for name, load, weight in terms], config.reward, world
-    )
+    entries = reward_entries(options)
+    loaders = {name: check_source(source) for name, (source, _) in entries.items()}
+
+    def load_reward() -> Reward:
+        terms = [Term(name, loaders[name](), weight) for name, (_, weight) in entries.items()]
+        return Reward(terms, options, world, environment_pays=config.env.name is not None)
+
+    return load_reward
+
+
+def _check_reward_model(source: RewardSource, config: Config, world: World) -> Callable[[], Scorer]:
+    if world.sharded and config.rollout.max_staleness:
+        raise UserError(
+            "A sharded reward.model cannot score while the policy trains. Serve it at reward.url, "
+            "or set parallel.mode=ddp or rollout.max_staleness=0."
+        )
+    pretrained = Pretrained(str(source.model), "reward.model", config.model.trust_remote_code)
+    label = label_index(pretrained, source.label)
+
+    def load_scorer() -> Scorer:
+        model = RewardModel(pretrained, label, config.update.microbatch_tokens, world)
+        return ModelScorer(model, world)
+
+    return load_scorer

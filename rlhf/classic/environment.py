@@ -1,95 +1,120 @@
-"""A Gymnasium environment, checked, with seeded episodes that can be replayed in place of being saved."""
+"""A Gymnasium environment that is checked, and whose episodes can be replayed from their seeds."""
 
 import logging
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from copy import deepcopy
+from functools import partial
+from typing import Any, TypeVar
 
 import gymnasium
 from gymnasium import spaces
 
 from rlhf.classic.situation import Situation
 from rlhf.config.schema import EnvConfig
-from rlhf.data.episode import Episode
-from rlhf.errors import UserError, describe, first_line
+from rlhf.data.episode import Ending, Episode
+from rlhf.errors import RunError, UserError, first_line
+from rlhf.usercode.failures import CallFailed, call_inline, describe_failure
+from rlhf.usercode.runner import Runner
 from rlhf.utils.plugins import load_named
 from rlhf.utils.seeding import derive_seed
 
 logger = logging.getLogger(__name__)
 
-_DEFAULT_LIMIT = 1000
-_SITUATIONS: spaces.Space[Situation] = (
-    spaces.Space()
-)  # a vector environment passes these on as they are
+T = TypeVar("T")
+
+_DEFAULT_STEP_LIMIT = 1000
+_MOST_FAILURES_IN_A_ROW = 10
 
 
 def environment_maker(
     options: EnvConfig, built_in: dict[str, Any]
 ) -> Callable[[], gymnasium.Env[Any, Any]]:
+    """Return a function that makes the environment, from a class or from a Gymnasium id."""
     name = str(options.name)
-    is_class = ":" in name and name.rpartition(":")[2].isidentifier()
-    kind = load_named(name, "env.name", built_in) if is_class else None
+    if ":" in name and name.rpartition(":")[2].isidentifier():
+        construct = load_named(name, "env.name", built_in)
+    else:
+        construct = partial(gymnasium.make, name, options.max_turns, disable_env_checker=True)
 
     def make() -> gymnasium.Env[Any, Any]:
         try:
-            if kind is None:
-                return gymnasium.make(
-                    name, options.max_turns, disable_env_checker=True, **options.kwargs
-                )
-            return kind(**options.kwargs)
+            job = partial(construct, **deepcopy(options.kwargs))
+            return call_inline(f"Making env.name={name}", job)
+        except RunError:
+            raise
         except gymnasium.error.Error as error:
             raise UserError(f"Cannot make env.name={name}: {first_line(error)}") from error
         except Exception as error:
-            raise UserError(f"Making env.name={name} {describe(error)}.") from error
+            raise UserError(f"Making env.name={name} {describe_failure(error)}.") from error
 
     return make
 
 
 class Checked(gymnasium.Env[Situation, Any]):
-    """Observes `Situation`s. Its n-th episode always has the same seed."""
+    """Wraps a user's environment so that it observes `Situation`s and follows `env.on_failure`.
 
-    observation_space = _SITUATIONS
+    Its n-th episode always has the same seed. So a checkpoint holds no environment, but only the
+    `bookmark()` from which one can be played back.
+
+    Args:
+        inner: The user's environment.
+        options: The config's `env` section.
+        seed: Names the seeds of all its episodes.
+        saved: A bookmark, to which the first `reset` returns.
+    """
+
+    observation_space: spaces.Space[Situation] = spaces.Space()  # passed on as they are
 
     def __init__(
         self, inner: gymnasium.Env[Any, Any], options: EnvConfig, seed: int, saved: Any = None
     ) -> None:
-        """`saved` is what `bookmark` gave: the first reset then returns to that point."""
-        self._inner, self._name, self._seed, self._saved = (
-            inner,
-            f"env.name={options.name}",
-            seed,
-            saved,
-        )
+        self._name = f"env.name={options.name}"
         if not isinstance(inner, gymnasium.Env):
             raise UserError(
-                f"{self._name} must be a single gymnasium.Env. env.count says how many run side by side."
+                f"{self._name} must be a single gymnasium.Env. "
+                "env.count says how many run side by side."
             )
-        actions = getattr(inner, "action_space", None)
-        if not isinstance(actions, spaces.Discrete):
+        self._inner = inner
+        self._step_runner = Runner("env", options.timeout_seconds)
+        # A reset may have to start a whole simulator, so it has no time limit.
+        self._untimed_runner = Runner("env", math.inf)
+        action_space = getattr(inner, "action_space", None)
+        if not isinstance(action_space, spaces.Discrete):
+            self.close()
             raise UserError(
-                f"{self._name} has the action space {actions}, at step 0. A choice policy needs Discrete."
+                f"{self._name} has the action space {action_space}, at step 0. "
+                "A choice policy needs Discrete."
             )
-        self.action_space, self._first_action = spaces.Discrete(actions.n), int(actions.start)
-        self._count = int(actions.n)
-        self.limit = (
-            options.max_turns or getattr(inner.spec, "max_episode_steps", None) or _DEFAULT_LIMIT
-        )
-        self._number, self.actions = -1, list[int]()
-        self.ended: Episode | None = None  # the summary of the last episode that has
+        self._seed = seed
+        self._saved = saved
+        self._skips_failures = options.on_failure == "skip"
+        self._failures_in_a_row = 0
+        self._first_action = int(action_space.start)
+        self._action_count = int(action_space.n)
+        self.action_space = spaces.Discrete(action_space.n)
+        registered_limit = getattr(inner.spec, "max_episode_steps", None)
+        self.limit = options.max_turns or registered_limit or _DEFAULT_STEP_LIMIT
+        self._episode_number = -1
+        self.actions: list[int] = []
+        self.ended: Episode | None = None  # the summary of the last episode that has ended
 
     def reset(
         self, *, seed: int | None = None, options: Any = None
     ) -> tuple[Situation, dict[str, Any]]:
-        saved, self._saved = self._saved, None
-        self._number = self._number + 1 if saved is None else saved["episode"]
-        self.actions, self._picks, self._return = [], list[str](), 0.0
-        with self._blamed():
-            returned = self._inner.reset(seed=derive_seed(self._seed, self._number) % 2**31)
-            if not (isinstance(returned, tuple) and len(returned) == 2):
-                raise _Fault("reset must return (observation, info)")
-            self._opening = self.situation = self._read(*returned)
-        if saved is not None and not self._replays(saved):
+        """Begin the next episode. Gymnasium's two arguments are ignored."""
+        saved = self._saved
+        self._saved = None
+        self._episode_number = self._episode_number + 1 if saved is None else saved["episode"]
+        self.actions = []
+        self._action_names: list[str] = []
+        self._return = 0.0
+        try:
+            self._opening = self.situation = self._call(self._untimed_runner, self._reset_inner)
+        except CallFailed as failure:
+            self._apply_failure_policy(failure)
+            return self.reset()
+        if saved is not None and not self._replay(saved):
             logger.warning(
                 "%s does not repeat itself from its seed, so its open episode starts anew.",
                 self._name,
@@ -98,82 +123,144 @@ class Checked(gymnasium.Env[Situation, Any]):
         return self.situation, {}
 
     def step(self, action: int) -> tuple[Situation, float, bool, bool, dict[str, Any]]:
+        """Take an action. A failure that is skipped cuts the episode off where it stood."""
         action = int(action)
         self.actions.append(action)
-        self._picks.append(
-            self.situation.choices[action] if self.situation.choices else str(action)
-        )
-        with self._blamed():
-            returned = self._inner.step(action + self._first_action)
-            if not (isinstance(returned, tuple) and len(returned) == 5):
-                raise _Fault("step must return (observation, reward, terminated, truncated, info)")
-            observation, reward, terminated, truncated, info = returned
-            if not math.isfinite(reward):
-                raise _Fault(f"the reward is {reward}")
-            truncated = truncated or len(self.actions) >= self.limit
-            if not terminated:  # nothing reads a terminal observation
-                self.situation = self._read(observation, info, is_last=truncated)
-        self._return += float(reward)
+        choices = self.situation.choices
+        self._action_names.append(choices[action] if choices else str(action))
+        try:
+            outcome = self._call(self._step_runner, partial(self._step_inner, action))
+        except CallFailed as failure:
+            cause = self._apply_failure_policy(failure)
+            self.ended = self._summary("length")
+            self.ended.failures = 1
+            self.ended.failure_cause = cause
+            return self.situation, 0.0, False, True, {}
+        self._failures_in_a_row = 0
+        self.situation, reward, terminated, truncated, info = outcome
+        self._return += reward
         if terminated or truncated:
-            self.ended = Episode(
-                [], [], [0.0] * len(self.actions), "stop" if terminated else "length"
-            )
-            self.ended.reward, self.ended.prompt = self._return, self._opening.text
-            self.ended.response = ("; " if self._opening.choices else " ").join(self._picks)
-            self.ended.extras = (
-                {"success": float(info["is_success"])} if "is_success" in info else {}
-            )
-        return self.situation, float(reward), bool(terminated), bool(truncated), {}
+            self.ended = self._summary("stop" if terminated else "length")
+            self.ended.reward = self._return
+            if "is_success" in info:
+                self.ended.extras["success"] = float(info["is_success"])
+        return self.situation, reward, terminated, truncated, {}
 
     def bookmark(self) -> dict[str, Any]:
+        """Return all that is needed to come back to this point, as plain data."""
         return {
-            "episode": self._number,
+            "episode": self._episode_number,
             "actions": list(self.actions),
             "digest": derive_seed(repr(self.situation)),
         }
 
     def close(self) -> None:
-        self._inner.close()
+        """A failure here is only warned of, so that the other environments are closed too."""
+        try:
+            self._untimed_runner.call(self._inner.close)
+        except RunError as error:
+            logger.warning("Closing %s %s.", self._name, error)
 
-    def _replays(self, saved: dict[str, Any]) -> bool:
+    def _reset_inner(self) -> Situation:
+        returned = self._inner.reset(seed=derive_seed(self._seed, self._episode_number) % 2**31)
+        if not (isinstance(returned, tuple) and len(returned) == 2):
+            raise _BrokenContract("reset must return (observation, info)")
+        return self._read(*returned)
+
+    def _step_inner(self, action: int) -> tuple[Situation, float, bool, bool, dict[str, Any]]:
+        returned = self._inner.step(action + self._first_action)
+        if not (isinstance(returned, tuple) and len(returned) == 5):
+            raise _BrokenContract(
+                "step must return (observation, reward, terminated, truncated, info)"
+            )
+        observation, reward, terminated, truncated, info = returned
+        if not math.isfinite(reward):
+            raise _BrokenContract(f"the reward is {reward}")
+        truncated = bool(truncated) or len(self.actions) >= self.limit
+        situation = self.situation
+        if not terminated:  # nothing reads a terminal observation
+            situation = self._read(observation, info, is_last=truncated)
+        return situation, float(reward), bool(terminated), truncated, info
+
+    def _call(self, runner: Runner, job: Callable[[], T]) -> T:
+        try:
+            return runner.call(job)
+        except _BrokenContract as error:
+            raise UserError(f"{self._position()}: {error}.") from None
+
+    def _apply_failure_policy(self, failure: CallFailed) -> str:
+        """Stop the run, or return the cause of a failure that is to be skipped."""
+        cause = f"{self._position()}: it {failure}"
+        if not self._skips_failures:
+            raise UserError(
+                f"{cause}.\nMend it and repeat the command, or go on past failures with "
+                "env.on_failure=skip."
+            ) from failure
+        self._failures_in_a_row += 1
+        if self._failures_in_a_row >= _MOST_FAILURES_IN_A_ROW:
+            raise UserError(
+                f"{cause}.\nIt has failed {self._failures_in_a_row} times with no step between. "
+                "Mend it and repeat the command."
+            ) from failure
+        logger.warning("%s. env.on_failure=skip begins a new episode.", cause)
+        return cause
+
+    def _position(self) -> str:
+        return f"{self._name}, episode {self._episode_number}, step {len(self.actions)}"
+
+    def _summary(self, ending: Ending) -> Episode:
+        separator = "; " if self._opening.choices else " "
+        return Episode(
+            tokens=[],
+            actions=[],
+            logprobs=[0.0] * len(self.actions),
+            ending=ending,
+            prompt=self._opening.text,
+            response=separator.join(self._action_names),
+        )
+
+    def _replay(self, saved: dict[str, Any]) -> bool:
+        """Take the saved actions again, and return whether they lead to the same point."""
         for action in saved["actions"]:
-            if not any(self.situation.valid[action : action + 1]) or any(self.step(action)[2:4]):
+            valid = self.situation.valid
+            if action >= len(valid) or not valid[action]:
+                return False
+            _, _, terminated, truncated, _ = self.step(action)
+            if terminated or truncated:
                 return False
         return bool(self.bookmark() == saved)
 
     def _read(self, observation: Any, info: dict[str, Any], is_last: bool = False) -> Situation:
-        """Only the value of an episode's last observation is wanted, so it needs no valid choice."""
+        """An episode's last observation is only valued, so it needs no valid choice."""
         try:
             if isinstance(observation, dict) and "choices" in observation:
-                if not isinstance(state := observation.get("state"), str):
-                    raise ValueError("an observation with choices needs text as its state")
-                choices, mask = (
-                    ([""], None) if is_last else (observation["choices"], observation.get("mask"))
-                )
-                mask = info.get("action_mask") if mask is None and not is_last else mask
-                found = Situation.of(state, observation.get("question", ""), choices, mask)
-                if len(found.choices) > self._count:
-                    raise ValueError(
-                        f"it offers {len(found.choices)} choices, and its action space has {self._count}"
-                    )
-                return found
+                return self._read_text(observation, info, is_last)
             features = spaces.flatten(self._inner.observation_space, observation)
-            return Situation.of(
-                features, "", self._count, None if is_last else info.get("action_mask")
-            )
+            mask = None if is_last else info.get("action_mask")
+            return Situation.of(features, "", self._action_count, mask)
         except ValueError as error:
-            raise _Fault(str(error)) from None
+            raise _BrokenContract(str(error)) from None
 
-    @contextmanager
-    def _blamed(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            cause = str(error) if isinstance(error, _Fault) else f"it {describe(error)}"
-            raise UserError(
-                f"{self._name}, episode {self._number}, step {len(self.actions)}: {cause}."
-            ) from error
+    def _read_text(
+        self, observation: dict[str, Any], info: dict[str, Any], is_last: bool
+    ) -> Situation:
+        state = observation.get("state")
+        if not isinstance(state, str):
+            raise ValueError("an observation with choices needs text as its state")
+        question = observation.get("question", "")
+        if is_last:
+            return Situation.of(state, question, [""], None)
+        mask = observation.get("mask")
+        if mask is None:
+            mask = info.get("action_mask")
+        situation = Situation.of(state, question, observation["choices"], mask)
+        if len(situation.choices) > self._action_count:
+            raise ValueError(
+                f"it offers {len(situation.choices)} choices, and its action space has "
+                f"{self._action_count}"
+            )
+        return situation
 
 
-class _Fault(Exception):
-    pass
+class _BrokenContract(UserError):
+    """The environment returned something malformed, which no failure policy passes over."""

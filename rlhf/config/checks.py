@@ -25,7 +25,8 @@ _OF_TEXT = (
     *("rollout.prompts", "rollout.max_", "rollout.stop", "rollout.compile", "rollout.samples"),
     *(
         "env.tools",
-        "env.timeout_seconds",
+        "env.concurrency",
+        "env.processes",
         "env.max_turn_tokens",
         "eval.samples",
         "algorithm.resample_rounds",

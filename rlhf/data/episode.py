@@ -30,6 +30,7 @@ class Episode:
     failures: int = 0  # reward terms that gave no answer
     baseline: float | None = None  # ReMax's greedy score, or A*-PO's V*
     prompt: str = ""
+    failure_cause: str = ""  # of the last failure of a reward term or of the environment
     response: str = ""
     extras: dict[str, Any] = field(default_factory=dict)  # whatever else the reward reported
     # In a conversation, `response` is the last reply, and these hold the rest.

@@ -1,4 +1,12 @@
-"""Exact arithmetic on a parsed expression. Nothing is executed, and every number's size is bounded."""
+"""Exact arithmetic on a parsed expression. Nothing is executed, and numbers are bounded in size.
+
+The docstring of `calculator` is part of the policy's prompt, so it says no more than that needs.
+The function returns the value as text, and raises a `ValueError` that says what is wrong.
+
+Example:
+    >>> calculator("0.1 + 0.2")
+    '0.3'
+"""
 
 import ast
 import operator
@@ -9,6 +17,7 @@ from typing import Any
 
 _MOST_CHARACTERS = 200
 _MOST_BITS = 1024
+_DIGITS_SHOWN = 12
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -37,11 +46,9 @@ def calculator(expression: str) -> str:
         raise ValueError(_SYNTAX) from None
     except ZeroDivisionError:
         raise ValueError("division by zero") from None
-    return (
-        str(value)
-        if value.denominator == 1
-        else f"{Context(12).divide(value.numerator, value.denominator):f}"
-    )
+    if value.denominator == 1:
+        return str(value)
+    return f"{Context(_DIGITS_SHOWN).divide(value.numerator, value.denominator):f}"
 
 
 def _value(node: ast.expr) -> Fraction:
@@ -51,10 +58,12 @@ def _value(node: ast.expr) -> Fraction:
         case ast.UnaryOp(op=sign, operand=operand) if type(sign) in _OPERATORS:
             value = _OPERATORS[type(sign)](_value(operand))
         case ast.BinOp(left=left, op=operation, right=right) if type(operation) in _OPERATORS:
-            a, b = _value(left), _value(right)
-            if isinstance(operation, ast.Pow) and (b.denominator != 1 or abs(b) > _MOST_BITS):
+            first = _value(left)
+            second = _value(right)
+            is_small_integer = second.denominator == 1 and abs(second) <= _MOST_BITS
+            if isinstance(operation, ast.Pow) and not is_small_integer:
                 raise ValueError(f"an exponent must be a whole number of at most {_MOST_BITS}")
-            value = Fraction(_OPERATORS[type(operation)](a, b))
+            value = Fraction(_OPERATORS[type(operation)](first, second))
         case _:
             raise ValueError(_SYNTAX)
     if max(value.numerator.bit_length(), value.denominator.bit_length()) > _MOST_BITS:

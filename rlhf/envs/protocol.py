@@ -1,95 +1,207 @@
-"""The two methods of a conversation's environment, and the checks on what they return."""
+"""The methods of a conversation's environment, and the checks on what they return."""
 
-import copy
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from rlhf.errors import UserError, describe
+from rlhf.errors import UserError
+from rlhf.usercode.failures import CallFailed, OutOfTime, describe_failure
 from rlhf.utils.threads import awaited
 
 
 @dataclass
 class Feedback:
-    observation: str | list[dict[str, Any]] = (
-        ""  # text is the user's next message; a list holds whole messages
-    )
+    """What an environment answers to one reply of the policy.
+
+    Args:
+        observation: The user's next message as text, or a list of whole messages.
+        reward: What this turn earned. A NumPy or torch scalar will do.
+        done: Whether the episode is over. The observation is then not read.
+        metrics: Numbers to log by name. An episode logs the last value of each.
+
+    Example:
+        >>> Feedback("Higher.", metrics={"guesses": 1}).done
+        False
+    """
+
+    observation: str | list[dict[str, Any]] = ""
     reward: float = 0.0
     done: bool = False
-    metrics: dict[str, float] = field(
-        default_factory=dict
-    )  # an episode logs the last value of each
+    metrics: dict[str, float] = field(default_factory=dict)
 
 
 class Environment(Protocol):
-    """One is made for each episode, and called in a thread of its own. Either method may be `async`."""
+    """What answers the policy between its turns.
+
+    One object is made for each episode, and is called outside the main thread. If it has a
+    `close()` method, that is called once, however the episode ends. Each method may be `async`.
+
+    Example:
+        >>> class SayYes:
+        ...     def reset(self, row, seed):
+        ...         return "Say yes."
+        ...
+        ...     def step(self, reply):
+        ...         return Feedback(reward=float("yes" in reply), done=True)
+    """
 
     def reset(self, row: dict[str, Any], seed: int) -> str | None:
-        """Text takes the place of the row's prompt. The episodes of a group get the same `seed`."""
+        """Begin an episode.
 
-    def step(self, reply: str) -> Feedback: ...
+        Args:
+            row: A copy of the data's row.
+            seed: The same for all episodes of a group.
+
+        Returns:
+            A text to take the place of the row's prompt, or None to keep that.
+        """
+
+    def step(self, reply: str) -> Feedback:
+        """Answer one turn.
+
+        Args:
+            reply: What the policy wrote.
+
+        Returns:
+            The observation, the turn's reward, and whether the episode is over.
+        """
 
 
 @dataclass
 class EnvRunner:
-    """Calls an environment, and turns its faults into messages."""
+    """Calls an environment's methods, checks what they return, and puts their faults into words.
+
+    Every fault is raised as a `UserError`. The time limit is kept by whoever makes the calls.
+
+    Args:
+        name: What messages call the environment.
+        make: Makes the environment of one episode.
+        seconds: The time limit of one call.
+        reads_markup: Whether replies keep their special tokens, which a tool call may be made of.
+
+    Example:
+        >>> from rlhf.envs.guessing import GuessNumber
+        >>> runner = EnvRunner("the game", GuessNumber, seconds=60)
+        >>> environment, opening = runner.reset({}, seed=0)
+        >>> runner.step(environment, "0", "0", turn=1).reward
+        0.0
+    """
 
     name: str
     make: Callable[[], Environment]
-    seconds: float  # the time limit of one call
-    reads_markup: bool = (
-        False  # replies keep their special tokens, which a tool call may be made of
-    )
+    seconds: float
+    reads_markup: bool = False
 
     def reset(self, row: dict[str, Any], seed: int) -> tuple[Environment, str | None]:
-        environment = self._call("reset", self.make)
-        opening = self._call("reset", environment.reset, copy.deepcopy(row), seed % 2**32)
+        """Make an environment and begin its episode. If that fails, it is closed.
+
+        Args:
+            row: The data's row, of which the environment gets a copy.
+            seed: Any integer. The environment gets its lowest 32 bits.
+
+        Returns:
+            The environment, and the text that it opens with, if any.
+        """
+        environment = self.create()
+        try:
+            return environment, self.begin(environment, row, seed)
+        except UserError:
+            self.close(environment)
+            raise
+
+    def create(self) -> Environment:
+        """Make the environment of one episode, which the caller must `close`."""
+        return self._call("reset", self.make)
+
+    def begin(self, environment: Environment, row: dict[str, Any], seed: int) -> str | None:
+        """Do as `reset` does, with an environment that `create` made, and return its opening."""
+        opening = self._call("reset", environment.reset, deepcopy(row), seed % 2**32)
         if not isinstance(opening, str | None):
             raise UserError(
                 f"{self.name}: reset must return text or None, not a {type(opening).__name__}."
             )
-        return environment, opening
+        return opening
 
     def step(self, environment: Environment, reply: str, marked_reply: str, turn: int) -> Feedback:
-        """The observation is always a list of messages."""
-        found = self._call(
-            f"turn {turn}", environment.step, marked_reply if self.reads_markup else reply
-        )
-        if not isinstance(found, Feedback):
+        """Give the environment one reply.
+
+        Args:
+            environment: What `reset` returned.
+            reply: The policy's text.
+            marked_reply: The same text with its special tokens.
+            turn: The turn's number, for messages.
+
+        Returns:
+            Its feedback, with plain floats, and with a list of messages as the observation.
+        """
+        text = marked_reply if self.reads_markup else reply
+        feedback = self._call(f"turn {turn}", environment.step, text)
+        if not isinstance(feedback, Feedback):
             raise UserError(
-                f"{self.name}: step must return an rlhf.envs.Feedback, not a {type(found).__name__}."
+                f"{self.name}: step must return an rlhf.envs.Feedback, "
+                f"not a {type(feedback).__name__}."
             )
-        for name, value in (found.metrics | {"reward": found.reward}).items():
-            if not (isinstance(value, numbers.Real) and math.isfinite(value)):
-                raise UserError(
-                    f"{self.name}: in turn {turn}, {name} is {value!r}. It must be a finite number."
-                )
-        messages: Any = found.observation
-        messages = (
-            [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        )
-        if not found.done and not (
-            isinstance(messages, list) and messages and all(map(_is_message, messages))
-        ):
-            raise UserError(
-                f"{self.name}: in turn {turn}, the observation is neither text nor a list of messages."
-            )
-        metrics = {str(name): float(value) for name, value in found.metrics.items()}
-        return Feedback(messages, float(found.reward), bool(found.done), metrics)
+        where = f"{self.name}: in turn {turn}"
+        reward = _as_number(feedback.reward)
+        if reward is None or not math.isfinite(reward):
+            raise UserError(f"{where}, reward is {feedback.reward!r}. It must be a finite number.")
+        done = bool(feedback.done)
+        messages: Any = feedback.observation
+        if isinstance(messages, str):
+            messages = [{"role": "user", "content": messages}]
+        if not done:
+            if not _are_messages(messages):
+                raise UserError(f"{where}, the observation is neither text nor a list of messages.")
+            messages = deepcopy(messages)  # the environment may go on to change its own list
+        return Feedback(messages, reward, done, _read_metrics(feedback.metrics, where))
+
+    def close(self, environment: Environment) -> None:
+        """Call the environment's `close` method, if it has one."""
+        close = getattr(environment, "close", None)
+        if callable(close):
+            self._call("close", close)
 
     def _call(self, when: str, method: Callable[..., Any], *arguments: Any) -> Any:
         try:
             return awaited(method(*arguments))
-        except Exception as error:
-            raise UserError(f"{self.name}, in {when}, {describe(error)}.") from error
-
-
-def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and all(
-        isinstance(value.get(key), str) for key in ("role", "content")
-    )
+        except OutOfTime:
+            raise
+        except BaseException as error:
+            raise CallFailed(f"{self.name}, in {when}, {describe_failure(error)}.") from error
 
 
 Host = EnvRunner  # its released name
+
+
+def _as_number(value: Any) -> float | None:
+    """Return a number, or an array or tensor that holds just one, as a float."""
+    if hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1:
+        value = value.item()
+    return float(value) if isinstance(value, numbers.Real) else None
+
+
+def _read_metrics(metrics: Any, where: str) -> dict[str, float]:
+    if not isinstance(metrics, Mapping | None):
+        raise UserError(f"{where}, metrics is a {type(metrics).__name__}, not a dictionary.")
+    numbers_by_name = {}
+    for name, value in (metrics or {}).items():
+        if value is None:
+            continue
+        number = _as_number(value)
+        if number is None:
+            raise UserError(f"{where}, {name} is {value!r}. It must be a number.")
+        numbers_by_name[str(name)] = number
+    return numbers_by_name
+
+
+def _are_messages(value: Any) -> bool:
+    return isinstance(value, list) and len(value) > 0 and all(map(_is_message, value))
+
+
+def _is_message(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return False
+    return isinstance(value.get("role"), str) and isinstance(value.get("content"), str)

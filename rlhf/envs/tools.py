@@ -3,87 +3,151 @@
 import json
 import re
 from collections.abc import Callable
-from concurrent.futures import wait
-from dataclasses import dataclass
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
-
-from transformers.utils import get_json_schema
 
 from rlhf.envs.protocol import Feedback
 from rlhf.errors import UserError, first_line
-from rlhf.utils.threads import awaited, in_background
+from rlhf.usercode.failures import CallFailed, CallTimedOut, OutOfTime
+from rlhf.usercode.runner import Runner
+from rlhf.usercode.workers import WorkerPool
+from rlhf.utils.threads import awaited
 
 MOST_CALLS = 8  # in one turn
-_TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|$)", re.DOTALL)
-_BARE = re.compile(
+_TAGGED_CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|$)", re.DOTALL)
+_BARE_CALL = re.compile(
     r"""\s*(?:<\|python_tag\|>)?\s*(\{(?=.*"name")(?=.*"(?:parameters|arguments)").*\})\s*""",
     re.DOTALL,
 )
 
 
 def describe_tools(tools: dict[str, Callable[..., Any]]) -> list[dict[str, Any]]:
-    """As chat templates take them."""
+    """Describe functions in the form that chat templates take as `tools`.
+
+    Args:
+        tools: The functions by name. Each needs type hints, and a docstring with `Args:`.
+
+    Returns:
+        The JSON schema of each function.
+
+    Example:
+        >>> from rlhf.envs.calculator import calculator
+        >>> describe_tools({"calculator": calculator})[0]["function"]["name"]
+        'calculator'
+    """
+    # Worker processes import this module, and should not have to wait for transformers.
+    from transformers.utils import get_json_schema
+
     try:
         return [get_json_schema(tool) for tool in tools.values()]
     except Exception as error:  # its errors have no common base
         raise UserError(
-            f"env.tools: {first_line(error)}. A tool needs type hints, and a docstring with an `Args:` section."
+            f"env.tools: {first_line(error)}. A tool needs type hints, and a docstring with an "
+            "`Args:` section."
         ) from error
 
 
 @dataclass
 class ToolUse:
-    """Reads calls as JSON with a `name`, between `<tool_call>` tags (Qwen, Hermes) or as the whole reply (Llama 3)."""
+    """An environment that runs the tool calls in each reply, and ends at a reply without one.
+
+    A call is JSON with a `name`, between `<tool_call>` tags (Qwen, Hermes) or as the whole reply
+    (Llama 3). Whatever goes wrong in a call becomes the observation `Error: ...`.
+
+    Args:
+        tools: The functions by name, sync or async.
+        seconds: The time limit of one call.
+        calls: How many calls the episode has made so far.
+        errors: How many of them went wrong.
+        runner: Makes the calls, and may be shared by many episodes to bound their number. Without
+            one, all calls of a turn run at once.
+        workers: The processes in which to make the calls. Without them, threads do.
+
+    Example:
+        >>> tools = ToolUse({"double": lambda number: 2 * number}, seconds=60)
+        >>> tools.step('{"name": "double", "arguments": {"number": 21}}').observation
+        [{'role': 'tool', 'content': '42'}]
+    """
 
     tools: dict[str, Callable[..., Any]]
     seconds: float
     calls: int = 0
     errors: int = 0
+    runner: Runner | None = field(default=None, kw_only=True)
+    workers: WorkerPool | None = field(default=None, kw_only=True)
 
     def reset(self, row: dict[str, Any], seed: int) -> None:
-        """The row's prompt is the task."""
+        """Keep the row's prompt, which is the task."""
 
     def step(self, reply: str) -> Feedback:
-        reply = reply.rpartition("</think>")[2]
-        bare = _BARE.fullmatch(reply)
-        calls = _TAGGED.findall(reply) or ([bare[1]] if bare else [])
-        running = [in_background(lambda call=call: self._run(call)) for call in calls[:MOST_CALLS]]  # type: ignore[misc]
-        wait(running, self.seconds)
-        results = []
-        for outcome in running:
-            error = (
-                outcome.exception()
-                if outcome.done()
-                else TimeoutError(f"no result in {self.seconds:g} seconds")
-            )
-            results.append(outcome.result() if error is None else f"Error: {first_line(error)}")
-            self.errors += error is not None
+        """Run the calls in `reply`, and return a tool message for each."""
+        calls = _find_calls(reply)
+        runner = self.runner or Runner("env", self.seconds, MOST_CALLS)
+        runner.check_abandoned_calls()
+        futures = [runner.submit(partial(self._run, call)) for call in calls[:MOST_CALLS]]
+        self.calls += len(futures)
+        results = [self._result_or_error(future) for future in futures]
         if len(calls) > MOST_CALLS:
             results.append(f"Error: only the first {MOST_CALLS} calls of a turn are run.")
-        self.calls += len(running)
-        messages = [
-            {"role": "tool", "content": result.encode(errors="replace").decode()}
-            for result in results
-        ]
+        # A lone surrogate in a result could not be tokenised.
+        results = [result.encode(errors="replace").decode() for result in results]
         return Feedback(
-            messages, done=not calls, metrics={"tool_calls": self.calls, "tool_errors": self.errors}
+            [{"role": "tool", "content": result} for result in results],
+            done=not calls,
+            metrics={"tool_calls": self.calls, "tool_errors": self.errors},
         )
 
-    def _run(self, text: str) -> str:
-        try:
-            call = json.loads(text)
-            name, arguments = call["name"], call.get("arguments", call.get("parameters", {}))
-        except (ValueError, KeyError, TypeError, RecursionError):
-            raise ValueError(
-                'a call is JSON of the form {"name": ..., "arguments": {...}}'
-            ) from None
-        if str(name) not in self.tools:
+    def _run(self, call: str) -> str:
+        name, arguments = _parse_call(call)
+        if name not in self.tools:
             raise ValueError(f"there is no such tool. The tools are: {', '.join(self.tools)}")
-        result = awaited(
-            self.tools[name](**(json.loads(arguments) if isinstance(arguments, str) else arguments))
-        )
-        return (
-            result
-            if isinstance(result, str)
-            else json.dumps(result, ensure_ascii=False, default=str)
-        )
+        job = partial(_call_tool, self.tools[name], arguments)
+        return self.workers.call(job) if self.workers else job()
+
+    def _result_or_error(self, future: Future[str]) -> str:
+        try:
+            return future.result()
+        except CallTimedOut:
+            cause = f"no result in {self.seconds:g} seconds"
+        except CallFailed as failure:
+            # The policy is told what went wrong, but nothing of the files on this machine.
+            cause = first_line(failure.__cause__ or failure)
+        self.errors += 1
+        return f"Error: {cause}"
+
+
+def _find_calls(reply: str) -> list[str]:
+    answer = reply.rpartition("</think>")[2]
+    if tagged := _TAGGED_CALL.findall(answer):
+        return tagged
+    bare = _BARE_CALL.fullmatch(answer)
+    return [bare[1]] if bare else []
+
+
+def _parse_call(text: str) -> tuple[str, Any]:
+    try:
+        call = json.loads(text)
+        name = str(call["name"])
+        arguments = call.get("arguments", call.get("parameters", {}))
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise ValueError('a call is JSON of the form {"name": ..., "arguments": {...}}') from None
+    if isinstance(arguments, str):
+        arguments = json.loads(arguments)
+    return name, arguments
+
+
+def _call_tool(tool: Callable[..., Any], arguments: Any) -> str:
+    """Give a tool's result as text. This may run in a worker, whose errors arrive as text only."""
+    try:
+        result = awaited(tool(**arguments))
+        if isinstance(result, str):
+            return result
+        return json.dumps(result, ensure_ascii=False, default=str)
+    except OutOfTime:
+        raise
+    except SystemExit as error:
+        raise CallFailed(f"it tried to exit with {error.code!r}") from None
+    except BaseException as error:
+        raise CallFailed(first_line(error)) from None

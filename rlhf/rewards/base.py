@@ -1,4 +1,4 @@
-"""What every kind of reward takes and gives."""
+"""What every kind of reward takes and gives, and the checks on what it gives."""
 
 import math
 import numbers
@@ -12,7 +12,7 @@ from rlhf.errors import UserError
 
 @dataclass
 class RewardResult:
-    """One reward's word on one response."""
+    """What one reward term says about one response."""
 
     score: float | None = None  # None where the reward does not apply
     extras: dict[str, Any] = field(default_factory=dict)
@@ -20,50 +20,59 @@ class RewardResult:
     failure: str | None = None  # why there is no score, after all tries
 
     def log(self, name: str, value: Any) -> None:
-        value = _plain(value)
-        if value is not None:
-            self.extras[name] = float(value) if isinstance(value, numbers.Real) else str(value)
+        """Keep a value for the logs, as a float or else as text. None is left out."""
+        value = _to_python(value)
+        if isinstance(value, numbers.Real):
+            self.extras[str(name)] = float(value)
+        elif value is not None:
+            self.extras[str(name)] = str(value)
 
 
 class Scorer(Protocol):
+    """One term of the reward."""
+
     name: str  # for messages
     fingerprint: str  # changes when its code or weights do
 
     def score(
         self, prompts: list[Prompt], episodes: list[Episode], step: int
     ) -> list[RewardResult]:
-        """Collective: a verdict on each of this rank's episodes; `prompts` holds the prompt of each."""
+        """Score this rank's episodes, given the prompt of each. Every rank must call this."""
 
 
 class BadReply(UserError):
-    """What a reward gave is not a score for each response."""
+    """A reward gave something other than a score for each response."""
 
 
-def _plain(value: Any) -> Any:
-    """Tensors and arrays as numbers and lists."""
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-def one_each(values: Any, count: int, origin: str) -> list[Any]:
-    values = _plain(values)
-    if not isinstance(values, list | tuple) or len(values) != count:
-        found = (
-            f"{len(values)} values"
-            if isinstance(values, list | tuple)
-            else f"a {type(values).__name__}"
-        )
-        raise BadReply(
-            f"{origin} {found} for {count} completions. It must be a list of the same length."
-        )
-    return list(values)
+def one_per_response(values: Any, count: int, origin: str) -> list[Any]:
+    """Check that `values` has `count` entries. `origin` begins the message if it has not."""
+    values = _to_python(values)
+    if not isinstance(values, list | tuple):
+        description = f"a {type(values).__name__}"
+    elif len(values) != count:
+        description = f"{len(values)} values"
+    else:
+        return list(values)
+    raise BadReply(
+        f"{origin} {description} for {count} completions. It must be a list of the same length."
+    )
 
 
 def as_score(value: Any, episode: Episode, origin: str) -> float | None:
-    value = _plain(value)
-    if value is not None and not (isinstance(value, numbers.Real) and math.isfinite(value)):
-        shown = "NaN" if isinstance(value, float) and math.isnan(value) else repr(value)[:200]
-        raise BadReply(
-            f"{origin} returned {shown} for the completion {episode.response[:200]!r}. "
-            "Return a finite number, or None where the reward does not apply."
-        )
-    return None if value is None else float(value)
+    """Check that `value` is a finite number or None."""
+    value = _to_python(value)
+    if value is None:
+        return None
+    if isinstance(value, numbers.Real) and math.isfinite(value):
+        return float(value)
+    is_nan = isinstance(value, float) and math.isnan(value)
+    shown = "NaN" if is_nan else repr(value)[:200]
+    raise BadReply(
+        f"{origin} returned {shown} for the completion {episode.response[:200]!r}. "
+        "Return a finite number, or None where the reward does not apply."
+    )
+
+
+def _to_python(value: Any) -> Any:
+    """Turn a tensor or an array into a number or a list."""
+    return value.tolist() if hasattr(value, "tolist") else value

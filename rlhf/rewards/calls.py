@@ -1,159 +1,97 @@
-"""Calls to code or servers that may hang or fail: side by side, each with a time limit and a few more tries."""
+"""Split a step's responses into calls of a reward, and try each again if it fails."""
 
-import asyncio
-import functools
-import inspect
-import signal
-import threading
-import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from rlhf.config.schema import RewardConfig
-from rlhf.errors import RunError, UserError, describe
+from rlhf.data.episode import Episode
+from rlhf.data.prompts import Prompt
+from rlhf.errors import UserError
 from rlhf.rewards.base import RewardResult
-from rlhf.utils.threads import event_loop, in_background
+from rlhf.usercode.failures import CallFailed
+from rlhf.usercode.runner import Runner
+from rlhf.utils.retries import with_retries
 
-T = TypeVar("T")
-_POLL_SECONDS = 0.05
-_FIRST_PAUSE_SECONDS = 0.5
-
-
-class Failure(NamedTuple):
-    cause: str
+ScoreBatch = Callable[[list[Prompt], list[Episode]], list[RewardResult]]
 
 
-class CallFailed(Exception):
-    """A job's own account of its failure, and of how long to wait before another try."""
+class RewardCaller:
+    """Makes the calls of all of a run's reward terms, within the limits of the `reward` section."""
 
-    def __init__(self, cause: str, pause: float = 0.0) -> None:
-        super().__init__(cause)
-        self.pause = pause
+    def __init__(self, options: RewardConfig, is_stopping: Callable[[], bool]) -> None:
+        self._options = options
+        self._is_stopping = is_stopping
+        self._runner = Runner("reward", options.timeout_seconds, options.concurrency, is_stopping)
 
+    def score_in_batches(
+        self,
+        score_batch: ScoreBatch,
+        prompts: list[Prompt],
+        episodes: list[Episode],
+        batch_size: int,
+        concurrently: bool,
+    ) -> list[RewardResult]:
+        """Return a result for each episode. Those of a call that failed hold its cause.
 
-class _OutOfTime(BaseException):
-    """Not an `Exception`, or a reward's own `except Exception: return 0` would make a silent 0 of it."""
-
-
-@dataclass
-class Caller:
-    options: RewardConfig
-    is_stopping: Callable[[], bool]
-
-    def run(self, jobs: list[Callable[[], T]], in_place: bool = False) -> list[T | Failure]:
-        """Each job's result. With `in_place` they run one by one, and in the main thread if this is it.
-
-        A `RunError` is a fault that another try would not mend, and is raised.
+        Unless they run `concurrently`, the calls are made one by one, and in the main thread if
+        this is it.
         """
-        failures: list[Failure] = []
-        attempt = functools.partial(self._with_retries, failures=failures)
-        if in_place:
-            is_main = threading.current_thread() is threading.main_thread()
-            return [
-                attempt(self._in_this_thread if is_main else self._in_a_thread, job) for job in jobs
-            ]
-        with ThreadPoolExecutor(self.options.concurrency) as pool:
-            return list(pool.map(functools.partial(attempt, self._in_a_thread), jobs))
+        causes: list[str] = []
 
-    def _with_retries(
-        self, runner: Callable[..., T], job: Callable[[], T], failures: list[Failure]
-    ) -> T | Failure:
-        pause = 0.0
-        for attempt in range(self.options.retries + 1):
-            resume_at = time.monotonic() + min(pause, self.options.timeout_seconds)
-            while not self.is_stopping() and time.monotonic() < resume_at:
-                time.sleep(_POLL_SECONDS)
-            if self.is_stopping():
-                return Failure("was interrupted")
-            if failures and self.options.on_failure == "stop":
-                return failures[0]
-            pause = _FIRST_PAUSE_SECONDS * 2**attempt
+        def should_give_up() -> bool:
+            return self._is_stopping() or (bool(causes) and self._options.on_failure == "stop")
+
+        def score_from(start: int) -> list[RewardResult]:
+            batch = slice(start, start + batch_size)
+            if not should_give_up():
+                job = partial(score_batch, prompts[batch], episodes[batch])
+                try:
+                    return self._call_with_retries(job, should_give_up)
+                except CallFailed as failure:
+                    causes.append(str(failure))
+                    cause = str(failure)
+            else:
+                cause = "was interrupted"
+            if causes and self._options.on_failure == "stop":
+                cause = causes[0]  # the others were cut short by it
+            return [RewardResult(failure=cause) for _ in episodes[batch]]
+
+        self._runner.check_abandoned_calls()
+        starts = range(0, len(episodes), batch_size)
+        if concurrently:
+            with ThreadPoolExecutor(self._options.concurrency) as pool:
+                batches = list(pool.map(score_from, starts))
+        else:
+            batches = [score_from(start) for start in starts]
+        return [result for batch in batches for result in batch]
+
+    def _call_with_retries(
+        self, job: Callable[[], list[RewardResult]], should_give_up: Callable[[], bool]
+    ) -> list[RewardResult]:
+        tries = 0
+
+        def attempt() -> list[RewardResult]:
+            nonlocal tries
+            tries += 1
             try:
-                return runner(job)
-            except RunError:
+                return self._runner.call(job)
+            except CallFailed as failure:
+                _refuse_signals_in_threads(failure.__cause__)
                 raise
-            except _OutOfTime:
-                cause = (
-                    f"gave no answer within reward.timeout_seconds={self.options.timeout_seconds:g}"
-                )
-            except CallFailed as error:
-                cause, pause = str(error), max(pause, error.pause)
-            except Exception as error:
-                cause = _describe(error)
-        failures.append(Failure(f"{cause} ({self.options.retries + 1} tries)"))
-        return failures[-1]
 
-    def _finishes(self, outcome: Future[Any]) -> bool:
-        deadline = time.monotonic() + self.options.timeout_seconds
-        while not (outcome.done() or self.is_stopping() or time.monotonic() > deadline):
-            wait([outcome], _POLL_SECONDS)
-        return outcome.done()
-
-    def _in_a_thread(self, job: Callable[[], T]) -> T:
-        outcome = in_background(job)
-        if not self._finishes(outcome):
-            raise _OutOfTime
-        return outcome.result()
-
-    def _in_this_thread(self, job: Callable[[], T]) -> T:
-        """Interrupted by a signal that nobody else uses: SIGALRM belongs to verifiers such as math-verify."""
-        over: Future[None] = Future()
-        struck = threading.Event()
-
-        def interrupt(*_: object) -> None:
-            if not over.done():
-                struck.set()
-                raise _OutOfTime
-
-        def watch(thread: int) -> None:
-            while not self._finishes(over):
-                signal.pthread_kill(thread, signal.SIGVTALRM)
-                wait([over], 1)
-
-        watcher = threading.Thread(target=watch, args=[threading.get_ident()], daemon=True)
-        before = signal.signal(signal.SIGVTALRM, interrupt)
-        watcher.start()
+        options = self._options
         try:
-            result = job()
-            if struck.is_set():  # a bare `except` in the job has swallowed the interruption
-                raise _OutOfTime
-            return result
-        finally:
-            over.set_result(None)
-            watcher.join()
-            signal.signal(signal.SIGVTALRM, before)
-
-    def result_of(self, returned: Any) -> Any:
-        """What an `async` function returns, waited for; anything else as it is."""
-        if not inspect.isawaitable(returned):
-            return returned
-        outcome = asyncio.run_coroutine_threadsafe(asyncio.wait_for(returned, None), event_loop())
-        try:
-            if not self._finishes(outcome):
-                raise _OutOfTime
-            return outcome.result()
-        finally:
-            outcome.cancel()
+            return with_retries(attempt, options.retries, options.timeout_seconds, should_give_up)
+        except CallFailed as failure:
+            if tries == 1:
+                raise
+            raise CallFailed(f"{failure} ({tries} tries)") from failure
 
 
-def _describe(error: Exception) -> str:
+def _refuse_signals_in_threads(error: BaseException | None) -> None:
     if isinstance(error, ValueError) and "signal" in str(error) and "thread" in str(error):
         raise UserError(
-            "The reward uses signals, which work in the main thread only. "
-            "Set reward.threads=false and rollout.max_staleness=0."
+            "The reward uses signals, which work in a main thread only. Set "
+            "reward.processes=true, or else reward.threads=false and rollout.max_staleness=0."
         )
-    return describe(error)
-
-
-def spread(results: list[list[RewardResult] | Failure], sizes: list[int]) -> list[RewardResult]:
-    """One entry for each response, from the results of jobs that covered `sizes` responses each."""
-    pairs = zip(results, sizes, strict=True)
-    return [
-        v
-        for found, size in pairs
-        for v in (
-            [RewardResult(failure=found.cause)] * size if isinstance(found, Failure) else found
-        )
-    ]

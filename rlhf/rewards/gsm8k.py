@@ -23,18 +23,29 @@ _MOST_DIGITS = 200
 
 
 def is_correct(response: str, answer: str | int | float, strict: bool = False) -> bool:
-    """Whether the response's final number equals `answer`, a number or a worked solution ending in `#### number`.
+    r"""Tell whether the final number of a response equals the answer, by value.
 
-    Strict reads the number after the last `####`. Lenient falls back to the last `\\boxed{}`, then to the last number.
+    Args:
+        response: The model's text.
+        answer: A number, or a worked solution that ends in `#### number`.
+        strict: Read only the number after the last `####`. Otherwise the reading falls back to
+            the last `\boxed{}`, and then to the last number.
+
+    Returns:
+        Whether both hold a number, and the two are equal.
+
+    Example:
+        >>> is_correct("So she earns $1,000.00.", "#### 1000")
+        True
+        >>> is_correct("So she earns $1,000.00.", 1000, strict=True)
+        False
     """
-    gold = (
-        _final_number(_spaced_digits_joined(str(answer)))
-        if isinstance(answer, str)
-        else Fraction(str(answer))
-    )
-    return gold is not None and gold == (
-        _marked_number(response) if strict else _final_number(response)
-    )
+    if isinstance(answer, str):
+        expected = _final_number(_join_spaced_digits(answer))
+    else:
+        expected = Fraction(str(answer))
+    given = _marked_number(response) if strict else _final_number(response)
+    return expected is not None and expected == given
 
 
 def reward(
@@ -43,17 +54,28 @@ def reward(
     log_extra: Callable[[str, list[bool]], None],
     format_credit: float = 0.0,
 ) -> list[float]:
-    """1 for the right number after `####`, `format_credit` for a wrong one there, and 0 otherwise."""
-    pairs = _pairs(completions, answer)
-    right = [is_correct(text, gold, strict=True) for text, gold in pairs]
+    """Score each completion by the number after its last `####`.
+
+    Args:
+        completions: The responses, as text or as lists of messages.
+        answer: The right answer of each.
+        log_extra: Is given `accuracy`, `lenient_accuracy` and `format_rate`.
+        format_credit: The score of a wrong number in the right place.
+
+    Returns:
+        For each completion, 1 for the right number, `format_credit` for a wrong one, or else 0.
+
+    Example:
+        >>> reward(["#### 18", "#### 3", "18"], [18, 18, 18], lambda *_: None, format_credit=0.1)
+        [1.0, 0.1, 0.0]
+    """
+    pairs = _texts_with_answers(completions, answer)
+    correct = [is_correct(text, gold, strict=True) for text, gold in pairs]
     formatted = [_marked_number(text) is not None for text, _ in pairs]
-    log_extra("accuracy", right)
+    log_extra("accuracy", correct)
     log_extra("lenient_accuracy", [is_correct(text, gold) for text, gold in pairs])
     log_extra("format_rate", formatted)
-    return [
-        1.0 if is_right else format_credit * marked
-        for is_right, marked in zip(right, formatted, strict=True)
-    ]
+    return _scores(correct, formatted, partial_credit=format_credit)
 
 
 def brief_answer_reward(
@@ -62,65 +84,116 @@ def brief_answer_reward(
     finished: list[bool],
     log_extra: Callable[[str, list[bool]], None],
 ) -> list[float]:
-    """0 if cut off, or the policy would learn to be cut off just after a lucky number; else 0.1, and 1 if right."""
-    mentions = [is_correct(text, gold) for text, gold in _pairs(completions, answer)]
-    right = [mentioned and ended for mentioned, ended in zip(mentions, finished, strict=True)]
-    log_extra("accuracy", right)
-    log_extra("lenient_accuracy", mentions)
-    return [
-        1.0 if is_right else 0.1 * ended for is_right, ended in zip(right, finished, strict=True)
-    ]
+    """Score each completion by its last number, but only if it has ended.
+
+    If a response that was cut off could score, the policy would learn to be cut off just after a
+    lucky number.
+
+    Args:
+        completions: The responses, as text or as lists of messages.
+        answer: The right answer of each.
+        finished: Whether each ended before the length limit.
+        log_extra: Is given `accuracy` and `lenient_accuracy`.
+
+    Returns:
+        For each completion, 0 if it was cut off, 1 if it is right, or else 0.1.
+
+    Example:
+        >>> brief_answer_reward(["4", "5", "4"], [4, 4, 4], [True, True, False], lambda *_: None)
+        [1.0, 0.1, 0.0]
+    """
+    lenient = [is_correct(text, gold) for text, gold in _texts_with_answers(completions, answer)]
+    correct = [is_right and ended for is_right, ended in zip(lenient, finished, strict=True)]
+    log_extra("accuracy", correct)
+    log_extra("lenient_accuracy", lenient)
+    return _scores(correct, finished, partial_credit=0.1)
 
 
 def completion_text(completion: Any) -> str:
-    """Of a completion as text or as messages."""
+    """Get the text of a completion, in either of the forms that a reward is given.
+
+    Args:
+        completion: A text, or a list of messages.
+
+    Returns:
+        The text itself, or that of the last message.
+
+    Example:
+        >>> completion_text([{"role": "assistant", "content": "42"}])
+        '42'
+    """
     return completion if isinstance(completion, str) else completion[-1]["content"]
 
 
-def _pairs(completions: list[Any], answers: list[Any]) -> list[tuple[str, Any]]:
+def _scores(correct: list[bool], earns_credit: list[bool], partial_credit: float) -> list[float]:
+    scores = []
+    for is_right, has_earned_credit in zip(correct, earns_credit, strict=True):
+        if is_right:
+            scores.append(1.0)
+        elif has_earned_credit:
+            scores.append(partial_credit)
+        else:
+            scores.append(0.0)
+    return scores
+
+
+def _texts_with_answers(completions: list[Any], answers: list[Any]) -> list[tuple[str, Any]]:
     for answer in answers:
         if _final_number(str(answer)) is None:
             raise UserError(
-                f"The answer {answer!r} holds no number. Check data.answer_column, or set reward.function."
+                f"The answer {answer!r} holds no number. "
+                "Check data.answer_column, or set reward.function."
             )
     return list(zip(map(completion_text, completions), answers, strict=True))
 
 
 def _final_number(text: str) -> Fraction | None:
-    for found in (_marked_number(text), _boxed_number(text)):
-        if found is not None:
-            return found
-    return next(reversed(_numbers(text)), None)
+    for number in (_marked_number(text), _boxed_number(text)):
+        if number is not None:
+            return number
+    numbers = _numbers(text)
+    return numbers[-1] if numbers else None
 
 
 def _marked_number(text: str) -> Fraction | None:
     _, marker, rest = text.rpartition("####")
-    line = rest.lstrip().partition("\n")[0]
-    return next(iter(_numbers(_spaced_digits_joined(line))), None) if marker else None
+    if not marker:
+        return None
+    return _first_number(rest.lstrip().partition("\n")[0])
 
 
 def _boxed_number(text: str) -> Fraction | None:
     _, marker, rest = text.rpartition("\\boxed{")
+    if not marker:
+        return None
     depth = 1
-    for end, character in enumerate(rest if marker else ""):
-        depth += (character == "{") - (character == "}")
+    for end, character in enumerate(rest):
+        if character == "{":
+            depth += 1
+        elif character == "}":
+            depth -= 1
         if depth == 0:
-            return next(iter(_numbers(_spaced_digits_joined(rest[:end].rpartition("=")[2]))), None)
+            return _first_number(rest[:end].rpartition("=")[2])
     return None
 
 
-def _spaced_digits_joined(text: str) -> str:
-    """Where one number is expected, 1 000 is a thousand; in running text it may be two numbers."""
+def _first_number(text: str) -> Fraction | None:
+    numbers = _numbers(_join_spaced_digits(text))
+    return numbers[0] if numbers else None
+
+
+def _join_spaced_digits(text: str) -> str:
+    """Where one number is expected, 1 000 is a thousand. In running text it may be two numbers."""
     return _SPACED.sub(lambda match: match[0].replace(" ", ""), text)
 
 
 def _numbers(text: str) -> list[Fraction]:
     numbers = []
     for match in _NUMBER.finditer(text.translate(_MINUSES)):
-        top, bottom = (
-            match["top"] or re.sub(_SEPARATOR, "", match["value"]),
-            match["bottom"] or match["divisor"] or "1",
-        )
-        if len(top) + len(bottom) <= _MOST_DIGITS and int(bottom):
-            numbers.append(Fraction(top) / int(bottom) * (-1 if match["minus"] else 1))
+        numerator = match["top"] or re.sub(_SEPARATOR, "", match["value"])
+        denominator = match["bottom"] or match["divisor"] or "1"
+        if len(numerator) + len(denominator) > _MOST_DIGITS or int(denominator) == 0:
+            continue
+        value = Fraction(numerator) / int(denominator)
+        numbers.append(-value if match["minus"] else value)
     return numbers

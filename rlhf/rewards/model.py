@@ -30,7 +30,8 @@ class ModelScorer:
             for episode, score in zip(episodes, scores, strict=True):
                 if not math.isfinite(score):
                     raise UserError(
-                        f"reward.model scored {episode.response[:200]!r} as {score}. Check its weights."
+                        f"reward.model scored {episode.response[:200]!r} as {score}. "
+                        "Check its weights."
                     )
         return [RewardResult(score) for score in scores]
 

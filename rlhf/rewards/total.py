@@ -1,4 +1,4 @@
-"""The run's reward: a weighted sum of its terms and what an environment gave, with the policy for those that fail."""
+"""The run's reward: a weighted sum of its terms and of what an environment paid."""
 
 import logging
 from dataclasses import dataclass
@@ -22,59 +22,81 @@ class Term:
 
 @dataclass
 class Reward:
+    """Scores episodes with every term, and applies `reward.on_failure` to the terms that fail."""
+
     terms: list[Term]
     options: RewardConfig
     world: World
+    environment_pays: bool = False  # if so, an episode in which it paid nothing has earned 0
 
     @property
     def fingerprint(self) -> str:
         return "".join(term.scorer.fingerprint for term in self.terms)
 
     def score(self, prompts: list[Prompt], episodes: list[Episode], step: int) -> None:
-        """Collective: score this rank's episodes; `prompts` holds the prompt of each."""
-        by_term = []
+        """Set the rewards of this rank's episodes, given the prompt of each.
+
+        An episode whose environment failed is left without one. Every rank must call this.
+        """
+        rows = [row for row, episode in enumerate(episodes) if not episode.failures]
+        prompts = [prompts[row] for row in rows]
+        episodes = [episodes[row] for row in rows]
+        results_by_term = []
         for term in self.terms:
-            by_term.append(term.scorer.score(prompts, episodes, step))
+            results = term.scorer.score(prompts, episodes, step)
             self.world.stop_if_signalled()
-            self._report_failures(term, by_term[-1])
-        for episode, *verdicts in zip(episodes, *by_term, strict=True):
-            self._add_up(episode, verdicts)
+            self._apply_failure_policy(term, results)
+            results_by_term.append(results)
+        for episode, *results in zip(episodes, *results_by_term, strict=True):
+            self._add_up(episode, results)
+            self._add_extras(episode, results)
 
-    def _report_failures(self, term: Term, verdicts: list[RewardResult]) -> None:
-        mine = [verdict.failure for verdict in verdicts if verdict.failure]
-        counts, causes = zip(*self.world.gather((len(mine), mine[:1])), strict=True)
-        if not sum(counts):
+    def _apply_failure_policy(self, term: Term, results: list[RewardResult]) -> None:
+        causes = [result.failure for result in results if result.failure]
+        by_rank = self.world.gather({"count": len(causes), "examples": causes[:1]})
+        count = sum(rank["count"] for rank in by_rank)
+        if count == 0:
             return
-        what = f"{term.scorer.name} {next(cause[0] for cause in causes if cause)}"
-        if self.options.on_failure == "stop":
+        examples = [cause for rank in by_rank for cause in rank["examples"]]
+        message = f"{term.scorer.name} {examples[0]}"
+        policy = self.options.on_failure
+        if policy == "stop":
             raise UserError(
-                f"{what}.\nMend it and repeat the command, or go on past failures with reward.on_failure=skip."
+                f"{message}.\nMend it and repeat the command, or go on past failures with "
+                "reward.on_failure=skip."
             )
-        logger.warning(
-            "%s. reward.on_failure=%s applies to %d responses.",
-            what,
-            self.options.on_failure,
-            sum(counts),
-        )
+        logger.warning("%s. reward.on_failure=%s applies to %d responses.", message, policy, count)
 
-    def _add_up(self, episode: Episode, verdicts: list[RewardResult]) -> None:
-        earned = [reward for _, reward in episode.turn_rewards] + ([] if self.terms else [0.0])
-        scores, filter_scores, is_lost = [*earned], [*earned], False
-        for term, verdict in zip(self.terms, verdicts, strict=True):
-            score = verdict.score
-            if verdict.failure:
+    def _add_up(self, episode: Episode, results: list[RewardResult]) -> None:
+        scores = [turn_reward for _, turn_reward in episode.turn_rewards]
+        if self.environment_pays:
+            scores.append(0.0)
+        filter_scores = list(scores)
+        lacks_a_term = False
+        for term, result in zip(self.terms, results, strict=True):
+            score = result.score
+            if result.failure:
                 episode.failures += 1
+                episode.failure_cause = f"{term.scorer.name} {result.failure}"
                 score = self.options.failure_score
-                is_lost |= score is None and term.weight != 0
-            if score is not None and (term.weight or len(self.terms) == 1):
-                scores.append(term.weight * score)
-                filter_scores.append(
-                    term.weight * (score if verdict.filter_score is None else verdict.filter_score)
-                )
-            if term.name and verdict.score is not None:
-                episode.extras[term.name] = verdict.score
-            for name, value in verdict.extras.items():
-                is_taken = name in episode.extras or any(name == other.name for other in self.terms)
-                episode.extras[f"{term.name}/{name}" if is_taken else name] = value
-        if scores and not is_lost:
-            episode.reward, episode.filter_score = sum(scores), sum(filter_scores)
+                if score is None and term.weight != 0:
+                    lacks_a_term = True
+            is_only_logged = term.weight == 0 and len(self.terms) > 1
+            if score is None or is_only_logged:
+                continue
+            filter_score = score if result.filter_score is None else result.filter_score
+            scores.append(term.weight * score)
+            filter_scores.append(term.weight * filter_score)
+        if scores and not lacks_a_term:
+            episode.reward = sum(scores)
+            episode.filter_score = sum(filter_scores)
+
+    def _add_extras(self, episode: Episode, results: list[RewardResult]) -> None:
+        term_names = {term.name for term in self.terms}
+        for term, result in zip(self.terms, results, strict=True):
+            if term.name and result.score is not None:
+                episode.extras[term.name] = result.score
+            for name, value in result.extras.items():
+                if name in episode.extras or name in term_names:
+                    name = f"{term.name}/{name}"
+                episode.extras[name] = value

@@ -1,9 +1,12 @@
 """Episodes of several turns. Each goes on as soon as its own environment has answered."""
 
-import time
+import logging
+import queue
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -12,11 +15,14 @@ from rlhf.config.schema import Config
 from rlhf.data.chat import encode_observation
 from rlhf.data.episode import Episode
 from rlhf.data.prompts import Prompt, reworded
-from rlhf.envs.protocol import EnvRunner, Feedback
+from rlhf.envs.protocol import Environment, EnvRunner, Feedback
 from rlhf.errors import UserError
 from rlhf.inference.sampling import Response, decode_response
+from rlhf.usercode.failures import CallFailed, CallTimedOut
+from rlhf.usercode.runner import Runner
 from rlhf.utils.seeding import derive_seed
-from rlhf.utils.threads import in_background
+
+logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.05
 _DEFAULT_TURNS = 8
@@ -31,138 +37,248 @@ class MultiTurnSettings:
     tokenizer: PreTrainedTokenizerBase
     eos_ids: frozenset[int]
     prompt_limit: int | None
+    is_stopping: Callable[[], bool] = lambda: False
+
+    def __post_init__(self) -> None:
+        self.options = self.config.env
+        self.data = self.config.data
+        self.max_new_tokens = self.config.rollout.max_new_tokens
+        seconds = self.host.seconds
+        self.runner = Runner("env", seconds, self.options.concurrency, lambda: self.is_stopping())
+        # An environment is closed even when the run is stopping.
+        self.closing_runner = Runner("env", seconds, self.options.concurrency)
 
 
-@dataclass
+@dataclass(eq=False)
 class _Conversation:
     prompt: Prompt
     seed: int
-    environment: Any = None
+    environment: Environment | None = None  # until it is closed
     episode: Episode = field(default_factory=lambda: Episode([], [], []))
     turns: int = 0
-    response: Response | None = None  # while the policy is writing
-    answer: Future[Any] | None = None  # while the environment is
-    deadline: float = 0.0
+    call: Future[Any] | None = None  # the last call of the environment
+
+    @property
+    def tokens_after_prompt(self) -> int:
+        return len(self.episode.tokens) - self.prompt.size
+
+    def append(self, tokens: list[int], are_actions: bool) -> None:
+        self.episode.tokens += tokens
+        self.episode.actions += [are_actions] * len(tokens)
+
+
+class _Turn(Response):
+    """A response that reports its own end, so that nobody has to search thousands for it."""
+
+    on_end: Callable[[], None]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "ending" and value is not None:
+            self.on_end()
 
 
 class Conversations:
-    """A sampler's `FollowUps`. Tokens are only ever appended, so what was sampled is what is trained on."""
+    """The episodes of one rollout, as a sampler's `FollowUps`. It must be closed afterwards.
 
-    def __init__(self, rules: MultiTurnSettings, is_stopping: Callable[[], bool]) -> None:
-        self._rules, self._is_stopping = rules, is_stopping
-        self._all: list[_Conversation] = []
+    Tokens are only ever appended, so what was sampled is what is trained on.
+    """
+
+    def __init__(self, settings: MultiTurnSettings, is_stopping: Callable[[], bool]) -> None:
+        settings.is_stopping = is_stopping
+        self._settings = settings
+        self._options = settings.options
+        self._environments = settings.host
+        self._conversations: list[_Conversation] = []
+        self._ended_turns: deque[tuple[_Conversation, Response]] = deque()
+        self._answered: queue.SimpleQueue[_Conversation] = queue.SimpleQueue()
+        self._unanswered = 0
+        self._closings: list[Future[None]] = []
 
     def begin(self, starts: list[tuple[Prompt, int, int]]) -> list[Response]:
-        """The first turns, from each episode's prompt, its environment's seed and its own seed."""
-        rules = self._rules
-        self._all = [_Conversation(prompt, seed) for prompt, _, seed in starts]
-        for talk, (prompt, shared_seed, _) in zip(self._all, starts, strict=True):
-            self._ask(talk, rules.host.reset, prompt.columns, shared_seed)
-        for talk in self._all:
-            while talk.answer is not None and not self._has_answer(talk):
-                if self._is_stopping():
-                    return []
-                wait([talk.answer], _POLL_SECONDS)
-            talk.environment, opening = self._take_answer(talk)
+        """Reset all environments, and return the first turns.
+
+        Each start is an episode's prompt, the seed of its environment, and the seed of its tokens.
+        """
+        self._settings.runner.check_abandoned_calls()
+        for prompt, environment_seed, seed in starts:
+            conversation = _Conversation(prompt, seed)
+            self._conversations.append(conversation)
+            reset = partial(self._reset, conversation, environment_seed)
+            conversation.call = self._settings.runner.submit(reset)
+        for conversation in self._conversations:
+            opening = self._wait_for_answer(conversation)
+            if self._settings.is_stopping():
+                return []
             if opening is not None:
-                talk.prompt = reworded(talk.prompt, opening, rules.tokenizer, rules.config.data)
-                if not 0 < talk.prompt.size <= (rules.prompt_limit or talk.prompt.size):
-                    raise UserError(
-                        f"{rules.host.name} opened with {talk.prompt.size} tokens, and a prompt may have from 1 to "
-                        f"{rules.prompt_limit}. Shorten it, or raise data.max_prompt_tokens."
-                    )
-            self._append(talk, talk.prompt.tokens)
-        return [self._next_turn(talk) for talk in self._all]
+                conversation.prompt = self._reworded(conversation.prompt, opening)
+            conversation.append(conversation.prompt.tokens, are_actions=False)
+        return [self._next_turn(conversation) for conversation in self._conversations]
 
     def poll(self, patience: bool) -> list[Response]:
-        while not self._is_stopping():
-            ready = []
-            for talk in self._all:
-                if talk.response is not None and talk.response.ending is not None:
-                    self._hand_over(talk, talk.response)
-                elif self._has_answer(talk) and self._goes_on(talk, self._take_answer(talk)):
-                    ready.append(self._next_turn(talk))
-            awaited = [talk.answer for talk in self._all if talk.answer is not None]
-            if ready or not (patience and awaited):
+        """Pass the ended turns to their environments, and return the turns that can now begin."""
+        ready: list[Response] = []
+        while not self._settings.is_stopping():
+            while self._ended_turns:
+                self._end_turn(*self._ended_turns.popleft())
+            should_wait = patience and not ready and self._unanswered > 0
+            try:
+                conversation = self._answered.get(should_wait, _POLL_SECONDS)
+            except queue.Empty:
+                if should_wait:
+                    continue
                 return ready
-            wait(awaited, _POLL_SECONDS, FIRST_COMPLETED)
+            self._unanswered -= 1
+            feedback = self._wait_for_answer(conversation)
+            if feedback is not None and self._take_feedback(conversation, feedback):
+                ready.append(self._next_turn(conversation))
+            else:
+                self._close_environment(conversation)
         return []
 
     def results(self) -> list[tuple[Prompt, Episode]]:
-        return [(talk.prompt, talk.episode) for talk in self._all]
+        self.close()
+        return [(each.prompt, each.episode) for each in self._conversations]
 
-    def _ask(self, talk: _Conversation, method: Callable[..., Any], *arguments: Any) -> None:
-        talk.answer = in_background(lambda: method(*arguments))
-        talk.deadline = time.monotonic() + self._rules.host.seconds
+    def close(self) -> None:
+        """Close every environment that is still open, and warn of the failures that were passed."""
+        calls = [each.call for each in self._conversations if each.call is not None]
+        running = [call for call in calls if not call.cancel()]
+        wait(running)
+        for conversation in self._conversations:
+            self._close_environment(conversation)
+        # Its episode is whole, so a failure to close costs no more than a warning.
+        errors = [error for closing in self._closings if (error := closing.exception())]
+        if errors:
+            cause = self._describe(errors[0], "close")
+            logger.warning("%s %d environments may still be open.", cause, len(errors))
+        failed = [each.episode for each in self._conversations if each.episode.failures]
+        if failed:
+            logger.warning(
+                "%s. env.on_failure=skip applies to %d episodes.",
+                failed[0].failure_cause,
+                len(failed),
+            )
 
-    def _has_answer(self, talk: _Conversation) -> bool:
-        if talk.answer is not None and not talk.answer.done() and time.monotonic() > talk.deadline:
+    def _reset(self, conversation: _Conversation, seed: int) -> str | None:
+        conversation.environment = environment = self._environments.create()
+        return self._environments.begin(environment, conversation.prompt.columns, seed)
+
+    def _wait_for_answer(self, conversation: _Conversation) -> Any:
+        """Return the result of the last call, or None if it failed and the run is to go on."""
+        assert conversation.call is not None
+        try:
+            return conversation.call.result()
+        except CallFailed as failure:
+            if self._settings.is_stopping():
+                return None
+            when = f"turn {conversation.turns}" if conversation.turns else "reset"
+            cause = self._describe(failure, when)
+            if self._options.on_failure == "stop":
+                raise UserError(
+                    f"{cause}\nMend it and repeat the command, or go on past failures with "
+                    "env.on_failure=skip."
+                ) from failure
+            episode = conversation.episode
+            episode.failures += 1
+            episode.failure_cause = cause.removesuffix(".")
+            episode.turn_rewards.clear()
+            return None
+
+    def _describe(self, error: BaseException, when: str) -> str:
+        if isinstance(error, CallTimedOut):
+            return f"{self._environments.name}, in {when}, {error}."
+        return str(error)
+
+    def _reworded(self, prompt: Prompt, opening: str) -> Prompt:
+        prompt = reworded(prompt, opening, self._settings.tokenizer, self._settings.data)
+        limit = self._settings.prompt_limit
+        if prompt.size == 0 or (limit is not None and prompt.size > limit):
             raise UserError(
-                f"{self._rules.host.name} gave no answer in turn {talk.turns} within env.timeout_seconds="
-                f"{self._rules.config.env.timeout_seconds:g}. Mend it, or allow more time."
+                f"{self._environments.name} opened with {prompt.size} tokens, and a prompt may "
+                f"have from 1 to {limit}. Shorten it, or raise data.max_prompt_tokens."
             )
-        return talk.answer is not None and talk.answer.done()
+        return prompt
 
-    def _take_answer(self, talk: _Conversation) -> Any:
-        answer, talk.answer = talk.answer, None
-        assert answer is not None
-        return answer.result()
+    def _room(self, conversation: _Conversation) -> int:
+        return self._settings.max_new_tokens - conversation.tokens_after_prompt
 
-    def _append(self, talk: _Conversation, tokens: list[int], chosen: bool = False) -> None:
-        talk.episode.tokens += tokens
-        talk.episode.actions += [chosen] * len(tokens)
+    def _next_turn(self, conversation: _Conversation) -> Response:
+        limit = self._room(conversation)
+        if self._options.max_turn_tokens is not None:
+            limit = min(limit, self._options.max_turn_tokens)
+        if conversation.episode.failures:
+            limit = 1  # its reset failed, but every row of a batch needs an action
+        seed = derive_seed(conversation.seed, conversation.turns)
+        turn = _Turn(list(conversation.episode.tokens), seed, limit)
+        turn.on_end = partial(self._ended_turns.append, (conversation, turn))
+        return turn
 
-    def _room(self, talk: _Conversation) -> int:
-        return self._rules.config.rollout.max_new_tokens - (
-            len(talk.episode.tokens) - talk.prompt.size
-        )
-
-    def _next_turn(self, talk: _Conversation) -> Response:
-        limit = min(self._room(talk), self._rules.config.env.max_turn_tokens or self._room(talk))
-        talk.response = Response(
-            list(talk.episode.tokens), derive_seed(talk.seed, talk.turns), limit
-        )
-        return talk.response
-
-    def _hand_over(self, talk: _Conversation, response: Response) -> None:
-        episode, talk.response, talk.turns = talk.episode, None, talk.turns + 1
-        self._append(talk, response.tokens, chosen=True)
-        episode.logprobs += response.logprobs
-        episode.response = decode_response(response, self._rules.tokenizer)
+    def _end_turn(self, conversation: _Conversation, turn: Response) -> None:
+        tokenizer = self._settings.tokenizer
+        conversation.turns += 1
+        conversation.append(turn.tokens, are_actions=True)
+        episode = conversation.episode
+        episode.logprobs += turn.logprobs
+        episode.response = decode_response(turn, tokenizer)
         episode.transcript.append({"role": "assistant", "content": episode.response})
-        episode.extras["turns"] = float(talk.turns)
-        episode.ending = "length"
-        # A reply that meets its own turn's limit is passed on as it is. One that meets the episode's is not.
-        # Nor is it with tools, where a reply without a whole call would pass for the final answer.
-        is_passed_on = (
-            len(response.tokens) == self._rules.config.env.max_turn_tokens
-            and not self._rules.config.env.tools
+        episode.extras["turns"] = float(conversation.turns)
+        episode.ending = "length"  # unless the environment says that it is done
+        if episode.failures or not self._is_passed_on(turn):
+            self._close_environment(conversation)
+            return
+        marked_reply = decode_response(turn, tokenizer, with_markup=True)
+        assert conversation.environment is not None
+        step = partial(
+            self._environments.step,
+            conversation.environment,
+            episode.response,
+            marked_reply,
+            conversation.turns,
         )
-        if response.ending != "length" or is_passed_on:
-            marked = decode_response(response, self._rules.tokenizer, with_markup=True)
-            self._ask(
-                talk, self._rules.host.step, talk.environment, episode.response, marked, talk.turns
-            )
+        self._unanswered += 1
+        conversation.call = self._settings.runner.submit(step)
+        conversation.call.add_done_callback(lambda _: self._answered.put(conversation))
 
-    def _goes_on(self, talk: _Conversation, feedback: Feedback) -> bool:
-        rules, episode = self._rules, talk.episode
+    def _is_passed_on(self, turn: Response) -> bool:
+        """A reply that was cut at its own turn's limit is passed on, but not at the episode's."""
+        if turn.ending != "length":
+            return True
+        if self._options.tools:  # a reply without a whole call would pass for the final answer
+            return False
+        return len(turn.tokens) == self._options.max_turn_tokens
+
+    def _take_feedback(self, conversation: _Conversation, feedback: Feedback) -> bool:
+        """Add the feedback to the episode, and return whether the episode goes on."""
+        settings = self._settings
+        episode = conversation.episode
         episode.extras |= feedback.metrics
-        if feedback.reward:
-            episode.turn_rewards.append(
-                (len(episode.tokens) - 1 - talk.prompt.size, feedback.reward)
-            )
+        episode.extras["turns"] = float(conversation.turns)
+        if feedback.reward != 0:
+            episode.turn_rewards.append((conversation.tokens_after_prompt - 1, feedback.reward))
         if feedback.done:
             episode.ending = "stop"
             return False
-        assert isinstance(feedback.observation, list)
-        chat = None if talk.prompt.messages is None else rules.config.data.chat_template_kwargs
-        tokens = encode_observation(
-            rules.tokenizer, feedback.observation, chat, episode.tokens[-1], rules.eos_ids
-        )
-        if talk.turns >= (rules.config.env.max_turns or _DEFAULT_TURNS) or len(
-            tokens
-        ) >= self._room(talk):
+        if conversation.turns >= (self._options.max_turns or _DEFAULT_TURNS):
             return False
-        self._append(talk, tokens)
+        assert isinstance(feedback.observation, list)
+        is_chat = conversation.prompt.messages is not None
+        tokens = encode_observation(
+            settings.tokenizer,
+            feedback.observation,
+            settings.data.chat_template_kwargs if is_chat else None,
+            episode.tokens[-1],
+            settings.eos_ids,
+        )
+        if len(tokens) >= self._room(conversation):
+            return False
+        conversation.append(tokens, are_actions=False)
         episode.transcript += feedback.observation
         return True
+
+    def _close_environment(self, conversation: _Conversation) -> None:
+        environment = conversation.environment
+        conversation.environment = None
+        if hasattr(environment, "close"):
+            close = partial(self._environments.close, environment)
+            self._closings.append(self._settings.closing_runner.submit(close))

@@ -1,4 +1,4 @@
-"""Stop at a safe point."""
+"""Turn SIGTERM and Ctrl-C into a request to stop at the next safe point."""
 
 import os
 import signal
@@ -6,28 +6,56 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
+from typing import Any
 
 from rlhf.distributed.world import World
+from rlhf.utils.process_state import STOP_SIGNALS
+
+# The handlers that ours have replaced. A forked child gets them back, or it could not be stopped.
+_replaced_handlers: dict[int, Any] = {}
+_forking_thread = threading.local()
 
 
 @contextmanager
 def deferred_signals(world: World) -> Iterator[None]:
-    """SIGTERM and Ctrl-C ask the run to save and stop. A second Ctrl-C stops it at once."""
+    """Let SIGTERM and Ctrl-C ask the run to save and stop. A second Ctrl-C stops it at once."""
 
     def ask_to_stop(number: int, _: FrameType | None) -> None:
-        if number == signal.SIGINT == world.stop_signal:
+        if number == signal.SIGINT and world.stop_signal == signal.SIGINT:
             raise KeyboardInterrupt
         world.stop_signal = number
         os.write(2, b"\nStopping. Repeat the command with this run.dir to resume.\n")
 
-    numbers = (
-        (signal.SIGINT, signal.SIGTERM)
-        if threading.current_thread() is threading.main_thread()
-        else ()
-    )
-    before = {number: signal.signal(number, ask_to_stop) for number in numbers}
+    if threading.current_thread() is not threading.main_thread():
+        yield  # only the main thread can set a handler
+        return
+    for number in STOP_SIGNALS:
+        _replaced_handlers[number] = signal.signal(number, ask_to_stop)
     try:
         yield
     finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+        _restore_handlers()
+
+
+def _restore_handlers() -> None:
+    while _replaced_handlers:
+        signal.signal(*_replaced_handlers.popitem())
+
+
+def _hold_signals() -> None:
+    """A signal that reached a new child before it had its own handlers would be lost."""
+    _forking_thread.mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+
+
+def _release_signals() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking_thread.mask)
+
+
+def _start_child() -> None:
+    _restore_handlers()
+    _release_signals()
+
+
+os.register_at_fork(
+    before=_hold_signals, after_in_parent=_release_signals, after_in_child=_start_child
+)

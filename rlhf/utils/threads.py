@@ -1,44 +1,73 @@
-"""Work that may never return."""
+"""Threads for work that may never return."""
 
 import asyncio
+import functools
 import inspect
+import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+_POLL_SECONDS = 0.05
+_LOOP_LOCK = threading.Lock()
+
 
 def in_background(job: Callable[[], T]) -> Future[T]:
-    """A thread cannot be killed, so one that hangs is left behind; as a daemon it does not hold up the exit."""
-    outcome: Future[T] = Future()
+    """Run `job` in a daemon thread, which does not hold up the exit if it hangs."""
+    future: Future[T] = Future()
 
     def work() -> None:
         try:
-            outcome.set_result(job())
+            future.set_result(job())
         except BaseException as error:
-            outcome.set_exception(error)
+            future.set_exception(error)
 
     threading.Thread(target=work, daemon=True).start()
-    return outcome
+    return future
 
 
 def awaited(returned: Any) -> Any:
-    """What an `async` function returns, waited for; anything else as it is."""
+    """Wait for what an `async` function returned. Any other value is passed through.
+
+    If the waiting thread is interrupted, the coroutine is cancelled.
+    """
     if not inspect.isawaitable(returned):
         return returned
-    return asyncio.run_coroutine_threadsafe(asyncio.wait_for(returned, None), event_loop()).result()
-
-
-_LOOP_LOCK = threading.Lock()
-_LOOPS: list[asyncio.AbstractEventLoop] = []
-
-
-def event_loop() -> asyncio.AbstractEventLoop:
-    """One for the process, since a client in the user's file binds to the first loop that it meets."""
     with _LOOP_LOCK:
-        if not _LOOPS:
-            _LOOPS.append(asyncio.new_event_loop())
-            threading.Thread(target=_LOOPS[0].run_forever, daemon=True).start()
-    return _LOOPS[0]
+        loop = _shared_event_loop()
+    future = asyncio.run_coroutine_threadsafe(_as_coroutine(returned), loop)
+    finished: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
+    future.add_done_callback(finished.put)
+    try:
+        # A thread notices an interruption only between waits.
+        while True:
+            try:
+                finished.get(timeout=_POLL_SECONDS)
+            except queue.Empty:
+                continue
+            return future.result()
+    finally:
+        future.cancel()
+
+
+async def _as_coroutine(awaitable: Awaitable[T]) -> T:
+    return await awaitable
+
+
+@functools.cache
+def _shared_event_loop() -> asyncio.AbstractEventLoop:
+    """There is one loop, since a client in the user's file binds to the first that it meets."""
+    loop = asyncio.new_event_loop()
+
+    def keep_running() -> None:
+        while not loop.is_closed():
+            # These two end the loop as well as their task. Whoever awaits the task still gets them.
+            with suppress(SystemExit, KeyboardInterrupt):
+                loop.run_forever()
+
+    threading.Thread(target=keep_running, daemon=True).start()
+    return loop

@@ -8,7 +8,8 @@ from statistics import fmean, stdev
 
 import pytest
 
-from rlhf.rewards import builtin, calls
+from rlhf.rewards import builtin
+from rlhf.utils import retries
 from tests.helpers import tiny
 
 FORMS = """
@@ -41,7 +42,7 @@ KEY = "sk-test-0123456789"
 
 @pytest.fixture(autouse=True)
 def _short_pauses(monkeypatch):
-    monkeypatch.setattr(calls, "_FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr(retries, "FIRST_PAUSE_SECONDS", 0.001)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
 
 

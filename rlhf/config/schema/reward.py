@@ -67,6 +67,11 @@ class RewardConfig(RewardSource):
         "If true, a synchronous verl-style function is called from `reward.concurrency` threads "
         "at once.",
     )
+    processes: bool = option(
+        False,
+        "If true, reward functions are called in worker processes, which are killed when they "
+        "pass `reward.timeout_seconds`.",
+    )
     on_failure: str = option(
         "stop",
         "What happens when a reward's last try fails: the run stops, the response is skipped, or "

@@ -103,8 +103,25 @@ class EnvConfig:
     )
     timeout_seconds: float = option(
         60.0,
-        "The time limit of a tool call, or of a conversation environment's `reset` or `step`.",
+        "The time limit of a tool call, of an environment's `step`, and of a conversation "
+        "environment's `reset` and `close`.",
         above=0,
+    )
+    on_failure: str = option(
+        "stop",
+        "What happens when an environment raises an error or passes its time limit: the run "
+        "stops, or the episode is skipped.",
+        choices=("stop", "skip"),
+    )
+    concurrency: int = option(
+        32,
+        "The most calls of a conversation's environments, or of tools, that run at once on a rank.",
+        least=1,
+    )
+    processes: bool = option(
+        False,
+        "If true, tools are called in worker processes, which are killed when they pass "
+        "`env.timeout_seconds`.",
     )
     count: int = option(
         8,

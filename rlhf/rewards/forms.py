@@ -1,0 +1,205 @@
+"""How TRL, verl and OpenRLHF call a reward function, and read what it returns.
+
+Every argument is a fresh copy, so a function can change neither our data nor another response's.
+"""
+
+from copy import deepcopy
+from types import SimpleNamespace
+from typing import Any, Protocol
+
+from rlhf.data.episode import Episode
+from rlhf.data.prompts import Prompt
+from rlhf.data.text_formats import plain_name
+from rlhf.errors import UserError
+from rlhf.rewards import openrlhf
+from rlhf.rewards.base import BadReply, RewardResult, as_score, one_per_response
+from rlhf.rewards.loading import Parameters
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # by position, and by keyword
+
+_TRL_LOGGERS = ("log_extra", "log_metric")
+_TRL_NAMES = (
+    "prompts",
+    "completions",
+    "completion_ids",
+    "finished",
+    "trainer_state",
+    *_TRL_LOGGERS,
+)
+# verl's own scorers call the response by each of these names.
+_VERL_RESPONSE_NAMES = ("solution_str", "model_output", "predict_str")
+_VERL_BATCH_NAMES = ("data_sources", "solution_strs", "ground_truths", "extra_infos")
+
+
+class Form(Protocol):
+    """One trainer's way of calling a reward function."""
+
+    names: list[str]  # of the arguments that it can give
+    is_batched: bool
+    logger_names: tuple[str, ...]
+
+    def arguments(self, prompts: list[Prompt], episodes: list[Episode], step: int) -> Arguments:
+        """Build the arguments of one call."""
+
+    def read(self, returned: Any, episodes: list[Episode], origin: str) -> list[RewardResult]:
+        """Check what the call returned. `origin` names the function in messages."""
+
+
+def choose_form(
+    origin: str,
+    parameters: Parameters,
+    columns: set[str],
+    max_steps: int,
+    decode: openrlhf.Decode,
+) -> Form:
+    """Tell from a function's parameters which trainer it was written for."""
+    names = parameters.names
+    is_trl = "completions" in names
+    # In TRL's form a parameter may be a column's name, whatever that is.
+    free_names = set() if is_trl else set(names) - columns
+    if "solution_str" in names:
+        free_names.add("solution_str")
+    for response_name in _VERL_RESPONSE_NAMES:
+        if response_name in free_names:
+            _check_ground_truth(origin, names, columns)
+            return VerlForm(response_name)
+    if "solution_strs" in free_names:
+        _check_ground_truth(origin, names, columns)
+        return VerlBatchForm()
+    if not is_trl and len(names) >= 3 and names[0] in ("queries", "query"):
+        openrlhf.check_labels(columns, origin)
+        return OpenRlhfForm(names[:3], decode)
+    return TrlForm(parameters, columns, max_steps)
+
+
+class TrlForm:
+    """One call for all responses, with a list for each argument and each column of the data."""
+
+    is_batched = True
+    logger_names: tuple[str, ...] = _TRL_LOGGERS
+
+    def __init__(self, parameters: Parameters, columns: set[str], max_steps: int) -> None:
+        self._parameters = parameters
+        self._max_steps = max_steps
+        # A parameter finds its column however the file spells it.
+        by_plain_name = {plain_name(name): name for name in parameters.names if name not in columns}
+        self._parameter_of_column = {
+            column: by_plain_name.get(plain_name(column), column)
+            for column in sorted(columns)
+            if column not in _TRL_NAMES
+        }
+        self.names = [*_TRL_NAMES, *self._parameter_of_column.values()]
+
+    def arguments(self, prompts: list[Prompt], episodes: list[Episode], step: int) -> Arguments:
+        kwargs: dict[str, Any] = {
+            name: [deepcopy(prompt.columns.get(column)) for prompt in prompts]
+            for column, name in self._parameter_of_column.items()
+            if self._parameters.accepts(name)
+        }
+        kwargs["prompts"] = [deepcopy(prompt.content) for prompt in prompts]
+        kwargs["completions"] = [
+            episode.response if isinstance(prompt.content, str) else deepcopy(episode.messages)
+            for prompt, episode in zip(prompts, episodes, strict=True)
+        ]
+        kwargs["completion_ids"] = [episode.tokens[episode.start :] for episode in episodes]
+        kwargs["finished"] = [episode.finished for episode in episodes]
+        kwargs["trainer_state"] = SimpleNamespace(global_step=step, max_steps=self._max_steps)
+        return (), kwargs
+
+    def read(self, returned: Any, episodes: list[Episode], origin: str) -> list[RewardResult]:
+        scores = one_per_response(returned, len(episodes), f"{origin} returned")
+        return [
+            RewardResult(as_score(score, episode, origin))
+            for score, episode in zip(scores, episodes, strict=True)
+        ]
+
+
+class VerlForm:
+    """One call for each response, which returns a number or a dictionary with a `score`."""
+
+    is_batched = False
+    logger_names: tuple[str, ...] = ()
+
+    def __init__(self, response_name: str) -> None:
+        self.names = ["data_source", response_name, "ground_truth", "extra_info"]
+
+    def arguments(self, prompts: list[Prompt], episodes: list[Episode], step: int) -> Arguments:
+        return (), dict(zip(self.names, _verl_values(prompts[0], episodes[0]), strict=True))
+
+    def read(self, returned: Any, episodes: list[Episode], origin: str) -> list[RewardResult]:
+        return [_read_verl_score(returned, episodes[0], origin)]
+
+
+class VerlBatchForm:
+    """The form of verl's batch reward manager, in which each argument and the result is a list."""
+
+    is_batched = True
+    logger_names: tuple[str, ...] = ()
+
+    def __init__(self) -> None:
+        self.names = list(_VERL_BATCH_NAMES)
+
+    def arguments(self, prompts: list[Prompt], episodes: list[Episode], step: int) -> Arguments:
+        rows = map(_verl_values, prompts, episodes)
+        columns = map(list, zip(*rows, strict=True))
+        return (), dict(zip(self.names, columns, strict=True))
+
+    def read(self, returned: Any, episodes: list[Episode], origin: str) -> list[RewardResult]:
+        scores = one_per_response(returned, len(episodes), f"{origin} returned")
+        return [
+            _read_verl_score(score, episode, origin)
+            for score, episode in zip(scores, episodes, strict=True)
+        ]
+
+
+class OpenRlhfForm:
+    """One call for all responses, with queries, prompts and labels by position."""
+
+    is_batched = True
+    logger_names: tuple[str, ...] = ()
+
+    def __init__(self, names: list[str], decode: openrlhf.Decode) -> None:
+        self.names = names
+        self._decode = decode
+
+    def arguments(self, prompts: list[Prompt], episodes: list[Episode], step: int) -> Arguments:
+        return tuple(openrlhf.build_request(prompts, episodes, self._decode).values()), {}
+
+    def read(self, returned: Any, episodes: list[Episode], origin: str) -> list[RewardResult]:
+        return openrlhf.read_reply(returned, episodes, origin)
+
+
+def _check_ground_truth(origin: str, names: list[str], columns: set[str]) -> None:
+    needs_it = "ground_truth" in names or "ground_truths" in names
+    if needs_it and not columns & {"answer", "ground_truth"}:
+        raise UserError(
+            f"{origin} needs ground_truth. "
+            f"Set data.answer_column to one of: {', '.join(sorted(columns))}."
+        )
+
+
+def _verl_values(prompt: Prompt, episode: Episode) -> tuple[Any, str, Any, dict[str, Any]]:
+    """Return the data source, the response, the ground truth and the extra information."""
+    columns = deepcopy(prompt.columns)
+    ground_truth = columns.pop("answer", columns.get("ground_truth"))
+    data_source = columns.pop("data_source", prompt.source)
+    extra_info = columns.get("extra_info")
+    if not isinstance(extra_info, dict):
+        extra_info = columns
+    defaults: dict[str, Any] = {"num_turns": None, "rollout_reward_scores": {}}
+    return data_source, episode.response, ground_truth, defaults | extra_info
+
+
+def _read_verl_score(returned: Any, episode: Episode, origin: str) -> RewardResult:
+    if not isinstance(returned, dict):
+        return RewardResult(as_score(returned, episode, origin))
+    if "score" not in returned:
+        raise BadReply(
+            f"{origin} returned a dictionary without the key score. "
+            f"It has: {', '.join(map(str, returned))}."
+        )
+    result = RewardResult(as_score(returned["score"], episode, origin))
+    for name, value in returned.items():
+        if name != "score":
+            result.log(name, value)
+    return result

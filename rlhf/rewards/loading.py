@@ -1,0 +1,84 @@
+"""Find the function that `reward.function` names, and tell when its code has changed."""
+
+import hashlib
+import inspect
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rlhf.errors import UserError
+from rlhf.rewards.builtin import BUILT_IN
+from rlhf.utils.plugins import load_module, load_named, load_object
+
+_KEY = "reward.function"
+# Stored V* caches are keyed by these. Change one when its module's scores change, and only then.
+_OUR_FINGERPRINTS = {
+    "rlhf.rewards.gsm8k": "ed42920289e92a35",
+    "rlhf.rewards.builtin": "825786f8f701d073",
+}
+
+
+def load_function(reference: str) -> Callable[..., Any]:
+    """Load `builtin:NAME`, `FILE.py`, `FILE.py:NAME`, `package.module:NAME` or `python:NAME`."""
+    if reference.startswith("builtin:"):
+        return load_named(reference, _KEY, BUILT_IN)()
+    if reference.endswith(".py"):
+        reference = f"{reference}:{_conventional_name(reference)}"
+    return load_object(reference, _KEY)
+
+
+def _conventional_name(path: str) -> str:
+    """Choose between the names that OpenRLHF and verl assume. The file's own function wins."""
+    module = load_module(path, _KEY)
+    reward_func = getattr(module, "reward_func", None)
+    if reward_func is None:
+        return "compute_score"
+    is_imported = getattr(reward_func, "__module__", None) != module.__name__
+    if is_imported and hasattr(module, "compute_score"):
+        return "compute_score"
+    return "reward_func"
+
+
+def fingerprint(reference: str, function: Callable[..., Any]) -> str:
+    """Return a text that changes whenever the file that holds the function does."""
+    if reference.startswith("python:"):  # it may depend on anything in the caller's process
+        return uuid.uuid4().hex
+    file = Path(reference.rpartition(":")[0] or reference).expanduser()
+    if file.suffix != ".py":
+        module = inspect.getmodule(function)
+        if module is not None and module.__name__ in _OUR_FINGERPRINTS:
+            return _OUR_FINGERPRINTS[module.__name__]
+        file = Path(getattr(module, "__file__", None) or "")
+    source = file.read_bytes() if file.is_file() else b""
+    return hashlib.sha256(source).hexdigest()[:16]
+
+
+class Parameters:
+    """The parameters that a function names, and whether it takes any others."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        parameters = inspect.signature(function).parameters.values()
+        named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+        self.names = [parameter.name for parameter in named]
+        self._required = [p.name for p in named if p.default is p.empty]
+        self.takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters)
+
+    def accepts(self, name: str) -> bool:
+        return self.takes_any or name in self.names
+
+    def check(self, reference: str, offered: list[str], kwargs: dict[str, Any]) -> None:
+        """Refuse a parameter that nothing would fill, and a key of `kwargs` that none takes."""
+        available = [*offered, *kwargs]
+        for name in self._required:
+            if name not in available:
+                raise UserError(
+                    f"{_KEY}={reference} needs the argument {name}, which is neither a column of "
+                    f"the data nor in reward.kwargs. It can be given: {', '.join(available)}."
+                )
+        for name in sorted(kwargs):
+            if not self.accepts(name):
+                raise UserError(
+                    f"reward.kwargs.{name} is not an argument of {reference}. "
+                    f"It takes: {', '.join(self.names)}."
+                )
