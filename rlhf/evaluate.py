@@ -1,8 +1,19 @@
-"""Evaluate a model on a recipe's task: python -m rlhf.evaluate +recipe=NAME model.name=FOLDER [key=value ...]"""
+"""Score a model, a run or a checkpoint on a recipe's task.
+
+  python -m rlhf.evaluate +recipe=NAME model.name=FOLDER [key=value ...]
+  python -m rlhf.evaluate run.dir=RUN [key=value ...]
+  python -m rlhf.evaluate run.resume=CHECKPOINT [key=value ...]
+
+Without +recipe, a run or a checkpoint is scored with its own config.
+"""
 
 import json
+import logging
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rlhf import cli
@@ -11,21 +22,52 @@ from rlhf.config.schema import Config
 if TYPE_CHECKING:
     from rlhf.distributed.world import World
 
-
-def _evaluate(config: Config, world: "World") -> None:
-    from rlhf.builders.runs import open_evaluator
-
-    with open_evaluator(config, world) as evaluator:
-        metrics, _ = evaluator.evaluate()
-    for name, value in metrics.items():
-        if not name.endswith("_stderr"):
-            error = f" +- {metrics[f'{name}_stderr']:.4f}" if f"{name}_stderr" in metrics else ""
-            cli.logger.info("%-24s %9.4f%s", name, value, error)
-    cli.logger.info("%s", json.dumps(metrics))  # the last line, for scripts
+logger = logging.getLogger("rlhf.evaluate")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    return cli.main(_evaluate, cli.make_parser("evaluate", __doc__).parse_args(arguments).overrides)
+    """Run the command, and return its exit status."""
+    options = cli.make_parser("evaluate", __doc__).parse_intermixed_args(arguments)
+    typed = _typed_values(options.overrides)
+    with tempfile.TemporaryDirectory() as scratch:
+
+        def add_stored_recipe() -> None:
+            if recipe := _stored_recipe(typed, Path(scratch)):
+                options.overrides.insert(0, f"+recipe={recipe}")
+
+        if status := cli.as_exit_status(add_stored_recipe):
+            return status
+        return cli.main(partial(_evaluate, typed_keys=typed.keys()), options.overrides)
+
+
+def _evaluate(config: Config, world: "World", typed_keys: Collection[str]) -> None:
+    from rlhf.builders.runs import open_evaluator
+    from rlhf.builders.settle import settle_evaluation
+
+    config = settle_evaluation(config, typed_keys, world)
+    with open_evaluator(config, world) as evaluator:
+        metrics, _ = evaluator.evaluate()
+    for name, value in metrics.items():
+        if f"{name}_stderr" in metrics:
+            logger.info("%-24s %9.4f +- %.4f", name, value, metrics[f"{name}_stderr"])
+        elif not name.endswith("_stderr"):
+            logger.info("%-24s %9.4f", name, value)
+    logger.info("%s", json.dumps(metrics))  # Scripts read this last line.
+
+
+def _typed_values(overrides: Sequence[str]) -> dict[str, str]:
+    """Return the text that the command line gives for each key."""
+    parts = [override.lstrip("+").partition("=") for override in overrides]
+    return {key: text.strip("'\"") for key, _, text in parts}
+
+
+def _stored_recipe(typed: Mapping[str, str], scratch: Path) -> Path | None:
+    """Return the config of the named checkpoint or run, unless a recipe is named as well."""
+    if "recipe" in typed or not typed.keys() & {"run.resume", "run.dir"}:
+        return None
+    from rlhf.checkpoint.selection import stored_recipe
+
+    return stored_recipe(typed.get("run.dir"), typed.get("run.resume", "auto"), scratch)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""Kill a run again and again, then compare it with one that was left alone: python -m tests.kill_drill [KILLS]"""
+"""Kill a run again and again, then compare it with one that was left alone.
+
+Usage: python -m tests.kill_drill [KILLS]
+"""
 
 import os
 import random
@@ -22,8 +25,10 @@ OPTIONS = [
 
 
 def drill(toy, folder, lora_rank, kills, seed=0):
-    """Every second kill waits for a save to begin. Returns how many left a half-written checkpoint."""
-    rng, killed, whole = random.Random(seed), folder / "killed", folder / "whole"
+    """Return how many kills left a half-written checkpoint. Every second one waits for a save."""
+    rng = random.Random(seed)
+    killed = folder / "killed"
+    whole = folder / "whole"
     command = [*TRAIN, *toy, *OPTIONS, "critic.kind=separate", f"model.lora.rank={lora_rank}"]
     command += [f"run.steps={10 + 6 * kills}", "checkpoint.every=2", "eval.every=3"]
 
@@ -38,15 +43,18 @@ def drill(toy, folder, lora_rank, kills, seed=0):
                 next(line for line in process.stdout if line.startswith("Run folder"))
                 if kill % 2:
                     launching.wait_for(is_saving, process)
-                time.sleep(rng.uniform(0, 0.002 if kill % 2 else 0.4))
+                    time.sleep(rng.uniform(0, 0.002))
+                else:
+                    time.sleep(rng.uniform(0, 0.4))
                 process.kill()
                 assert process.wait() == -9
-                inside_a_save += is_saving()
+                if is_saving():
+                    inside_a_save += 1
         launching.run([*command, f"run.dir={killed}"], forked=True)
         launching.finish(untouched)
     Run(killed).assert_identical(Run(whole))
-    ours, theirs = (next(path.glob("final/*.safetensors")).read_bytes() for path in (killed, whole))
-    assert ours == theirs
+    (weights,) = killed.glob("final/*.safetensors")
+    assert weights.read_bytes() == (whole / "final" / weights.name).read_bytes()
     return inside_a_save
 
 
@@ -57,5 +65,6 @@ if __name__ == "__main__":
             seed = int.from_bytes(os.urandom(2))
             inside = drill(tiny.toy_arguments(name), Path(name), rank, kills, seed)
         print(
-            f"LoRA rank {rank}, seed {seed}: bit-identical after {kills} kills, {inside} of them inside a save"
+            f"LoRA rank {rank}, seed {seed}: bit-identical after {kills} kills, "
+            f"{inside} of them inside a save"
         )

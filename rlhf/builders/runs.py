@@ -1,4 +1,7 @@
-"""Assemble a trainer or an evaluator. What can be checked without weights is checked before any are loaded."""
+"""Assemble a trainer or an evaluator for any stage and kind of model.
+
+Whatever can be checked without weights is checked before any are loaded.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -17,19 +20,22 @@ from rlhf.utils.plugins import require_package
 
 @contextmanager
 def open_evaluator(config: Config, world: World) -> Iterator[Evaluation]:
-    """Collective."""
+    """Yield an evaluator of the config's model. Every rank must call this."""
     with closing(Progress(world.is_main)) as progress:
         if config.model.kind == "choice":
             yield choice_builders().choice_evaluator(config, world, progress)
+        elif config.stage == "rl":
+            yield reinforcement_evaluator(config, world, progress)
         else:
-            yield (reinforcement_evaluator if config.stage == "rl" else supervised_evaluator)(
-                config, world, progress
-            )
+            yield supervised_evaluator(config, world, progress)
 
 
 @contextmanager
 def open_trainer(config: Config, world: World) -> Iterator[TrainingLoop]:
-    """Collective: a trainer at step 0, or at the checkpoint to resume from. It holds the run folder's lock."""
+    """Yield a training loop at step 0, or at the checkpoint to resume from.
+
+    The run folder is locked for as long as the context lasts. Every rank must call this.
+    """
     if config.model.attention == "flex" and world.device.type == "cpu":
         raise UserError(
             "model.attention=flex has no backward pass on a CPU. Set model.attention=sdpa."
@@ -38,14 +44,15 @@ def open_trainer(config: Config, world: World) -> Iterator[TrainingLoop]:
     with ExitStack() as resources:
         if config.model.kind == "choice":
             yield choice_builders().choice_trainer(config, world, resources)
+        elif config.stage == "rl":
+            yield reinforcement_trainer(config, world, resources)
         else:
-            yield (reinforcement_trainer if config.stage == "rl" else supervised_trainer)(
-                config, world, resources
-            )
+            yield supervised_trainer(config, world, resources)
 
 
 def choice_builders() -> ModuleType:
+    """Import the builders of choice policies, which need the optional package gymnasium."""
     require_package("gymnasium", "model.kind=choice")
-    from rlhf.builders import classic as choices
+    from rlhf.builders import classic
 
-    return choices
+    return classic

@@ -1,10 +1,12 @@
 """Replace each open choice in a config by its value. Nothing changes a config after this."""
 
 import math
+from collections.abc import Collection
 from dataclasses import replace
 
 from rlhf.builders.algorithm import with_default_options
 from rlhf.checkpoint.run_folder import new_run_path
+from rlhf.checkpoint.selection import weights_to_evaluate
 from rlhf.config.keys import with_changes
 from rlhf.config.schema import Config
 from rlhf.distributed.world import World
@@ -19,6 +21,11 @@ def settle_training(config: Config, world: World) -> Config:
         with world.propagate_errors():
             config = replace(config, algorithm=with_default_options(config.algorithm))
     return config
+
+
+def settle_evaluation(config: Config, typed_keys: Collection[str], world: World) -> Config:
+    """Name the model to score, and the checkpoint to lay over it. Every rank must call this."""
+    return with_changes(config, world.on_main(lambda: weights_to_evaluate(config, typed_keys)))
 
 
 def settle_steps(config: Config, num_examples: int) -> Config:

@@ -8,6 +8,8 @@ from rlhf.config.schema import Config
 from rlhf.config.secrets import changed_settings, stored_form
 from rlhf.errors import UserError
 
+_START_ANEW = "choose a new run.dir and leave run.resume at auto"
+
 # These settings decide what the saved weights, optimiser and data position mean.
 _FIXED = (
     "algorithm.name",
@@ -75,7 +77,7 @@ def check_not_past_the_end(checkpoint: Checkpoint, config: Config) -> None:
         advice = "Raise supervised.epochs"
     raise UserError(
         f"The checkpoint is at step {checkpoint.step}, past run.steps={config.run.steps}. "
-        f"{advice}, or choose a new run.dir."
+        f"{advice}, or {_START_ANEW}."
     )
 
 
@@ -100,6 +102,5 @@ def _refuse(differences: Iterable[str]) -> None:
     listing = "".join(f"\n  {difference}" for difference in differences)
     if listing:
         raise UserError(
-            f"This is not the run that was saved:{listing}\n"
-            "Undo the change, or choose a new run.dir and leave run.resume at auto."
+            f"This is not the run that was saved:{listing}\nUndo the change, or {_START_ANEW}."
         )

@@ -69,6 +69,11 @@ class Checkpoint:
         return dict(self.state["fingerprints"])
 
     @property
+    def fingerprint(self) -> str:
+        """A digest that tells this checkpoint's weights from any others."""
+        return _json_digest(self.files)[:16]
+
+    @property
     def origin(self) -> dict[str, Any]:
         """The run's `folder`, and digests of its `last_row` of metrics and its `reward_code`."""
         return dict(self.state.get("origin", {}))

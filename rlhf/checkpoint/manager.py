@@ -68,7 +68,7 @@ class CheckpointManager:
     ) -> None:
         """Lock the folder and find the checkpoint to resume from. Nothing stored changes yet."""
         self.path = Path(str(config.run.dir)).absolute()  # Users' code may change directory.
-        self.world = world
+        self._world = world
         self._config = config
         self._reward_code = reward_code
         self._hidden_value_digests = hidden_value_digests(config)
@@ -108,12 +108,12 @@ class CheckpointManager:
         state = self.start
         checkpoint = self._checkpoint
         if checkpoint is not None:
-            load(formats.load(checkpoint, self.world))
+            load(formats.load(checkpoint, self._world))
             logger.info("Resuming after step %d, from %s", state.step, checkpoint.path)
         elif self._config.eval.every:
             state.unreported = {"metrics": {"step": 0}, "samples": []}
 
-        saved_steps = self.world.on_main(self._rewind_folder)
+        saved_steps = self._world.on_main(self._rewind_folder)
         if checkpoint is not None:
             if state.step in saved_steps:
                 self._last_saved = _save_point(state)
@@ -128,7 +128,7 @@ class CheckpointManager:
                 if rows:
                     self.folder.append(f"{name}.jsonl", rows)
 
-        self.world.on_main(append)
+        self._world.on_main(append)
 
     def save(self, state: RunState, tensors: NamedTensors) -> None:
         """Save a checkpoint unless the folder has this one already, and prune older ones."""
@@ -141,16 +141,18 @@ class CheckpointManager:
             "digests": self._hidden_value_digests,
             "fingerprints": self._fingerprints,
             "wandb_id": self.run_id,
-            "origin": self.world.on_main(lambda: self._describe_origin(state)),
+            "origin": self._world.on_main(lambda: self._describe_origin(state)),
         }
-        formats.save(path, content, tensors, self.world)
+        formats.save(path, content, tensors, self._world)
         self._last_saved = _save_point(state)
-        self.world.on_main(lambda: self.folder.prune(self._config.checkpoint.keep, state.best_step))
+        self._world.on_main(
+            lambda: self.folder.prune(self._config.checkpoint.keep, state.best_step)
+        )
         logger.info("Saved %s", path)
 
     def export(self, step: int, write_final: Callable[[], None]) -> None:
         """Have `write_final` replace `final/`, and record which step that holds."""
-        self.world.on_main(lambda: self.folder.record_export(step))
+        self._world.on_main(lambda: self.folder.record_export(step))
         write_final()
 
     def close(self) -> None:

@@ -22,7 +22,14 @@ from rlhf.checkpoint.logs import LOGS, METRICS, Row, read_log
 from rlhf.errors import UserError
 from rlhf.utils import files
 
-__all__ = ["RunFolder", "export_step", "new_run_path", "read_log", "read_run_id"]
+__all__ = [
+    "RunFolder",
+    "export_step",
+    "new_run_path",
+    "read_log",
+    "read_run_id",
+    "read_stored_config",
+]
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +55,14 @@ def read_run_id(run: Path) -> str | None:
             "Upgrade to open it."
         )
     return run_id
+
+
+def read_stored_config(run: Path) -> dict[str, Any]:
+    """Return the config of the last command that ran in a folder, or nothing if there is none."""
+    file = run / "config.yaml"
+    if not file.is_file():
+        return {}
+    return dict(yaml.safe_load(file.read_bytes()))
 
 
 def export_step(run: Path) -> int | None:
