@@ -1,45 +1,80 @@
 """The config as flat, dotted keys."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import Field, fields, is_dataclass, replace
+from operator import attrgetter
 from typing import Any
 
 from rlhf.config.schema import Config
 from rlhf.errors import UserError, suggest
 
-_FILTERS = ("top_k", "top_p", "min_p", "min_new_tokens", "repetition_penalty")
+_SAMPLING_FILTERS = ("top_k", "top_p", "min_p", "min_new_tokens", "repetition_penalty")
 
 
-def _options(section: Any, prefix: str = "") -> dict[str, Field[Any]]:
-    found: dict[str, Field[Any]] = {}
+def _collect_options(section: Any, prefix: str = "") -> dict[str, Field[Any]]:
+    options: dict[str, Field[Any]] = {}
     for entry in fields(section):
-        if entry.metadata.get("omegaconf_ignore"):
-            continue
         key = prefix + entry.name
-        found |= _options(entry.type, key + ".") if is_dataclass(entry.type) else {key: entry}
-    return found
+        if is_dataclass(entry.type):
+            options |= _collect_options(entry.type, key + ".")
+        elif not entry.metadata.get("omegaconf_ignore"):
+            options[key] = entry
+    return options
 
 
-OPTIONS = _options(Config)
+OPTIONS = _collect_options(Config)
+SECTIONS = {key.rpartition(".")[0] for key in OPTIONS} - {""}
+# The user names the keys inside these, as in `reward.kwargs.format_credit`.
 OPEN_SECTIONS = tuple(key + "." for key, entry in OPTIONS.items() if entry.type == dict[str, Any])
 
 
-def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(
+    nested: Mapping[str, Any], prefix: str = "", *, keep_empty: bool = False
+) -> dict[str, Any]:
+    """Turn nested mappings into dotted keys. An empty mapping vanishes unless `keep_empty`."""
     flat: dict[str, Any] = {}
     for name, value in nested.items():
-        flat |= (
-            flatten(value, f"{prefix}{name}.")
-            if isinstance(value, Mapping)
-            else {f"{prefix}{name}": value}
-        )
+        key = f"{prefix}{name}"
+        if not isinstance(value, Mapping):
+            flat[key] = value
+        elif value:
+            flat |= flatten(value, key + ".", keep_empty=keep_empty)
+        elif keep_empty:
+            flat[key] = {}
     return flat
+
+
+def is_within(key: str, section: str) -> bool:
+    """Whether the dotted key is `section` itself or lies inside it."""
+    return key == section or key.startswith(section + ".")
+
+
+def schema_key(key: str) -> str:
+    """Map a named entry's key to the option it mirrors: `reward.terms.a.url` to `reward.url`."""
+    return re.sub(r"\.(terms|mixture|eval_sets)\.[^.]+\.", ".", key)
+
+
+def takes_text(key: str) -> bool:
+    """Whether the key's value is one string."""
+    option = OPTIONS.get(schema_key(key))
+    return option is not None and option.type in (str, str | None)
+
+
+def takes_text_list(key: str) -> bool:
+    """Whether the key's value is a list of strings."""
+    option = OPTIONS.get(schema_key(key))
+    return option is not None and option.type == list[str]
 
 
 def with_changes(config: Config, changes: Mapping[str, Any]) -> Config:
     """Return a copy of the config in which each dotted key has its new value."""
+    unresolved = dict(config.unresolved)
     for key, value in changes.items():
+        if attrgetter(key)(config) != value:
+            unresolved.pop(key, None)
         config = _replaced(config, key.split("."), value)
-    return config
+    return replace(config, unresolved=unresolved)
 
 
 def _replaced(section: Any, path: list[str], value: Any) -> Any:
@@ -50,20 +85,21 @@ def _replaced(section: Any, path: list[str], value: Any) -> Any:
 
 
 def check_key(key: str, origin: str) -> None:
+    """Refuse a key that is no option. `origin` says where it was written."""
     if key in OPTIONS or key.startswith(OPEN_SECTIONS):
         return
     section, _, name = key.rpartition(".")
-    if name in _FILTERS:
+    if name in _SAMPLING_FILTERS:
         raise UserError(
-            f"{key} is not supported: it would make the sampled distribution differ from the one that is trained. "
-            "Use rollout.temperature, or reward.min_length."
+            f"{key} is not supported: it would make the sampled distribution differ from the one "
+            "that is trained. Use rollout.temperature, or reward.min_length."
         )
-    if inside := [known for known in OPTIONS if known.startswith(key + ".")]:
+    if key in SECTIONS:
+        inside = [option for option in OPTIONS if is_within(option, key)]
         raise UserError(f"{key} ({origin}) is a section. Set one of its keys: {', '.join(inside)}.")
-    siblings = [known for known in OPTIONS if section and known.startswith(section + ".")]
-    listing = (
-        f" The keys of {section} are: {', '.join(k.removeprefix(section + '.') for k in siblings)}."
-    )
-    raise UserError(
-        f"Unknown key {key} ({origin}).{suggest(key, OPTIONS)}{listing if siblings else ''}"
-    )
+    message = f"Unknown key {key} ({origin}).{suggest(key, [*OPTIONS, *SECTIONS, 'recipe'])}"
+    if section in SECTIONS:
+        siblings = [option for option in OPTIONS if is_within(option, section)]
+        names = [option.removeprefix(section + ".") for option in siblings]
+        message += f" The keys of {section} are: {', '.join(names)}."
+    raise UserError(message)

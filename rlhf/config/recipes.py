@@ -1,212 +1,190 @@
-"""Find recipe and algorithm files, and compose a recipe with those it inherits from."""
+"""Offer recipe and algorithm files to Hydra as the config groups `recipe` and `algorithm`."""
 
-import copy
-import functools
-import json
 import os
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import yaml
-from hydra import compose, initialize
-from hydra.core.config_store import ConfigStore
-from hydra.core.global_hydra import GlobalHydra
-from hydra.errors import HydraException
+from hydra._internal.config_repository import ConfigRepository
+from hydra.core.default_element import ConfigDefault, GroupDefault, InputDefault
+from hydra.core.object_type import ObjectType
+from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rlhf.config.keys import flatten
-from rlhf.errors import UserError, first_line, suggest
+from rlhf.config.keys import OPTIONS, takes_text, takes_text_list
+from rlhf.config.layers import without_preset
+from rlhf.errors import UserError
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries both folders inside the package; a checkout has them beside it.
 _ROOT = _PACKAGE if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent
+CONFIGS_FOLDER = _ROOT / "configs"
+_RECIPES_FOLDER = _ROOT / "recipes"
 
-_REWARD_SOURCES = ("reward.function", "reward.model", "reward.url")
-_OF_A_REWARD = (
-    *_REWARD_SOURCES,
-    "reward.kwargs.",
-    "reward.label",
-    "reward.judge",
-    "reward.rubric",
-    "reward.key_variable",
-)
-# Choosing another value for one of these drops the options that lower layers gave the old choice.
-_OPTIONS_OF = {
-    "algorithm.loss.name": ("algorithm.loss.",),
-    "algorithm.advantage.name": ("algorithm.advantage.",),
-    "data.path": ("data.subset", "data.split", "data.mixture."),
-    "env.name": ("env.kwargs.", "env.tools"),
-    "run.steps": ("supervised.epochs",),
-    **dict.fromkeys(_REWARD_SOURCES, (*_OF_A_REWARD, "reward.terms.")),
-}
-# An entry in one of these sections replaces the single choice that the section stands in for.
-_IN_PLACE_OF = {
-    "reward.terms.": _OF_A_REWARD,
-    "data.mixture.": ("data.path", "data.subset", "data.split"),
-}
+GROUPS = ("recipe", "algorithm")
 
 
 def recipe_files() -> dict[str, Path]:
-    """By name: ours, then those in the folders that RLHF_RECIPES lists, which hide ours of the same name."""
-    listed = filter(None, os.environ.get("RLHF_RECIPES", "").split(os.pathsep))
-    return _yaml_files(_ROOT / "recipes", *(Path(folder).expanduser() for folder in listed))
-
-
-def _yaml_files(*folders: Path) -> dict[str, Path]:
-    return {path.stem: path for folder in folders for path in sorted(folder.glob("*.yaml"))}
+    """Return our recipes and those in the folders of RLHF_RECIPES, which hide ours, by name."""
+    listed = os.environ.get("RLHF_RECIPES", "").split(os.pathsep)
+    folders = [Path(folder).expanduser() for folder in listed if folder]
+    return _yaml_files(_RECIPES_FOLDER, *folders)
 
 
 def algorithm_files() -> dict[str, Path]:
-    return _yaml_files(_ROOT / "configs" / "algorithm")
+    """Return our algorithms' files by name."""
+    return _yaml_files(CONFIGS_FOLDER / "algorithm")
 
 
-def read_algorithm(name: str) -> dict[str, Any]:
-    """The flat keys that an algorithm's file sets; `name` is one of ours or a path."""
-    return {"algorithm.name": Path(name).stem} | _flat(
-        _read(_find(name, algorithm_files(), "algorithm"))
-    )
+def _yaml_files(*folders: Path) -> dict[str, Path]:
+    files = {}
+    for folder in folders:
+        for path in sorted(folder.glob("*.yaml")):
+            files[path.stem] = path
+    return files
 
 
-def read_recipe(name: str) -> dict[str, Any]:
-    """The flat keys that a recipe and its parents set; `name` is one of ours or a path."""
-    path = _find(name, recipe_files(), "recipe")
-    # Beside the user's file, ours keep their names, so that `quickstart.yaml` may inherit from `quickstart`.
-    return _compose(path, recipe_files() | _yaml_files(path.parent, _ROOT / "recipes"), ())
+def _is_path(name: str) -> bool:
+    return name.endswith((".yaml", ".yml"))
 
 
-def algorithm_keys(recipe: dict[str, Any]) -> dict[str, Any]:
-    """What the file of the recipe's algorithm sets. A saved config spells its algorithm out, and needs no file."""
-    name = recipe.get("algorithm.name", "ppo")
-    return (
-        {}
-        if "algorithm.loss.name" in recipe and name not in algorithm_files()
-        else read_algorithm(name)
-    )
+class RecipeRepository(ConfigRepository):
+    """Hydra's search path, with what recipes and algorithms may do beyond an ordinary group.
 
+    They may be named by a path, need no `# @package _global_` line, and may write
+    `algorithm: NAME` for `override /algorithm: NAME`. A file is read only when Hydra asks for it,
+    so a malformed neighbour breaks nothing.
+    """
 
-def without_algorithm(recipe: dict[str, Any], successor: str) -> dict[str, Any]:
-    """A recipe tunes its own algorithm, so another one takes the place of all that either of the two sets."""
-    taken = algorithm_keys(recipe) | read_algorithm(successor)
-    bare = {key: split_preset(key)[1] for key in recipe}
-    return {
-        key: recipe[key]
-        for key, name in bare.items()
-        if name not in taken and not name.startswith("algorithm.")
-    }
+    # The folder of the recipe that was asked for. Hydra copies the repository for each config.
+    _recipe_folder: Path | None = None
 
+    def group_exists(self, config_path: str) -> bool:
+        return config_path == "recipe" or super().group_exists(config_path)
 
-def without_replaced(lower: dict[str, Any], upper: dict[str, Any]) -> dict[str, Any]:
-    """`lower` without the options of each choice that `upper` makes anew."""
-    replaced = [
-        keys
-        for choice, keys in _OPTIONS_OF.items()
-        if upper.get(choice) not in (None, lower.get(choice))
-    ]
-    replaced += [
-        keys
-        for section, keys in _IN_PLACE_OF.items()
-        if any(key.startswith(section) for key in upper)
-    ]
-    return {
-        key: value
-        for key, value in lower.items()
-        if not any(map(split_preset(key)[1].startswith, replaced))
-    }
+    def config_exists(self, config_path: str) -> bool:
+        return self._find_file(config_path) is not None or super().config_exists(config_path)
 
+    def get_group_options(
+        self, group_name: str, results_filter: ObjectType | None = ObjectType.CONFIG
+    ) -> list[str]:
+        options = super().get_group_options(group_name, results_filter)
+        if group_name == "recipe" and results_filter != ObjectType.GROUP:
+            return sorted({*options, *recipe_files()})
+        return options
 
-def split_preset(key: str) -> tuple[str | None, str]:
-    """The hardware whose preset holds `key`, if any, and the key within it."""
-    found = re.fullmatch(r"presets\.(cpu|gpu)\.(.+)", key)
-    return (found[1], found[2]) if found else (None, key)
+    def load_config(self, config_path: str) -> ConfigResult | None:
+        group = config_path.partition("/")[0]
+        path = self._find_file(config_path)
+        if path is None:
+            loaded = super().load_config(config_path)
+        else:
+            loaded = self._load_file(group, path)
+        if loaded is None or group == "hydra":
+            return loaded
+        if not isinstance(loaded.config, DictConfig):
+            raise UserError(f"{path or config_path} must hold keys and values, not a list.")
+        if loaded.header["package"] is None and _sets_top_level_keys(group, loaded.config):
+            loaded.header["package"] = "_global_"
+        if group == "recipe":
+            self._declare_algorithm(loaded.config, loaded.defaults_list)
+        return loaded
 
+    def _find_file(self, config_path: str) -> Path | None:
+        group, _, name = config_path.partition("/")
+        if group in GROUPS and _is_path(name) and Path(name).expanduser().is_file():
+            return Path(name).expanduser()
+        if group == "recipe" and name in recipe_files():
+            return recipe_files()[name]
+        source = self._find_object_source(config_path, ObjectType.CONFIG)
+        if source is not None and source.scheme() == "file" and group != "hydra":
+            return Path(source.path, config_path.removesuffix(".yaml") + ".yaml")
+        return None
 
-def _compose(path: Path, known: dict[str, Path], children: tuple[Path, ...]) -> dict[str, Any]:
-    """Hydra is handed this recipe and its parents alone, so that a malformed neighbour breaks nothing."""
-    if path in children:
-        raise UserError(f"The recipe {path} inherits from itself.")
-    own = _flat(_read(path))
-    if "algorithm" in own:
-        own["algorithm.name"] = str(own.pop("algorithm"))
-    parents = own.pop("defaults", [])
-    order = [str(parent) for parent in (parents if isinstance(parents, list) else [parents])]
-    layers: list[dict[str, Any]] = []
-    for name in order if "_self_" in order else [*order, "_self_"]:
-        layer = (
-            own
-            if name == "_self_"
-            else _compose(_find(name, known, "recipe"), known, (*children, path))
+    def _load_file(self, group: str, path: Path) -> ConfigResult:
+        text, content = _read_yaml(path)
+        entries = content.pop("defaults", None) or []
+        if not isinstance(entries, list):
+            entries = [entries]
+        if group == "recipe" and self._recipe_folder is None:
+            self._recipe_folder = path.parent
+        defaults: list[InputDefault] = []
+        for entry in entries:
+            if group in GROUPS and not isinstance(entry, dict):
+                defaults.append(self._parent(group, str(entry), path))
+            else:
+                defaults += self._create_defaults_list(str(path), OmegaConf.create([entry]))
+        return ConfigResult(
+            provider="rlhf",
+            path=str(path),
+            config=OmegaConf.create(content),
+            header=ConfigSource._get_header_dict(text),
+            defaults_list=defaults,
         )
-        if (chosen := layer.get("algorithm.name")) is not None:
-            layers = [
-                e if e.get("algorithm.name", chosen) == chosen else without_algorithm(e, chosen)
-                for e in layers
-            ]
-        layers = [without_replaced(earlier, layer) for earlier in layers]
-        # A key that a recipe sets for all hardware beats its parents' presets too.
-        layers = [
-            {key: value for key, value in e.items() if split_preset(key)[1] not in layer}
-            for e in layers
-        ]
-        layers.append(layer)
+
+    def _parent(self, group: str, name: str, child: Path) -> InputDefault:
+        """Return the defaults entry for a file that `child` inherits from."""
+        if _is_path(name):
+            return ConfigDefault(path=f"/{group}/{name}")
+        if name == "_self_" or "/" in name or "@" in name:
+            return self._create_defaults_list(str(child), OmegaConf.create([name]))[0]
+        files = _yaml_files(child.parent)
+        if group == "recipe":
+            # Ours keep their names, so that a user's quickstart.yaml may inherit from `quickstart`.
+            files |= recipe_files()
+            files |= _yaml_files(self._recipe_folder or child.parent, _RECIPES_FOLDER)
+        else:
+            files |= algorithm_files()
+        if name in files and files[name] != self._find_file(f"{group}/{name}"):
+            name = str(files[name])
+        return ConfigDefault(path=f"/{group}/{name}")
+
+    def _declare_algorithm(self, recipe: DictConfig, defaults: list[InputDefault] | None) -> None:
+        """Tell Hydra of an algorithm that the recipe names among its keys."""
+        content: Any = OmegaConf.to_container(recipe)
+        name = content.get("algorithm")
+        if isinstance(name, dict):
+            name = name.get("name")
+        elif name is not None:
+            recipe.algorithm = {"name": str(name)}
+        if name is not None and defaults is not None and self.config_exists(f"algorithm/{name}"):
+            defaults.append(GroupDefault(group="/algorithm", value=str(name), override=True))
+
+
+def _sets_top_level_keys(group: str, content: DictConfig) -> bool:
+    """Whether a file without a `# @package` line is laid out like the whole config."""
+    if group == "algorithm":
+        return not all(f"algorithm.{name!s}" in OPTIONS for name in content)
+    return group == "recipe"
+
+
+def _read_yaml(path: Path) -> tuple[str, dict[str, Any]]:
+    """Return a file's text and its keys."""
     try:
-        return copy.deepcopy(_merged(json.dumps(layers, default=str)))
-    except (HydraException, OmegaConfBaseException) as error:
-        raise UserError(f"The recipe {path} does not compose: {first_line(error)}") from error
-
-
-@functools.cache
-def _merged(layers_as_json: str) -> dict[str, Any]:
-    """Remembered, since Hydra is slow to start and a sweep composes the same recipe for each job."""
-    layers = json.loads(layers_as_json)
-    for index, layer in enumerate(layers):
-        node = OmegaConf.create()
-        for key, value in layer.items():
-            OmegaConf.update(node, key, value)
-        ConfigStore.instance().store(
-            group="recipe", name=f"layer{index}", node=node, package="_global_"
-        )
-    with _own_hydra():
-        return _flat(
-            compose(overrides=[f"+recipe=[{','.join(f'layer{i}' for i in range(len(layers)))}]"])
-        )
-
-
-@contextmanager
-def _own_hydra() -> Iterator[None]:
-    """The caller may be a Hydra application itself."""
-    callers, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
-    try:
-        with initialize(version_base=None):
-            yield
-    finally:
-        GlobalHydra.instance().hydra = callers
-
-
-def _find(name: str, known: dict[str, Path], kind: str) -> Path:
-    if name.endswith((".yaml", ".yml")):
-        if not Path(name).expanduser().is_file():
-            raise UserError(f"There is no {kind} file {name}.")
-        return Path(name).expanduser()
-    if name not in known:
-        raise UserError(
-            f"Unknown {kind} {name}.{suggest(name, known)} Choose from: {', '.join(known)}."
-        )
-    return known[name]
-
-
-def _read(path: Path) -> DictConfig:
-    try:
-        node = OmegaConf.load(path)
+        text = path.read_text("utf-8")
+        content = OmegaConf.to_container(OmegaConf.load(path))
+        as_typed = yaml.load(text, yaml.BaseLoader)  # It reads every scalar as a string.
+    except yaml.MarkedYAMLError as error:
+        # YAML's own message quotes the line, which may hold a secret.
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UserError(f"{path} is not valid YAML: {error.problem}, in line {line}.") from None
     except (yaml.YAMLError, OmegaConfBaseException, OSError, UnicodeError) as error:
         raise UserError(f"{path} is not valid YAML: {error}") from error
-    if not isinstance(node, DictConfig):
+    if not isinstance(content, dict):
         raise UserError(f"{path} must hold keys and values, not a list.")
-    return node
+    return text, _with_text_as_typed(content, as_typed, "")
 
 
-def _flat(node: DictConfig) -> dict[str, Any]:
-    return flatten(cast(dict[str, Any], OmegaConf.to_container(node)))
+def _with_text_as_typed(value: Any, as_typed: Any, key: str) -> Any:
+    """Undo YAML's guesses, such as False for `No` and 8 for `010`, where an option takes text."""
+    if isinstance(value, dict) and isinstance(as_typed, dict):
+        prefix = key + "." if key else ""
+        return {
+            name: _with_text_as_typed(inner, as_typed.get(name, inner), f"{prefix}{name}")
+            for name, inner in value.items()
+        }
+    option = without_preset(key)
+    if value is not None and (takes_text(option) or takes_text_list(option)):
+        return as_typed
+    return value

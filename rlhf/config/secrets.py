@@ -5,8 +5,10 @@ A credential that was typed into the config is stored as `???`, OmegaConf's mark
 has yet to be given.
 """
 
+import functools
 import hashlib
 import json
+import operator
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
@@ -66,7 +68,7 @@ def stored_form(config: Config) -> dict[str, Any]:
         for section in sections:
             parent = parent[section]
         parent[name] = written
-    return dict(_mask_credentials(stored))
+    return dict(mask_credentials(stored))
 
 
 def hidden_value_digests(config: Config) -> dict[str, str]:
@@ -74,8 +76,8 @@ def hidden_value_digests(config: Config) -> dict[str, str]:
 
     A checkpoint keeps these so that `changed_settings` notices a changed environment variable.
     """
-    values = flatten(_values(config))
-    return {key: _digest(key, values.get(key)) for key in config.unresolved}
+    values = _flat_values(config)
+    return {key: _digest(key, values[key]) for key in config.unresolved}
 
 
 def changed_settings(
@@ -93,58 +95,67 @@ def changed_settings(
     Returns:
         For each changed dotted key, a phrase such as "run.seed was 0, now 1".
     """
-    saved_digests = saved_digests or {}
     saved_values = flatten(saved)
-    saved_shown = flatten(_mask_credentials(saved))
-    values = flatten(_values(config))
+    saved_shown = flatten(mask_credentials(saved))
     shown = flatten(stored_form(config))
     changes = {}
-    for key, value in values.items():
+    for key, value in _flat_values(config).items():
         if key not in saved_values:
             continue
-        if key in saved_digests:
+        if saved_digests and key in saved_digests:
             is_same = saved_digests[key] == _digest(key, value)
         else:
-            is_same = saved_values[key] in (value, shown.get(key))
+            is_same = saved_values[key] in (value, shown.get(key, value))
         if is_same:
             continue
-        if key in config.unresolved or key not in shown or _may_be_secret(key, saved_digests):
-            # An older checkpoint holds the resolved value, so the old one is not shown either.
+        # An older checkpoint holds resolved values, and does not say which were secrets.
+        may_hold_secret = not saved_digests and ".kwargs." in key
+        may_hold_secret = may_hold_secret and _may_hold_key(saved_values[key])
+        if key in config.unresolved or key not in shown or may_hold_secret:
             changes[key] = f"{key} has another value, now {shown.get(key, 'from the environment')}"
         else:
             changes[key] = redact(f"{key} was {saved_shown[key]}, now {shown[key]}")
     return changes
 
 
-def _may_be_secret(key: str, saved_digests: Mapping[str, str]) -> bool:
-    return key not in saved_digests and bool(_CREDENTIAL_NAME.search(key))
+def _may_hold_key(value: Any) -> bool:
+    return isinstance(value, str | list) and re.search(r"[\w+/=-]{12}", str(value)) is not None
 
 
-def typed_credentials(value: Any, name: str = "") -> Iterator[str]:
+def register_typed_credentials(values: Mapping[str, Any]) -> list[str]:
+    """Make `redact` hide the credentials that were typed into these values, and return them."""
+    credentials = list(_typed_credentials(values))
+    for credential in credentials:
+        register_secret(credential, MISSING)
+    return credentials
+
+
+def _typed_credentials(value: Any, name: str = "") -> Iterator[str]:
     """Yield each text, at any depth, that its name or its form marks as a credential."""
     if isinstance(value, Mapping):
         for inner_name, inner in value.items():
-            yield from typed_credentials(inner, str(inner_name))
+            yield from _typed_credentials(inner, str(inner_name))
     elif isinstance(value, list):
         for item in value:
-            yield from typed_credentials(item, name)
+            yield from _typed_credentials(item, name)
     elif _is_credential(name, value):
         yield value
 
 
 def _is_credential(name: str, value: Any) -> bool:
-    if not isinstance(value, str) or not value or "${" in value:
+    if not isinstance(value, str) or value in ("", MISSING) or "${" in value:
         return False
     if _CREDENTIAL_NAME.search(name) or _ADDRESS_WITH_CREDENTIAL.match(value):
         return True
     return bool(_AMBIGUOUS_NAME.search(name) and _KEY_LIKE_VALUE.fullmatch(value))
 
 
-def _mask_credentials(value: Any, name: str = "") -> Any:
+def mask_credentials(value: Any, name: str = "") -> Any:
+    """Return nested values with `???` in place of each credential that was typed in."""
     if isinstance(value, Mapping):
-        return {key: _mask_credentials(inner, str(key)) for key, inner in value.items()}
+        return {key: mask_credentials(inner, str(key)) for key, inner in value.items()}
     if isinstance(value, list):
-        return [_mask_credentials(item, name) for item in value]
+        return [mask_credentials(item, name) for item in value]
     if _is_credential(name, value):
         return MISSING
     return value
@@ -164,6 +175,15 @@ def _values(config: Config) -> dict[str, Any]:
     values = asdict(config)
     del values["unresolved"]
     return values
+
+
+def _flat_values(config: Config) -> dict[str, Any]:
+    """Return the values by dotted key, with any whole section that one interpolation gave."""
+    nested = _values(config)
+    flat = flatten(nested)
+    for key in config.unresolved:
+        flat[key] = functools.reduce(operator.getitem, key.split("."), nested)
+    return flat
 
 
 def _digest(key: str, value: Any) -> str:

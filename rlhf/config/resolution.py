@@ -1,0 +1,142 @@
+"""Turn merged keys into a typed `Config`, noting which values came from the environment."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, cast
+
+from omegaconf import Container, DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from omegaconf.resolvers import oc
+
+from rlhf.config.checks import check_ranges
+from rlhf.config.keys import OPEN_SECTIONS, OPTIONS, SECTIONS, schema_key, takes_text_list
+from rlhf.config.layers import Layer
+from rlhf.config.schema import Config
+from rlhf.config.secrets import register_secret, register_typed_credentials
+from rlhf.errors import UserError, first_line
+
+_PATH_KEYS = (
+    "run.dir",
+    "run.resume",
+    "model.name",
+    "critic.name",
+    "reward.model",
+    "data.path",
+    "data.eval_path",
+)
+# Messages need the values of these keys in order to be of use.
+_PUBLIC_KEYS = (*_PATH_KEYS, "vllm.folder", "wandb.project", "wandb.entity")
+_SECRET_VARIABLE = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD|AUTH)(_|$)", re.IGNORECASE)
+
+OmegaConf.register_new_resolver("floor_divide", lambda a, b: int(a) // int(b), replace=True)
+
+
+def to_node(values: Layer) -> DictConfig:
+    """Lay the values over the schema's defaults. Types are checked, and nothing is resolved."""
+    register_typed_credentials(values)
+    node = OmegaConf.structured(Config)
+    for section in ["", *SECTIONS]:
+        OmegaConf.set_readonly(OmegaConf.select(node, section), False)
+    for key, value in values.items():
+        try:
+            OmegaConf.update(node, key, _normalized(key, value), force_add=True)
+        except (OmegaConfBaseException, ValueError) as error:
+            raise UserError(f"Bad value for {key}: {first_line(error)}") from error
+    return cast(DictConfig, node)
+
+
+def _normalized(key: str, value: Any) -> Any:
+    if value is None and key + "." in OPEN_SECTIONS:
+        return {}
+    if not isinstance(value, str):
+        return value
+    if key in _PATH_KEYS:
+        return os.path.expanduser(value)
+    if takes_text_list(key) and not value.startswith("${") and value != "???":
+        return [value]
+    return value
+
+
+def resolve(values: Layer) -> Config:
+    """Return the config with every interpolation resolved and every range checked."""
+    node = to_node(values)
+    with _watching_environment() as variables:
+        try:
+            config = cast(Config, OmegaConf.to_object(node))
+            check_ranges(config)
+        except (OmegaConfBaseException, UserError) as error:
+            # The message may quote a value, and it is not known whose that is.
+            for name, value in variables.items():
+                register_secret(value, f"${{oc.env:{name}}}")
+            raise _as_user_error(error) from None
+    return replace(config, unresolved=_find_unresolved(node, values))
+
+
+def _as_user_error(error: Exception) -> UserError:
+    if isinstance(error, MissingMandatoryValue):
+        return UserError(
+            f"{error.full_key} has no value. Give it one; for a secret, which a saved config "
+            f"leaves out, write {error.full_key}='${{oc.env:VARIABLE}}'."
+        )
+    if isinstance(error, OmegaConfBaseException):
+        return UserError(f"Bad value for {error.full_key}: {first_line(error)}")
+    return UserError(str(error))
+
+
+def _find_unresolved(node: DictConfig, values: Layer) -> dict[str, Any]:
+    """Return the written text of each value that must not be stored, and register its secrets."""
+    credentials = register_typed_credentials(values)
+    unresolved = {}
+    for key, written in values.items():
+        if "${" not in str(written):
+            continue
+        with _watching_environment() as variables:
+            value = OmegaConf.select(node, key)
+            if isinstance(value, Container):
+                value = OmegaConf.to_container(value, resolve=True)
+        if _is_number_or_choice(key):
+            continue  # It cannot be a secret, and the record of the run needs it.
+        for name, content in variables.items():
+            if _may_be_secret(name, content, key, value):
+                register_secret(content, f"${{oc.env:{name}}}")
+        if variables or any(credential in str(value) for credential in credentials):
+            unresolved[key] = written
+    return unresolved
+
+
+def _is_number_or_choice(key: str) -> bool:
+    if key not in OPTIONS:
+        return False
+    number_types = (int, float, bool, int | None, float | None, bool | None)
+    return OPTIONS[key].type in number_types or bool(OPTIONS[key].metadata["choices"])
+
+
+def _may_be_secret(variable: str, content: str, key: str, value: Any) -> bool:
+    """Whether messages must hide what a variable holds, given the key and value that use it."""
+    if _SECRET_VARIABLE.search(variable):
+        return True
+    if schema_key(key) in _PUBLIC_KEYS and "://" not in str(value):
+        return False
+    is_folder = os.path.isabs(content) and os.path.isdir(content)
+    is_fraction = re.fullmatch(r"-?\d+\.\d+(e-?\d+)?", content) is not None
+    return not is_folder and not is_fraction
+
+
+@contextmanager
+def _watching_environment() -> Iterator[dict[str, str]]:
+    """Yield a dict that gains each environment variable that `${oc.env:...}` reads."""
+    variables: dict[str, str] = {}
+
+    def read_variable(name: str, *default: Any) -> str | None:
+        if name in os.environ:
+            variables[name] = os.environ[name]
+        return oc.env(name, *default)
+
+    OmegaConf.register_new_resolver("oc.env", read_variable, replace=True)
+    try:
+        yield variables
+    finally:
+        OmegaConf.register_new_resolver("oc.env", oc.env, replace=True)
