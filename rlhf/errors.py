@@ -6,13 +6,36 @@ from collections.abc import Iterable
 
 
 class RunError(Exception):
-    """The run cannot go on. The message names the cause and the fix."""
+    """The run cannot go on. A command prints the message and exits with `exit_status`.
+
+    Args:
+        message: A few lines that name the cause and the fix.
+
+    Example:
+        try:
+            result = rlhf.fit("quickstart")
+        except rlhf.RunError as error:
+            print(f"The run stopped: {error}")
+    """
 
     exit_status = 1
 
 
 class UserError(RunError):
-    """The config, data, model or reward that the user gave is at fault."""
+    """The config, data, model or reward that the user gave is at fault.
+
+    A command exits with status 2. The error is raised before any model loads when the mistake can
+    be known by then.
+
+    Args:
+        message: A few lines that name the mistake and the fix.
+
+    Example:
+        try:
+            rlhf.fit("quickstart", {"optim.lrr": 1e-5})
+        except rlhf.UserError as error:
+            print(error)  # Unknown key optim.lrr (on the command line). Did you mean optim.lr?
+    """
 
     exit_status = 2
 
@@ -49,17 +72,17 @@ def refuse_first(faults: Iterable[tuple[bool, str]]) -> None:
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence naming the nearest known name, or nothing when none is near."""
+    """Return a sentence that names the nearest known name, or nothing when none is near."""
     nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.6)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, short enough to quote in one of ours."""
+    """Return the first line of a library's error, which is short enough to quote in ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
 def describe(error: BaseException) -> str:
-    """An error of the user's code, with where it arose."""
+    """Say what the user's code raised, and in which file and line."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return f"raised {type(error).__name__}: {error}, at {frame.filename}, line {frame.lineno}"

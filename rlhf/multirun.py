@@ -197,7 +197,7 @@ def _train_in_process(arguments: list[str]) -> int:
 
 
 def _last_value(folder: Path, metric: str) -> float:
-    from rlhf.checkpoint.run_folder import read_log
+    from rlhf.checkpoint.logs import read_log
 
     values = [row[metric] for row in read_log(folder / "metrics.jsonl") if metric in row]
     if not values:

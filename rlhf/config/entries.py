@@ -1,4 +1,4 @@
-"""The sections whose entries the user names: a mixture's sources, evaluation sets and reward terms."""
+"""The sections whose entries the user names: mixture sources, evaluation sets and reward terms."""
 
 import math
 import os
@@ -8,9 +8,11 @@ from dataclasses import fields, replace
 from typing import Any
 
 from rlhf.config.schema import DataConfig, RewardConfig, RewardSource
+from rlhf.config.secrets import register_secret
 from rlhf.errors import UserError, suggest
 
-_OF_THE_WHOLE = (
+# These apply to all the data, so an entry cannot set them for itself.
+_SHARED_DATA_KEYS = (
     "mixture",
     "eval_sets",
     "eval_path",
@@ -18,67 +20,88 @@ _OF_THE_WHOLE = (
     "chat_template",
     "max_prompt_tokens",
 )
+# An entry's name becomes part of metric names, where these are taken.
+_RESERVED_NAMES = ("mean", "std", "reward", "finished", "failures", "unscored")
 
 
 def data_entries(data: DataConfig, section: str) -> dict[str, tuple[DataConfig, float]]:
-    """By name, each entry's own settings over those of `data`, and its weight. An entry may be just a path."""
-    known = {f.name: f.type for f in fields(DataConfig) if f.name not in _OF_THE_WHOLE}
-    found = {}
+    """Return the settings and the weight of each entry of `mixture` or `eval_sets`, by name.
+
+    An entry's own keys go over those of `data`. An entry may be just a path.
+    """
+    types = {
+        field.name: field.type for field in fields(data) if field.name not in _SHARED_DATA_KEYS
+    }
+    inherited = replace(data, subset=None, split=None)
+    entries = {}
     for name, entry in getattr(data, section).items():
         key = f"data.{section}.{name}"
-        own, weight = _checked({"path": entry} if isinstance(entry, str) else entry, known, key)
-        if not own.get("path") or weight <= 0:
+        if isinstance(entry, str):
+            entry = {"path": entry}
+        settings, weight = _read_entry(entry, types, key)
+        if not settings.get("path") or weight <= 0:
             raise UserError(f"{key} needs a path, and a weight above 0.")
-        found[name] = replace(replace(data, subset=None, split=None), **own), weight
-    return found
+        entries[name] = (replace(inherited, **settings), weight)
+    return entries
 
 
 def reward_entries(reward: RewardConfig) -> dict[str, tuple[RewardSource, float]]:
-    """By name, each term and its weight. A lone reward is the term without a name."""
-    known = {f.name: f.type for f in fields(RewardSource)}
-    checked = {
-        name: _checked(entry, known, f"reward.terms.{name}") for name, entry in reward.terms.items()
-    }
-    terms = {name: (RewardSource(**own), weight) for name, (own, weight) in checked.items()}
-    return terms or ({"": (reward, 1.0)} if reward.is_set else {})
+    """Return each reward term and its weight, by name. A lone reward has the empty name."""
+    if reward.is_set and not reward.terms:
+        return {"": (reward, 1.0)}
+    types = {field.name: field.type for field in fields(RewardSource)}
+    terms = {}
+    for name, entry in reward.terms.items():
+        settings, weight = _read_entry(entry, types, f"reward.terms.{name}")
+        terms[name] = (RewardSource(**settings), weight)
+    return terms
 
 
 def read_key(variable: str | None, key: str) -> str | None:
-    """The secret in the environment variable that the config's `key` names."""
-    secret = os.environ.get(variable, "").strip() if variable else None
-    if secret is not None and not re.fullmatch(r"[!-~]+", secret):
+    """Return the secret in the environment variable that the config's `key` names."""
+    if not variable:
+        return None
+    secret = os.environ.get(variable, "").strip()
+    if not re.fullmatch(r"[!-~]+", secret):
         raise UserError(f"The variable that {key} names is not set. Export the key in it.")
+    register_secret(secret, f"${{oc.env:{variable}}}")
     return secret
 
 
-def _checked(entry: Any, known: dict[str, Any], key: str) -> tuple[dict[str, Any], float]:
+def _read_entry(entry: Any, types: dict[str, Any], key: str) -> tuple[dict[str, Any], float]:
+    """Check the entry at `key` against the types of its options. Return those and its weight."""
     name = key.split(".", 2)[2]
-    if not re.fullmatch(r"[\w-]+", name) or name in (
-        "mean",
-        "std",
-        "reward",
-        "finished",
-        "failures",
-        "unscored",
-    ):
+    if not re.fullmatch(r"[\w-]+", name) or name in _RESERVED_NAMES:
         raise UserError(
             f"{key}: {name} cannot name a metric, or names one of ours. Choose another name."
         )
     if not isinstance(entry, dict):
-        raise UserError(f"{key} is a section. Its keys are: weight, {', '.join(known)}.")
-    own, known = dict(entry), known | {"weight": float}
+        raise UserError(f"{key} is a section. Its keys are: weight, {', '.join(types)}.")
+    types = types | {"weight": float}
+    settings = {}
     for option, value in entry.items():
-        if option not in known:
+        if option not in types:
             raise UserError(
-                f"Unknown key {key}.{option}.{suggest(option, known)} The keys are: {', '.join(known)}."
+                f"Unknown key {key}.{option}.{suggest(option, types)} "
+                f"The keys are: {', '.join(types)}."
             )
-        kinds = (
-            (dict,)
-            if typing.get_origin(known[option]) is dict
-            else typing.get_args(known[option]) or (known[option],)
-        )
-        if type(value) is int and int not in kinds and (str in kinds or float in kinds):
-            own[option] = str(value) if str in kinds else float(value)
-        if type(own[option]) not in kinds or (type(value) is float and not math.isfinite(value)):
-            raise UserError(f"{key}.{option} must be of type {kinds[0].__name__}, not {value!r}.")
-    return own, own.pop("weight", 1.0)
+        settings[option] = _converted(value, types[option], f"{key}.{option}")
+    weight = settings.pop("weight", 1.0)
+    return settings, weight
+
+
+def _converted(value: Any, annotation: Any, key: str) -> Any:
+    """Return the value as its option's type. Only a whole number is ever converted."""
+    allowed: tuple[Any, ...]
+    if typing.get_origin(annotation) in (dict, list):
+        allowed = (typing.get_origin(annotation),)
+    else:
+        allowed = typing.get_args(annotation) or (annotation,)
+    if type(value) is int and int not in allowed:
+        if str in allowed:
+            return str(value)
+        if float in allowed:
+            return float(value)
+    if type(value) not in allowed or (type(value) is float and not math.isfinite(value)):
+        raise UserError(f"{key} must be of type {allowed[0].__name__}, not {value!r}.")
+    return value

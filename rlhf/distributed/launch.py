@@ -1,9 +1,6 @@
 """Read what the launcher asked for, and refuse by name what is not supported."""
 
 import os
-import re
-
-import psutil
 
 from rlhf.config.keys import with_changes
 from rlhf.config.schema import Config
@@ -12,10 +9,11 @@ from rlhf.errors import UserError
 _UNSUPPORTED = {
     "ACCELERATE_USE_DEEPSPEED": "DeepSpeed",
     "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM",
-    "ACCELERATE_USE_PARALLELISM_CONFIG": "Tensor, context or hybrid parallelism (parallelism_config)",
+    "ACCELERATE_USE_PARALLELISM_CONFIG": "Accelerate's parallelism_config",
     "ACCELERATE_USE_SAGEMAKER": "SageMaker's launcher",
     "FSDP_OFFLOAD_PARAMS": "Offloading the trained parameters (fsdp_offload_params)",
 }
+_WORLD_SIZE_VARIABLES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
 
 
 def _is_set(variable: str) -> bool:
@@ -56,17 +54,14 @@ def apply_launcher(config: Config) -> Config:
 
 
 def _refuse_lone_process() -> None:
-    """`accelerate launch --cpu --num_processes N` starts one process without MPI, and only its arguments tell."""
-    if _is_set("ACCELERATE_USE_CPU") and not {
-        "WORLD_SIZE",
-        "PMI_SIZE",
-        "OMPI_COMM_WORLD_SIZE",
-    } & set(os.environ):
-        asked = re.search(
-            r"--num[-_]processes[ =](\d+)", " ".join(psutil.Process(os.getppid()).cmdline())
+    """Refuse `accelerate launch --cpu --num_processes N`, which starts one process without MPI.
+
+    Accelerate sets the address of a main process only when it was asked for several.
+    """
+    expects_peers = "MASTER_ADDR" in os.environ and "MASTER_PORT" in os.environ
+    has_peers = any(variable in os.environ for variable in _WORLD_SIZE_VARIABLES)
+    if _is_set("ACCELERATE_USE_CPU") and expects_peers and not has_peers:
+        raise UserError(
+            "`accelerate launch --cpu` started one process, not several. For N ranks on the CPU "
+            "use `torchrun --nproc-per-node N -m rlhf.train`. For one, unset MASTER_ADDR."
         )
-        if asked and int(asked[1]) > 1:
-            raise UserError(
-                f"`accelerate launch --cpu` started one process, not {asked[1]}. "
-                f"For several CPU ranks use `torchrun --nproc-per-node {asked[1]} -m rlhf.train`."
-            )
