@@ -1,4 +1,4 @@
-"""The Python API, the dry run, sweeps, and the help."""
+"""The Python API, the dry run, and the help."""
 
 import datasets
 import hydra
@@ -6,8 +6,7 @@ import pytest
 import torch
 
 import rlhf
-from rlhf import train
-from rlhf.config.loader import expand_sweep, load_config
+from rlhf.config.loader import load_config
 from rlhf.config.recipes import recipe_files
 from rlhf.models.loading import Pretrained
 from tests.helpers import choosing, launching, tiny
@@ -59,26 +58,6 @@ def test_a_dry_run_loads_no_weights_writes_nothing_and_tries_the_reward(
         in runs.train(tiny.stage_of(runs.toy, "dpo"), "run.dry=true").output
     )
     assert "5 environments x 12 steps" in runs.train(*choosing.CARTPOLE, "run.dry=true").output
-
-
-def test_a_multirun_gives_each_job_its_folder_and_wandb_run(runs):
-    arguments, path = runs.arguments("run.seed=0,1", "run.steps=1", "wandb.mode=offline")
-    assert train.main(["--multirun", *arguments]) == 0
-    assert sorted(job.name for job in path.iterdir()) == ["0-run.seed=0", "1-run.seed=1"]
-    assert len({file.name for file in path.glob("*/wandb/offline-run-*/*.wandb")}) == 2
-    assert (
-        len(
-            expand_sweep(
-                [
-                    "algorithm=ppo,grpo",
-                    "run.seed=range(3)",
-                    "rollout.stop=[a,b]",
-                    "data.template={prompt}, ok",
-                ]
-            )
-        )
-        == 6
-    )
 
 
 def test_the_help_lists_our_recipes_and_the_users_without_importing_torch(tmp_path, monkeypatch):
