@@ -1,4 +1,4 @@
-"""What the commands share: arguments, logging, signals, and errors as messages. Importing it imports no torch."""
+"""What the commands share: logging, signals, and errors as messages. This imports no torch."""
 
 import argparse
 import gc
@@ -6,15 +6,17 @@ import importlib
 import logging
 import signal
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from rlhf.arguments import make_parser as make_parser
+from rlhf.arguments import requested_description
 from rlhf.config.keys import with_changes
 from rlhf.config.loader import load_config
-from rlhf.config.recipes import algorithm_files, recipe_files
 from rlhf.config.schema import Config
+from rlhf.config.secrets import redact
 from rlhf.distributed.launch import apply_launcher
 from rlhf.errors import RunError, UserError
 from rlhf.tracking.console import Handler, printable
@@ -28,27 +30,28 @@ T = TypeVar("T")
 logger = logging.getLogger("rlhf")
 
 
-def make_parser(name: str, description: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        f"python -m rlhf.{name}",
-        description=description,
-        epilog=_listing(),
-        formatter_class=argparse.RawTextHelpFormatter,
-    )
-    parser.add_argument(
-        "overrides", nargs="*", metavar="key=value", help="+recipe=NAME, then any keys to change"
-    )
-    return parser
+def run_command(job: Callable[[Config, "World"], object], options: argparse.Namespace) -> int:
+    """Run `job` on the config that the parsed arguments give, and return the exit status."""
+
+    def work() -> None:
+        description = requested_description(options)
+        if description is None:
+            run(job, load_config(options.overrides, options.config_dir))
+        else:
+            print(printable(description), end="")
+
+    return as_exit_status(work)
 
 
 def main(job: Callable[[Config, "World"], object], overrides: Sequence[str]) -> int:
-    """Run `job` on the config that the arguments give, and return the exit status."""
+    """Run `job` on the config that the overrides give, and return the exit status."""
     return as_exit_status(lambda: run(job, load_config(overrides)))
 
 
 def train(
     config: Config, world: "World", on_step: Callable[[dict[str, Any]], object] | None = None
 ) -> Config:
+    """Train, or describe the run if it is a dry one. Return the config with its folder named."""
     from rlhf.builders.dry_run import describe_run
     from rlhf.builders.runs import open_trainer
     from rlhf.builders.settle import settle_training
@@ -67,69 +70,47 @@ def train(
 
 
 def as_exit_status(work: Callable[[], object]) -> int:
+    """Call `work`, print the message of any `RunError`, and return the exit status."""
     try:
         work()
     except RunError as error:
-        print(printable(f"rlhf: {error}"), file=sys.stderr, flush=True)
+        print(printable(redact(f"rlhf: {error}")), file=sys.stderr, flush=True)
         return error.exit_status
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    except Exception:
+        report = traceback.format_exc()
+        if redact(report) == report:
+            raise
+        print(redact(report), end="", file=sys.stderr, flush=True)
+        return 1
     return 0
 
 
 def run(job: Callable[[Config, "World"], T], config: Config) -> T:
+    """Set up the libraries, the ranks and logging, and call `job`. Every rank must call this."""
     config = apply_launcher(config)
     _import_libraries()
-    import datasets
-    import torch
-    import transformers
-
     from rlhf.distributed.world import World
     from rlhf.utils.memory import OutOfMemory, keep_freed_memory
 
-    # Our messages say what matters of theirs, such as missing weights.
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    datasets.disable_progress_bars()
     world = World(config)
     if world.device.type == "cpu":
         keep_freed_memory()
-    logger.handlers, logger.propagate = (
-        [Handler() if world.is_main else logging.NullHandler()],
-        False,
-    )
-    logger.setLevel(logging.INFO)
-    device = (
-        torch.cuda.get_device_name()
-        if world.device.type == "cuda"
-        else f"{torch.get_num_threads()} threads"
-    )
-    ranks = (
-        f", {world.size} ranks with {config.parallel.mode}"
-        if world.size > 1 or world.sharded
-        else ""
-    )
-    precision = "bf16" if world.bf16 else "fp32"
-    logger.info(
-        "Hardware: %s (%s, %s%s). Model: %s",
-        config.hardware,
-        device,
-        precision,
-        ranks,
-        config.model.name,
-    )
-    config = with_changes(config, {"model.precision": precision})
+    _set_up_logging(world.is_main)
+    config = with_changes(config, {"model.precision": "bf16" if world.bf16 else "fp32"})
+    _log_hardware(config, world)
     try:
         result = job(config, world)
         world.gather(None)
-    except SystemExit as error:  # we never exit so, and its status may well be 0
+    except SystemExit as error:  # Only users' code exits this way, perhaps with status 0.
         raise UserError(f"Code {describe_failure(error)}. The run is not finished.") from error
     except RuntimeError as error:
         if (lost := world.explain_lost_rank(error)) is not None:
             raise lost from error
         raise
     except OutOfMemory:
-        raise  # the other ranks are inside a collective, and closing would wait for them
+        raise  # The other ranks are inside a collective, and closing would wait for them.
     except RunError:
         world.close()
         raise
@@ -137,8 +118,37 @@ def run(job: Callable[[Config, "World"], T], config: Config) -> T:
     return result
 
 
+def _set_up_logging(is_main: bool) -> None:
+    """Print our messages on the main rank only, and quieten the libraries."""
+    import datasets
+    import transformers
+
+    # Our messages say what matters of theirs, such as missing weights.
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    datasets.disable_progress_bars()
+    logger.handlers = [Handler() if is_main else logging.NullHandler()]
+    logger.propagate = False
+    logger.setLevel(logging.INFO)
+
+
+def _log_hardware(config: Config, world: "World") -> None:
+    import torch
+
+    if world.device.type == "cuda":
+        details = [torch.cuda.get_device_name()]
+    else:
+        details = [f"{torch.get_num_threads()} threads"]
+    details.append(config.model.precision)
+    if world.size > 1 or world.sharded:
+        details.append(f"{world.size} ranks with {config.parallel.mode}")
+    logger.info(
+        "Hardware: %s (%s). Model: %s", config.hardware, ", ".join(details), config.model.name
+    )
+
+
 def _import_libraries() -> None:
-    """With the garbage collector paused, which would take a third of the time and find nothing."""
+    """Import torch and the rest without the garbage collector, which would only slow that down."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -146,14 +156,3 @@ def _import_libraries() -> None:
     finally:
         if was_enabled:
             gc.enable()
-
-
-def _listing() -> str:
-    def section(title: str, files: dict[str, Path]) -> str:
-        summaries = {
-            name: printable(path.read_text("utf-8", "replace").partition("\n")[0].lstrip("# "))
-            for name, path in files.items()
-        }
-        return title + "".join(f"\n  {name:<17} {summary}" for name, summary in summaries.items())
-
-    return section("+recipe=", recipe_files()) + "\n\n" + section("algorithm=", algorithm_files())

@@ -57,7 +57,9 @@ class SweepJob:
 
     def __call__(self, options: DictConfig) -> float | FailedJob | None:
         settings = HydraConfig.get()
-        overrides = cast(list[str], OmegaConf.to_container(cast(DictConfig, settings.overrides.task)))
+        overrides = cast(
+            list[str], OmegaConf.to_container(cast(DictConfig, settings.overrides.task))
+        )
         varied = ",".join(item for item in overrides if key_of(item) not in self.fixed_keys)
         arguments = [*self.shared_arguments, *map(from_hydra_grammar, overrides)]
         arguments += [*_values_from_hydra(options), "~hydra"]
@@ -202,7 +204,7 @@ def _last_value(folder: Path, metric: str) -> float:
     values = [row[metric] for row in read_log(folder / "metrics.jsonl") if metric in row]
     if not values:
         raise RunError(
-            f"The job in {folder} logged no {metric}. Set checkpoint.best to the metric to optimise."
+            f"The job in {folder} logged no {metric}. Name the objective in checkpoint.best."
         )
     return float(values[-1])
 

@@ -59,7 +59,9 @@ class ApplicationLoader(RecipeLoader):
             config.merge_with(_written_options(composition))
         return config
 
-    def load_sweep_config(self, master_config: DictConfig, sweep_overrides: list[str]) -> DictConfig:
+    def load_sweep_config(
+        self, master_config: DictConfig, sweep_overrides: list[str]
+    ) -> DictConfig:
         # A sweeper calls this for each job of a batch before it starts the first.
         job = super().load_sweep_config(master_config, sweep_overrides)
         hydra_overrides = cast(list[str], OmegaConf.to_container(job.hydra.overrides.hydra))

@@ -3,34 +3,38 @@
 import math
 import operator
 import re
+from typing import Any
 
 from rlhf.config.entries import data_entries, reward_entries
 from rlhf.config.keys import OPTIONS
 from rlhf.config.schema import Config, RewardSource
 from rlhf.errors import UserError, refuse_first
 
-_SECRET = re.compile(r"(key|token|secret|password|auth|sig|signature)=", re.IGNORECASE)
-_VARIABLE = r"[A-Za-z_]\w*"
-_EXACT = ("reverse", "forward")
-_OF_TEXT = (
-    *(
-        "reward.",
-        "vllm.",
-        "critic.kind",
-        "critic.name",
-        "model.lora.",
-        "model.attention",
-        "model.activation",
-    ),
-    *("rollout.prompts", "rollout.max_", "rollout.stop", "rollout.compile", "rollout.samples"),
-    *(
-        "env.tools",
-        "env.concurrency",
-        "env.processes",
-        "env.max_turn_tokens",
-        "eval.samples",
-        "algorithm.resample_rounds",
-    ),
+_CREDENTIAL_PARAMETER = re.compile(
+    r"(key|token|secret|password|auth|sig|signature)=", re.IGNORECASE
+)
+_VARIABLE_NAME = r"[A-Za-z_]\w*"
+_EXACT_ESTIMATORS = ("reverse", "forward")
+# Keys that start with one of these apply to language models only.
+_LANGUAGE_ONLY_KEYS = (
+    "reward.",
+    "vllm.",
+    "critic.kind",
+    "critic.name",
+    "model.lora.",
+    "model.attention",
+    "model.activation",
+    "rollout.prompts",
+    "rollout.max_",
+    "rollout.stop",
+    "rollout.compile",
+    "rollout.samples",
+    "env.tools",
+    "env.concurrency",
+    "env.processes",
+    "env.max_turn_tokens",
+    "eval.samples",
+    "algorithm.resample_rounds",
 )
 _BOUNDS = (
     ("least", "at least", operator.ge),
@@ -40,33 +44,41 @@ _BOUNDS = (
 
 
 def check_ranges(config: Config) -> None:
-    for key, entry in OPTIONS.items():
+    """Refuse a value that is outside its option's range or choices."""
+    for key, option in OPTIONS.items():
         value = operator.attrgetter(key)(config)
         if value is None:
             continue
         if isinstance(value, float) and not math.isfinite(value):
             raise UserError(f"{key} must be a finite number, not {value}.")
-        if (choices := entry.metadata["choices"]) and value not in choices:
+        choices = option.metadata["choices"]
+        if choices and value not in choices:
             raise UserError(f"{key}={value} is not one of: {', '.join(choices)}.")
         for bound, words, holds in _BOUNDS:
-            if entry.metadata[bound] is not None and not holds(value, entry.metadata[bound]):
-                raise UserError(f"{key} must be {words} {entry.metadata[bound]}, not {value}.")
+            limit = option.metadata[bound]
+            if limit is not None and not holds(value, limit):
+                raise UserError(f"{key} must be {words} {limit}, not {value}.")
 
 
 def check_combinations(config: Config) -> None:
-    rollout, reward, kl = config.rollout, config.reward, config.kl
-    chooses = config.model.kind == "choice"
-    responses = (
-        config.env.count * config.env.steps if chooses else rollout.prompts * rollout.samples
-    )
-    factors = "env.count x env.steps" if chooses else "rollout.prompts x rollout.samples"
+    """Refuse a config that lacks a model, data or reward, or whose keys contradict each other."""
+    rollout = config.rollout
+    reward = config.reward
+    kl = config.kl
+    is_choice_policy = config.model.kind == "choice"
+    if is_choice_policy:
+        responses = config.env.count * config.env.steps
+        factors = "env.count x env.steps"
+    else:
+        responses = rollout.prompts * rollout.samples
+        factors = "rollout.prompts x rollout.samples"
     faults = [
         (
             not config.model.name,
             "No model: set model.name, or start from a recipe such as +recipe=quickstart.",
         ),
         (
-            not (config.data.path or config.data.mixture or chooses),
+            not (config.data.path or config.data.mixture or is_choice_policy),
             "No data: set data.path, or start from a recipe such as +recipe=quickstart.",
         ),
         (
@@ -74,16 +86,18 @@ def check_combinations(config: Config) -> None:
             "Set data.path or data.mixture, not both.",
         ),
         (
-            config.stage == "rl" and not (reward.is_set or config.env.name or chooses),
+            config.stage == "rl" and not (reward.is_set or config.env.name or is_choice_policy),
             "No reward: set one of reward.function, reward.model, reward.url and reward.terms.",
         ),
         (
             config.stage == "reward_model" and reward.is_set,
-            "stage=reward_model learns from the data's pairs and samples nothing, so it has no use for a reward.",
+            "stage=reward_model learns from the data's pairs and samples nothing, so it has no "
+            "use for a reward.",
         ),
         (
             bool(reward.terms and (reward.function or reward.model or reward.url)),
-            "reward.terms replaces reward.function, reward.model and reward.url. Make that reward a term too.",
+            "reward.terms replaces reward.function, reward.model and reward.url. Make that reward "
+            "a term too.",
         ),
         (
             (reward.on_failure == "score") != (reward.failure_score is not None),
@@ -91,8 +105,8 @@ def check_combinations(config: Config) -> None:
         ),
         (
             config.update.minibatches > responses,
-            f"update.minibatches={config.update.minibatches} is more than the {responses} responses of a step "
-            f"({factors}). Lower it, or sample more.",
+            f"update.minibatches={config.update.minibatches} is more than the {responses} "
+            f"responses of a step ({factors}). Lower it, or sample more.",
         ),
         (
             max(reward.min_length, reward.overlong_buffer) > rollout.max_new_tokens,
@@ -105,8 +119,8 @@ def check_combinations(config: Config) -> None:
         ),
         (
             kl.placement == "loss" and kl.estimator == "k1" and kl.coef > 0,
-            "kl.estimator=k1 has no gradient towards the reference, so in the loss it anchors nothing. "
-            "Set kl.estimator=k3 (or k2, k3_plus, k3_ratio), or kl.placement=reward.",
+            "kl.estimator=k1 has no gradient towards the reference, so in the loss it anchors "
+            "nothing. Set kl.estimator=k3 (or k2, k3_plus, k3_ratio), or kl.placement=reward.",
         ),
         (
             kl.target is not None and kl.coef == 0,
@@ -114,8 +128,8 @@ def check_combinations(config: Config) -> None:
         ),
         (
             kl.target is not None and responses >= 5 * kl.horizon,
-            f"kl.horizon={kl.horizon} is so short that a step of {responses} responses could make kl.coef negative. "
-            f"Set it to {responses} or more.",
+            f"kl.horizon={kl.horizon} is so short that a step of {responses} responses could make "
+            f"kl.coef negative. Set it to {responses} or more.",
         ),
         (
             config.eval.samples > 1 and config.eval.temperature == 0,
@@ -123,8 +137,8 @@ def check_combinations(config: Config) -> None:
         ),
         (
             config.algorithm.resample_rounds > 0 and rollout.samples < 2,
-            f"algorithm={config.algorithm.name} resamples groups whose scores are all equal, and a group of one "
-            "always is. Set rollout.samples to 2 or more.",
+            f"algorithm={config.algorithm.name} resamples groups whose scores are all equal, and a "
+            "group of one always is. Set rollout.samples to 2 or more.",
         ),
         (bool(config.env.name and config.env.tools), "Set env.name or env.tools, not both."),
         (
@@ -133,36 +147,37 @@ def check_combinations(config: Config) -> None:
         ),
         (
             rollout.compile and bool(rollout.max_staleness or config.vllm.urls),
-            "rollout.compile applies to the built-in sampler at rollout.max_staleness=0. Set it to false.",
+            "rollout.compile applies to the built-in sampler at rollout.max_staleness=0. Set it "
+            "to false.",
         ),
         (
             not all(re.fullmatch(r"https?://[^@?#\s]+", url) for url in config.vllm.urls),
-            "vllm.urls must be addresses such as http://127.0.0.1:8000. For a key, use vllm.key_variable.",
+            "vllm.urls must be addresses such as http://127.0.0.1:8000. For a key, use "
+            "vllm.key_variable.",
         ),
         (
-            not re.fullmatch(_VARIABLE, config.vllm.key_variable or "unused"),
+            not re.fullmatch(_VARIABLE_NAME, config.vllm.key_variable or "unused"),
             "vllm.key_variable is the name of an environment variable, not the key itself.",
         ),
         (
-            kl.estimator in _EXACT and not chooses,
-            f"kl.estimator={kl.estimator} sums over all choices, so it needs model.kind=choice. Set it to k1 or k3.",
+            kl.estimator in _EXACT_ESTIMATORS and not is_choice_policy,
+            f"kl.estimator={kl.estimator} sums over all choices, so it needs model.kind=choice. "
+            "Set it to k1 or k3.",
         ),
     ]
-    refuse_first(faults + (_choice_faults(config) if chooses else []))
+    refuse_first(faults)
+    if is_choice_policy:
+        _check_choice_policy(config)
     for section in ("mixture", "eval_sets"):
         data_entries(config.data, section)
     for name, (source, _) in reward_entries(reward).items():
-        _check_source(source, f"reward.terms.{name}" if name else "reward")
+        _check_source(source, f"reward.terms.{name}" if name else "reward", config.unresolved)
 
 
-def _choice_faults(config: Config) -> list[tuple[bool, str]]:
-    has_labels, kl, default = bool(config.data.path or config.data.mixture), config.kl, Config()
-    changed = [
-        key
-        for key in OPTIONS
-        if operator.attrgetter(key)(config) != operator.attrgetter(key)(default)
-    ]
-    return [
+def _check_choice_policy(config: Config) -> None:
+    has_labels = bool(config.data.path or config.data.mixture)
+    kl = config.kl
+    faults = [
         (
             config.stage not in ("rl", "sft"),
             f"model.kind=choice has no stage={config.stage}. Use rl or sft.",
@@ -176,31 +191,40 @@ def _choice_faults(config: Config) -> list[tuple[bool, str]]:
             "No labels to start from: set data.path, or supervised.start_epochs=0.",
         ),
         (
-            config.stage == "rl" and (kl.coef > 0 or kl.measure) and kl.estimator not in _EXACT,
-            "A choice policy's KL is exact. Name its direction with kl.estimator=reverse or forward, or set kl.coef=0.",
+            config.stage == "rl"
+            and (kl.coef > 0 or kl.measure)
+            and kl.estimator not in _EXACT_ESTIMATORS,
+            "A choice policy's KL is exact. Name its direction with kl.estimator=reverse or "
+            "forward, or set kl.coef=0.",
         ),
         (
             kl.coef > 0 and kl.placement != "loss",
-            "The exact KL does not depend on the choice made, so it is no anchor in the reward. Set kl.placement=loss.",
+            "The exact KL does not depend on the choice made, so it is no anchor in the reward. "
+            "Set kl.placement=loss.",
         ),
         (
             config.algorithm.advantage.get("name") != "gae",
             "A choice policy needs ppo: its advantage must be gae.",
         ),
         (min(config.model.hidden, default=1) < 1, "model.hidden must list widths of at least 1."),
-        *(
-            (key.startswith(_OF_TEXT), f"{key} does not apply to model.kind=choice. Leave it out.")
-            for key in changed
-        ),
     ]
+    refuse_first(faults)
+    defaults = Config()
+    for key in OPTIONS:
+        read = operator.attrgetter(key)
+        if key.startswith(_LANGUAGE_ONLY_KEYS) and read(config) != read(defaults):
+            raise UserError(f"{key} does not apply to model.kind=choice. Leave it out.")
 
 
-def _check_source(source: RewardSource, key: str) -> None:
+def _check_source(source: RewardSource, key: str, unresolved: dict[str, Any]) -> None:
+    """Check one reward. The values of the `unresolved` keys are never saved, and may be secret."""
+    typed_kwargs = [name for name in source.kwargs if f"{key}.kwargs.{name}" not in unresolved]
+    chosen = [name for name in (source.function, source.model, source.url) if name]
     address = re.fullmatch(r"https?://([^/?#\s]+)[^?#\s]*(\?\S*)?", source.url or "http://unused")
     refuse_first(
         [
             (
-                sum(map(bool, (source.function, source.model, source.url))) != 1,
+                len(chosen) != 1,
                 f"Set exactly one of {key}.function, {key}.model and {key}.url.",
             ),
             (
@@ -224,15 +248,21 @@ def _check_source(source: RewardSource, key: str) -> None:
             # None of these quotes the value, which may be a secret.
             (
                 address is not None
-                and ("@" in address[1] or bool(_SECRET.search(address[2] or ""))),
-                f"{key}.url seems to hold a key, which would be saved with the config. Use {key}.key_variable.",
+                and ("@" in address[1] or bool(_CREDENTIAL_PARAMETER.search(address[2] or ""))),
+                f"{key}.url seems to hold a key, which would be saved with the config. Use "
+                f"{key}.key_variable.",
             ),
             (
-                any(_SECRET.search(f"{name}=") for name in source.kwargs if "api" in name.lower()),
-                f"{key}.kwargs holds an API key, which would be saved with the config. Read it from the environment.",
+                any(
+                    _CREDENTIAL_PARAMETER.search(f"{name}=")
+                    for name in typed_kwargs
+                    if "api" in name.lower()
+                ),
+                f"{key}.kwargs holds an API key, which would be saved with the config. Read it "
+                f"from the environment, as in '${{oc.env:KEY}}'.",
             ),
             (
-                not re.fullmatch(_VARIABLE, source.key_variable or "unused"),
+                not re.fullmatch(_VARIABLE_NAME, source.key_variable or "unused"),
                 f"{key}.key_variable is the name of an environment variable, not the key itself.",
             ),
         ]

@@ -145,7 +145,9 @@ class ConfigFiles:
         else:
             entries.append(own_layer)
         # `override /algorithm: NAME` means the same as `algorithm: NAME` among the keys.
-        chosen = [item.get_name() for item in loaded.defaults_list or [] if _chooses_algorithm(item)]
+        chosen = [
+            item.get_name() for item in loaded.defaults_list or [] if _chooses_algorithm(item)
+        ]
         if chosen and chosen[0] != own_layer.get("algorithm.name"):
             entries.append({"algorithm.name": chosen[0]})
         return layers.inherit(entries, self)

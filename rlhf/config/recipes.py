@@ -77,10 +77,7 @@ class RecipeRepository(ConfigRepository):
     def load_config(self, config_path: str) -> ConfigResult | None:
         group = config_path.partition("/")[0]
         path = self._find_file(config_path)
-        if path is None:
-            loaded = super().load_config(config_path)
-        else:
-            loaded = self._load_file(group, path)
+        loaded = self._load_file(group, path) if path else super().load_config(config_path)
         if loaded is None or group == "hydra":
             return loaded
         if not isinstance(loaded.config, DictConfig):
@@ -107,6 +104,8 @@ class RecipeRepository(ConfigRepository):
         entries = content.pop("defaults", None) or []
         if not isinstance(entries, list):
             entries = [entries]
+        if entries and "_self_" not in entries:
+            entries.append("_self_")  # Hydra's default too, but it may warn that this is missing.
         if group == "recipe" and self._recipe_folder is None:
             self._recipe_folder = path.parent
         defaults: list[InputDefault] = []

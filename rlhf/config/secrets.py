@@ -124,20 +124,20 @@ def _may_hold_key(value: Any) -> bool:
 
 def register_typed_credentials(values: Mapping[str, Any]) -> list[str]:
     """Make `redact` hide the credentials that were typed into these values, and return them."""
-    credentials = list(_typed_credentials(values))
+    credentials = list(typed_credentials(values))
     for credential in credentials:
         register_secret(credential, MISSING)
     return credentials
 
 
-def _typed_credentials(value: Any, name: str = "") -> Iterator[str]:
+def typed_credentials(value: Any, name: str = "") -> Iterator[str]:
     """Yield each text, at any depth, that its name or its form marks as a credential."""
     if isinstance(value, Mapping):
         for inner_name, inner in value.items():
-            yield from _typed_credentials(inner, str(inner_name))
+            yield from typed_credentials(inner, str(inner_name))
     elif isinstance(value, list):
         for item in value:
-            yield from _typed_credentials(item, name)
+            yield from typed_credentials(item, name)
     elif _is_credential(name, value):
         yield value
 

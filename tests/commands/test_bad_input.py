@@ -127,5 +127,9 @@ def test_an_unreachable_hub_is_reported_without_retries(tmp_path):
 
 
 def test_a_slip_in_the_config_is_found_without_importing_torch():
-    program = "import sys; from rlhf.train import main; print(main(['optim.lrr=1']), 'torch' in sys.modules)"
-    assert launching.run(["-c", program]).endswith("2 False\n")
+    program = """
+import sys
+from rlhf.train import main
+print(main(["optim.lrr=1"]), main(["-m", "optim.lrr=1,2"]), "torch" in sys.modules)
+"""
+    assert launching.run(["-c", program]).endswith("2 2 False\n")

@@ -138,12 +138,13 @@ def test_hydras_own_settings_and_the_defaults_tree_can_be_seen(capsys):
     assert "recipe/gsm8k_ppo" in tree
 
 
+@pytest.mark.filterwarnings("ignore:\\s*version_base")
 def test_a_calling_hydra_application_keeps_its_configs_and_its_version():
     ConfigStore.instance().store(name="callers", node={"width": 3})
-    with hydra.initialize(version_base="1.1", config_path=None):
+    with hydra.initialize(version_base="1.2", config_path=None):
         assert config_of("+recipe=quickstart").run.steps == 8
         assert hydra.compose("callers") == {"width": 3}
-        assert str(hydra.version.getbase()) == "1.1"
+        assert str(hydra.version.getbase()) == "1.2"
 
 
 @pytest.mark.parametrize(
