@@ -301,7 +301,7 @@ def test_our_accelerate_configs_launch_what_they_say(runs, mode):
 
 def test_accelerate_starting_one_cpu_process_for_two_is_refused(runs):
     launcher = ["-m", "accelerate.commands.launch", "--cpu", "--num_processes", "2"]
-    assert "started one process, not 2" in launching.run(
+    assert "started one process, not several" in launching.run(
         [*launcher, *TRAIN, *runs.arguments()[0]], status=1
     )
 
