@@ -56,18 +56,17 @@ class ApplicationLoader(RecipeLoader):
             task_overrides, naming.exclude_keys, naming.item_sep, naming.kv_sep
         )
         with open_dict(config):
-            config.merge_with(_written_options(composition))
+            config.merge_with(_written_options(composition, run_mode))
         return config
 
     def load_sweep_config(
         self, master_config: DictConfig, sweep_overrides: list[str]
     ) -> DictConfig:
         # A sweeper calls this for each job of a batch before it starts the first.
-        job = super().load_sweep_config(master_config, sweep_overrides)
-        hydra_overrides = cast(list[str], OmegaConf.to_container(job.hydra.overrides.hydra))
-        composition = self.compose([*hydra_overrides, *sweep_overrides])
+        hydra_overrides = OmegaConf.to_container(master_config.hydra.overrides.hydra)
+        composition = self.compose([*cast(list[str], hydra_overrides), *sweep_overrides])
         check_combinations(resolve_for_hardware(self, composition))
-        return job
+        return super().load_sweep_config(master_config, sweep_overrides)
 
     def compute_defaults_list(
         self, config_name: str | None, overrides: list[str], run_mode: RunMode
@@ -76,10 +75,11 @@ class ApplicationLoader(RecipeLoader):
         return super().compute_defaults_list(config_name, hydra_overrides, run_mode)
 
 
-def _written_options(composition: Composition) -> dict[str, Any]:
+def _written_options(composition: Composition, run_mode: RunMode) -> dict[str, Any]:
     """Return every option with its interpolations unresolved."""
-    requested = to_node(without_section(composition.values("cpu"), "hydra")).hardware
-    hardware = choose_hardware(requested)
+    hardware = to_node(without_section(composition.values("cpu"), "hydra")).hardware
+    if run_mode == RunMode.RUN:  # A sweep leaves `auto` to its jobs, which may run elsewhere.
+        hardware = choose_hardware(hardware)
     values = without_section(composition.values(hardware), "hydra") | {"hardware": hardware}
     return dict(mask_credentials(OmegaConf.to_container(to_node(values))))
 
