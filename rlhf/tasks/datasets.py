@@ -14,8 +14,10 @@ _THINGS = ("apples", "books", "coins", "pens", "shells", "stamps", "marbles", "c
 _STORIES = {
     "+": (
         "{name} has {a} {things} and buys {b} more. How many {things} does {name} have now?",
-        "{name} finds {a} {things} on Monday and {b} {things} on Tuesday. How many {things} does {name} find in total?",
-        "{name} has {a} red {things} and {b} blue {things}. How many {things} does {name} have in total?",
+        "{name} finds {a} {things} on Monday and {b} {things} on Tuesday. "
+        "How many {things} does {name} find in total?",
+        "{name} has {a} red {things} and {b} blue {things}. "
+        "How many {things} does {name} have in total?",
     ),
     "-": (
         "{name} has {a} {things} and gives away {b}. How many {things} are left?",
@@ -68,7 +70,7 @@ _ASIDES = (
 
 
 def word_problems() -> Splits:
-    """One-step arithmetic on single digits. No sum of the test split occurs in training, in any story."""
+    """Make one-step sums on single digits. No test sum occurs in training, in any story."""
     rng = random.Random(0)
     pairs = list(itertools.combinations(range(2, 10), 2))
     sums = [
@@ -78,19 +80,19 @@ def word_problems() -> Splits:
     ]
     rng.shuffle(sums)
 
-    def tell(operation: str, a: int, b: int, result: int) -> dict[str, str]:
+    def as_row(operation: str, a: int, b: int, result: int) -> dict[str, str]:
         story = rng.choice(_STORIES[operation])
         question = story.format(name=rng.choice(_NAMES), things=rng.choice(_THINGS), a=a, b=b)
         return {"question": question, "answer": str(result)}
 
     return {
-        "test": [tell(*sum_) for sum_ in sums[:24] * 4],
-        "train": [tell(*sum_) for sum_ in sums[24:] * 40],
+        "test": [as_row(*problem) for problem in sums[:24] * 4],
+        "train": [as_row(*problem) for problem in sums[24:] * 40],
     }
 
 
 def review_openings() -> Splits:
-    """Neutral first words of film reviews."""
+    """Make the neutral first words of film reviews."""
     leads = (
         "",
         "Honestly, ",
@@ -125,13 +127,16 @@ def review_openings() -> Splits:
 
 
 def reviews() -> Splits:
-    """Those openings with a kind and a harsh ending, and as the completion one of the two by chance."""
+    """Give each opening a kind and a harsh ending. The completion is one of them, by chance."""
     rng = random.Random(0)
 
     def ending(opening: str, tone: str) -> str:
         words = _FEELINGS[tone] if opening.endswith(" me") else _OPINIONS[tone]
         first, second = rng.sample(words, 2)
-        return f" {rng.choice(_DEGREES)}{first}{rng.choice(('', f' and {second}'))}{rng.choice(_ASIDES)}."
+        degree = rng.choice(_DEGREES)
+        addition = rng.choice(("", f" and {second}"))
+        aside = rng.choice(_ASIDES)
+        return f" {degree}{first}{addition}{aside}."
 
     def finish(row: dict[str, str]) -> dict[str, str]:
         endings = {
@@ -144,7 +149,7 @@ def reviews() -> Splits:
 
 
 def secret_numbers() -> Splits:
-    """Each of the guessing game's secrets once. The prompt does not give it away."""
+    """Make one row for each secret of the guessing game. The prompt does not give it away."""
     # Without examples, a small model hardly ever writes a digit.
     prompt = "Find my number among 3 6 1 5 2 7 4. Higher 6 Lower 2 Higher 5 Lower 3 Start"
     rows = [{"prompt": prompt, "secret": str(n)} for n in range(1, 8)]

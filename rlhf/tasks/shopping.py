@@ -1,4 +1,4 @@
-"""The stalls of the shopping task, and labels from a shopper who gets the right kind of thing without a look at it."""
+"""The stalls of the shopping task, and labels from a shopper who ignores what is spoilt."""
 
 import random
 from typing import Any, NamedTuple
@@ -16,35 +16,48 @@ _NEEDS = ("We need {}.", "Next: {}.", "Get {}.", "The list says {}.")
 
 
 class Stall(NamedTuple):
+    """One decision of the task."""
+
     observation: dict[str, Any]
     matching: list[int]  # the choices in stock that are of the kind asked for
     right: int  # the one of them that is sound
 
 
+class _Offer(NamedTuple):
+    kind: str
+    adjectives: tuple[str, ...]
+    in_stock: bool = True
+
+
 def stall(rng: random.Random, left: int) -> Stall:
-    """Two to five offers, with `left` things still to buy."""
-    kind, other = rng.sample(list(_KINDS), 2)
-    offers = [(kind, _SOUND, True), *[(kind, _SPOILT, True)] * rng.choice((0, 1, 1, 2))]
-    offers += [
-        (other, rng.choice((_SOUND, _SPOILT)), True),
-        *[(kind, _SOUND, False)] * (rng.random() < 0.3),
-    ]
+    """Draw two to five offers, with `left` things still to buy."""
+    kind, other_kind = rng.sample(list(_KINDS), 2)
+    right_offer = _Offer(kind, _SOUND)
+    num_spoilt = rng.choice((0, 1, 1, 2))
+    offers = [right_offer] + [_Offer(kind, _SPOILT)] * num_spoilt
+    offers.append(_Offer(other_kind, rng.choice((_SOUND, _SPOILT))))
+    if rng.random() < 0.3:
+        offers.append(_Offer(kind, _SOUND, in_stock=False))
     rng.shuffle(offers)
+
     observation = {
         "state": f"{left} to buy. {rng.choice(_NEEDS).format(kind)}",
         "question": "Which?",
-        "choices": [
-            rng.choice(_OFFERS).format(rng.choice(looks), rng.choice(_KINDS[of]))
-            for of, looks, _ in offers
-        ],
-        "mask": [in_stock for _, _, in_stock in offers],
+        "choices": [_describe(offer, rng) for offer in offers],
+        "mask": [offer.in_stock for offer in offers],
     }
-    matching = [index for index, (of, _, in_stock) in enumerate(offers) if of == kind and in_stock]
-    return Stall(observation, matching, offers.index((kind, _SOUND, True)))
+    matching = [i for i, offer in enumerate(offers) if offer.kind == kind and offer.in_stock]
+    return Stall(observation, matching, offers.index(right_offer))
+
+
+def _describe(offer: _Offer, rng: random.Random) -> str:
+    wording = rng.choice(_OFFERS)
+    return wording.format(rng.choice(offer.adjectives), rng.choice(_KINDS[offer.kind]))
 
 
 def shopping_labels() -> dict[str, list[dict[str, Any]]]:
+    """Label stalls with an offer of the right kind, whether it is sound or spoilt."""
     rng = random.Random(0)
     stalls = [stall(rng, rng.randint(1, 3)) for _ in range(1000)]
-    rows = [found.observation | {"label": rng.choice(found.matching)} for found in stalls]
+    rows = [observation | {"label": rng.choice(matching)} for observation, matching, _ in stalls]
     return {"test": rows[:200], "train": rows[200:]}

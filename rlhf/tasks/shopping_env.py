@@ -1,4 +1,4 @@
-"""Buy two or three things from a list. Only at the end does the reward say whether all were right and unspoilt."""
+"""The shopping task as a Gymnasium environment."""
 
 import random
 from typing import Any, SupportsFloat
@@ -9,13 +9,16 @@ from rlhf.tasks.shopping import stall
 
 
 class Shopping(gymnasium.Env[dict[str, Any], Any]):
+    """Buy two or three things. Only the last reward says whether all were right and unspoilt."""
+
     action_space = gymnasium.spaces.Discrete(5)
 
     def reset(
         self, *, seed: int | None = None, options: Any = None
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         self._rng = random.Random(seed)
-        self._left, self._all_right = self._rng.randint(2, 3), True
+        self._left = self._rng.randint(2, 3)
+        self._all_right = True
         self._stall = stall(self._rng, self._left)
         return self._stall.observation, {}
 
@@ -23,11 +26,7 @@ class Shopping(gymnasium.Env[dict[str, Any], Any]):
         self._all_right &= action == self._stall.right
         self._left -= 1
         self._stall = stall(self._rng, self._left)
-        success = self._all_right and not self._left
-        return (
-            self._stall.observation,
-            float(success),
-            not self._left,
-            False,
-            {"is_success": success},
-        )
+        terminated = self._left == 0
+        success = terminated and self._all_right
+        reward = 1.0 if success else 0.0
+        return self._stall.observation, reward, terminated, False, {"is_success": success}
