@@ -15,7 +15,7 @@ from scripts.benchmark.environments import python_for
 from scripts.benchmark.tables import matmul_rate, print_comparison, print_scaling
 from scripts.benchmark.workload import Result, Workload, gsm8k_questions, save_reward_model
 
-WORKLOADS = ("grpo", "ppo", "sampling", "scaling")
+WORKLOADS = ("grpo", "ppo", "sampling", "scaling", "growth")
 # What `keep_freed_memory` sets in our process.
 ALLOCATOR = {
     "MALLOC_MMAP_MAX_": "0",
@@ -123,6 +123,13 @@ def main() -> None:
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"{min(unknown)} is not one of: {', '.join(WORKLOADS)}")
 
+    workloads = list(options.workloads or WORKLOADS)
+    if "growth" in workloads:  # it has no peers, and makes its own model and prompts
+        subprocess.run([sys.executable, "-m", "scripts.benchmark.growth"], check=True)
+        workloads.remove("growth")
+    if not workloads:
+        return
+
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         base = Workload(
@@ -139,7 +146,7 @@ def main() -> None:
             device="cuda" if torch.cuda.is_available() else "cpu",
             overrides=[microbatch, *options.set],
         )
-        for workload in options.workloads or WORKLOADS:
+        for workload in workloads:
             sides = [
                 side
                 for side in sides_of(workload, base, folder)
