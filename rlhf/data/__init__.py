@@ -1,1 +1,1 @@
-"""Prompts: where they come from, how they become tokens, and their order."""
+"""Rows: where they come from, how they become tokens, and in which order they are met."""

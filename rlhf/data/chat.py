@@ -1,5 +1,6 @@
 """Text and messages as token ids."""
 
+import functools
 import json
 import re
 from collections.abc import Collection
@@ -9,53 +10,124 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from rlhf.data.schemas import Content, Messages
+from rlhf.data.messages import Content, Message, Messages, parse_json
 from rlhf.errors import UserError
 
-# Some chat templates state the date. The real one would change the prompts at midnight, and so bar a resume.
+# A word that no real text holds, by which a place is found in what a template renders.
+MARKER = "RLHFSTANDIN7391"
+# Some templates state the date. The real one would change the prompts at midnight and bar a resume.
 _TEMPLATE_DATE = datetime(2026, 1, 1)
-_STAND_IN = "RLHFSTANDIN7391"
-_TODAY = re.compile(r"""strftime_now\((['"])(.*?)\1\)""")
+_DATE_CALL = re.compile(r"""strftime_now\((['"])(.*?)\1\)""")
+
+
+class TemplateRefusal(UserError):
+    """A chat template raised an error on some messages."""
 
 
 def as_text(content: Content) -> str:
-    return (
-        content
-        if isinstance(content, str)
-        else "\n\n".join(message["content"] for message in content)
-    )
+    """Return text as it is, and messages as their texts with a blank line between them."""
+    if isinstance(content, str):
+        return content
+    return "\n\n".join(message["content"] for message in content)
 
 
-def render_chats(
-    tokenizer: PreTrainedTokenizerBase, chats: list[Messages], **options: Any
-) -> list[str]:
+def render_chat(tokenizer: PreTrainedTokenizerBase, messages: Messages, **options: Any) -> str:
+    """Apply the chat template. `options` are those of `apply_chat_template`."""
     try:
-        template = tokenizer.get_chat_template(tools=options.get("tools"))
-        template = _TODAY.sub(lambda call: json.dumps(_TEMPLATE_DATE.strftime(call[2])), template)
+        template = _with_fixed_date(tokenizer.get_chat_template(tools=options.get("tools")))
+        messages = [_with_fitting_calls(message, tokenizer, template) for message in messages]
+        if _needs_parts(tokenizer, template):
+            messages = [_as_parts(message) for message in messages]
         return tokenizer.apply_chat_template(
-            chats, tokenize=False, **{"chat_template": template} | options
+            messages, tokenize=False, **{"chat_template": template} | options
         )
-    except (TemplateError, TypeError) as error:
-        raise UserError(
-            f"The chat template of {tokenizer.name_or_path} refuses the messages: {error}"
+    except (TemplateError, TypeError, ValueError) as error:
+        cause = str(error).partition("\n")[0].rstrip(".")
+        raise TemplateRefusal(
+            f"The chat template of {tokenizer.name_or_path} refuses the messages: {cause}."
         ) from error
+
+
+@functools.lru_cache(maxsize=8)
+def _with_fixed_date(template: str) -> str:
+    return _DATE_CALL.sub(lambda call: json.dumps(_TEMPLATE_DATE.strftime(call[2])), template)
+
+
+def _try_template(tokenizer: PreTrainedTokenizerBase, template: str, messages: Messages) -> str:
+    """Render a probe conversation. One that the template refuses gives no text."""
+    try:
+        return tokenizer.apply_chat_template(messages, tokenize=False, chat_template=template)
+    except (TemplateError, TypeError, ValueError):
+        return ""
+
+
+def _as_parts(message: Message) -> Message:
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
+
+
+@functools.lru_cache(maxsize=8)
+def _needs_parts(tokenizer: PreTrainedTokenizerBase, template: str) -> bool:
+    """Whether a template shows text only from a list of parts, as some for images do."""
+    message = {"role": "user", "content": MARKER}
+    if MARKER in _try_template(tokenizer, template, [message]):
+        return False
+    return MARKER in _try_template(tokenizer, template, [_as_parts(message)])
+
+
+def _with_fitting_calls(
+    message: Message, tokenizer: PreTrainedTokenizerBase, template: str
+) -> Message:
+    """Give each call's arguments as JSON text or as an object, whichever the template can show."""
+    if not message.get("tool_calls"):
+        return message
+    calls = []
+    for call in message["tool_calls"]:
+        arguments = call.get("function", {}).get("arguments")
+        is_text = isinstance(arguments, str)
+        if arguments is not None and not _shows_arguments(tokenizer, template, is_text):
+            if is_text:
+                arguments = parse_json(arguments)
+            elif _shows_arguments(tokenizer, template, is_text=True):
+                arguments = json.dumps(arguments, ensure_ascii=False)
+            call = call | {"function": call["function"] | {"arguments": arguments}}
+        calls.append(call)
+    return message | {"tool_calls": calls}
+
+
+@functools.lru_cache(maxsize=8)
+def _shows_arguments(tokenizer: PreTrainedTokenizerBase, template: str, is_text: bool) -> bool:
+    """Whether a template shows arguments of that form, and not as Python's or as quoted text."""
+    arguments = {"key": MARKER}
+    function = {"name": "probe", "arguments": json.dumps(arguments) if is_text else arguments}
+    call = {"type": "function", "id": "call00001", "function": function}
+    messages = [
+        {"role": "user", "content": "?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+    ]
+    text = _try_template(tokenizer, template, messages)
+    if is_text:
+        return json.dumps(arguments) in text
+    return MARKER in text and repr(arguments) not in text
+
+
+def tokenize_rendered(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[int]]:
+    """Tokenize what a chat template wrote. It alone decides on special tokens."""
+    encoded = tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+    return encoded["input_ids"]
 
 
 def encode_chats(
     tokenizer: PreTrainedTokenizerBase, chats: list[Messages], **options: Any
 ) -> list[list[int]]:
-    """The template alone decides on special tokens."""
-    texts = render_chats(tokenizer, chats, **options)
-    return tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)[
-        "input_ids"
-    ]
+    """Render and tokenize conversations."""
+    return tokenize_rendered(tokenizer, [render_chat(tokenizer, chat, **options) for chat in chats])
 
 
 def encode_texts(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[int]]:
-    """With the tokenizer's special tokens, but never a second BOS."""
-    twice = [tokenizer.bos_token_id] * 2
+    """Tokenize plain texts with the tokenizer's special tokens, but never with a second BOS."""
+    double_bos = [tokenizer.bos_token_id] * 2
     encoded = tokenizer(texts, return_attention_mask=False, verbose=False)["input_ids"]
-    return [tokens[1:] if tokens[:2] == twice else tokens for tokens in encoded]
+    return [tokens[1:] if tokens[:2] == double_bos else tokens for tokens in encoded]
 
 
 def encode_observation(
@@ -65,38 +137,51 @@ def encode_observation(
     last_token: int,
     eos_ids: Collection[int],
 ) -> list[int]:
-    """What goes between a reply that ends in `last_token` and the next one. Without `chat_options`, the bare text.
+    """Return the tokens that go between one reply and the next.
 
     The template is shown a stand-in for the history, which is never decoded or encoded again.
+
+    Args:
+        tokenizer: The policy's tokenizer.
+        messages: What the environment or the tools answered.
+        chat_options: The options of the chat template. With None, the bare text is encoded.
+        last_token: The token that the reply ended in.
+        eos_ids: The tokens that end a reply.
     """
 
-    def ids(text: str, literal: bool) -> list[int]:
+    def tokenize(text: str, is_literal: bool) -> list[int]:
         return tokenizer(
-            text, add_special_tokens=False, split_special_tokens=literal, verbose=False
+            text, add_special_tokens=False, split_special_tokens=is_literal, verbose=False
         )["input_ids"]
 
     if chat_options is None:
-        return ids(as_text(messages), True)
-    # Text that spells a special token is set aside and encoded on its own, so that it cannot close its turn.
-    special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-    spelt = [
-        m["content"]
-        for m in messages
-        if _STAND_IN in m["content"] or any(s in m["content"] for s in special)
-    ]
-    shown = [m | {"content": _STAND_IN} if m["content"] in spelt else m for m in messages]
-    history = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _STAND_IN}]
-    (text,) = render_chats(
-        tokenizer, [history + shown], **chat_options | {"add_generation_prompt": True}
-    )
-    _, *pieces = text.split(_STAND_IN)
-    if len(pieces) != len(spelt) + 1:
+        return tokenize(as_text(messages), is_literal=True)
+
+    # Text that spells a special token is encoded apart, so that it cannot close its own turn.
+    added_tokens = tokenizer.added_tokens_decoder.values()
+    reserved_words = [MARKER, *(token.content for token in added_tokens if token.special)]
+    conversation = [{"role": "user", "content": "?"}, {"role": "assistant", "content": MARKER}]
+    literal_texts = []
+    for message in messages:
+        if any(word in message["content"] for word in reserved_words):
+            literal_texts.append(message["content"])
+            message = message | {"content": MARKER}
+        conversation.append(message)
+
+    options = chat_options | {"add_generation_prompt": True}
+    _, *pieces = render_chat(tokenizer, conversation, **options).split(MARKER)
+    if len(pieces) != len(literal_texts) + 1:
         raise UserError(
-            f"The chat template of {tokenizer.name_or_path} drops messages, so it cannot hold a conversation."
+            f"The chat template of {tokenizer.name_or_path} drops messages, so it cannot hold a "
+            "conversation. Set data.chat_template to one that keeps them."
         )
-    tokens = ids(pieces[0], False)
-    for content, piece in zip(spelt, pieces[1:], strict=True):
-        tokens += ids(content, True) + ids(piece, False)
+    tokens = tokenize(pieces[0], is_literal=False)
+    for text, piece in zip(literal_texts, pieces[1:], strict=True):
+        tokens += tokenize(text, is_literal=True) + tokenize(piece, is_literal=False)
+
     # The template closes the reply, which the policy may have done itself.
-    closing = next((index + 1 for index, token in enumerate(tokens[:2]) if token in eos_ids), 0)
-    return tokens[closing if last_token in eos_ids else 0 :]
+    if last_token in eos_ids:
+        for index, token in enumerate(tokens[:2]):
+            if token in eos_ids:
+                return tokens[index + 1 :]
+    return tokens

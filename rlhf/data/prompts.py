@@ -1,27 +1,36 @@
 """Rows as prompts to sample from."""
 
-import itertools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
 from rlhf.config.schema import DataConfig
-from rlhf.data.chat import as_text, encode_chats, encode_texts
-from rlhf.data.schemas import PLACEHOLDER, Content, Fields, Messages, fill
+from rlhf.data.audit import audit_context, audit_options
+from rlhf.data.chat import TemplateRefusal, as_text, encode_texts, render_chat, tokenize_rendered
+from rlhf.data.columns import CONVERSATION_COLUMNS, plain_name
+from rlhf.data.messages import Content, Messages, continue_prefill, ends_in_prefill, parse_json
+from rlhf.data.schemas import PLACEHOLDER, Fields, fill
 from rlhf.data.sets import EncodedSet
 from rlhf.data.tables import Row
-from rlhf.data.text_formats import plain_name
+from rlhf.data.template import uses_template
 from rlhf.errors import UserError
+
+OPEN_REPLY = {"add_generation_prompt": True}
+CONTINUE_REPLY = {"add_generation_prompt": False, "continue_final_message": True}
 
 
 @dataclass(frozen=True)
 class Prompt:
+    """One row, ready to be sampled from and scored."""
+
     tokens: list[int]
     content: Content  # in the data's own form, after `data.template`
     messages: Messages | None  # what the chat template was given, if it was used
     columns: dict[str, Any]
     source: str  # the name of its data
+    chat_options: dict[str, Any] = field(default_factory=dict)  # the config's and the row's
+    is_prefilled: bool = False  # whether its last message is the start of the reply
 
     @property
     def text(self) -> str:
@@ -35,6 +44,13 @@ class Prompt:
     def identity(self) -> list[Any]:
         return [self.tokens, self.columns]
 
+    def with_reply(self, reply: Messages) -> Messages:
+        """Return the whole exchange. The prompt must have `messages`."""
+        assert self.messages is not None
+        if self.is_prefilled:
+            return continue_prefill(self.messages, reply)
+        return [*self.messages, *reply]
+
 
 PromptSet = EncodedSet[Prompt]
 
@@ -42,85 +58,173 @@ PromptSet = EncodedSet[Prompt]
 def encode_prompts(
     tokenizer: PreTrainedTokenizerBase, rows: list[Fields], data: DataConfig
 ) -> list[Prompt]:
-    contents = [with_template(row.prompt(), row, data) for row in rows]
-    chats: list[Any] = [
-        as_chat(content, row, data, tokenizer) for content, row in zip(contents, rows, strict=True)
-    ]
-    if chats[0] is None:
-        encoded = encode_texts(tokenizer, list(map(as_text, contents)))
-    else:
-        encoded = []
-        for options, alike in itertools.groupby(
-            zip(chats, rows, strict=True), lambda pair: pair[1].chat_options()
-        ):
-            encoded += encode_chats(
-                tokenizer, [chat for chat, _ in alike], **{"add_generation_prompt": True} | options
-            )
-    if not all(encoded):
-        raise rows[encoded.index([])].fault(
-            "it gives a prompt of no tokens. Fill it in, or remove the row."
-        )
-    parts = zip(encoded, contents, chats, rows, strict=True)
-    return [
-        Prompt(tokens, content, chat, row.columns(), data.path)
-        for tokens, content, chat, row in parts
-    ]
+    """Format and tokenize the prompt of each row."""
+    prompts = []
+    texts = []
+    for row in rows:
+        content = with_template(row.prompt(), row, data)
+        messages = as_chat(content, row, data, tokenizer)
+        prompt = Prompt([], content, messages, row.columns(), data.path)
+        if messages is None:
+            texts.append(as_text(content))
+        else:
+            is_prefilled = has_prefill(messages, row)
+            prompt = replace(prompt, chat_options=row.chat_options(), is_prefilled=is_prefilled)
+            options = (CONTINUE_REPLY if is_prefilled else OPEN_REPLY) | prompt.chat_options
+            texts.append(render_audited(tokenizer, messages, row, options))
+        prompts.append(prompt)
+
+    tokenize = tokenize_rendered if uses_template(tokenizer, data) else encode_texts
+    for prompt, row, tokens in zip(prompts, rows, tokenize(tokenizer, texts), strict=True):
+        if not tokens:
+            raise row.fault("it gives a prompt of no tokens. Fill it in, or remove the row.")
+        prompt.tokens.extend(tokens)
+    return prompts
 
 
 def reworded(
     prompt: Prompt, text: str, tokenizer: PreTrainedTokenizerBase, data: DataConfig
 ) -> Prompt:
-    """With `text` in place of its own."""
-    data = replace(data, prompt_column="prompt", answer_column=None, template=None)
-    (new,) = encode_prompts(
-        tokenizer, [Fields(Row({"prompt": text}, "The environment's opening"), data)], data
+    """Return a prompt with `text` in place of its own, for an environment that opens the talk."""
+    data = replace(
+        data,
+        prompt_column="prompt",
+        answer_column=None,
+        template=None,
+        chat_template_kwargs=data.chat_template_kwargs | prompt.chat_options,
     )
-    return replace(new, columns=prompt.columns, source=prompt.source)
+    row = Row({"prompt": text, "system": prompt.columns.get("system")}, "The environment's opening")
+    (opening,) = encode_prompts(tokenizer, [Fields(row, data)], data)
+    return replace(opening, columns=prompt.columns, source=prompt.source)
+
+
+def render_row(
+    tokenizer: PreTrainedTokenizerBase, messages: Messages, row: Fields, options: dict[str, Any]
+) -> str:
+    """Apply the chat template to a row's messages. An error names the row."""
+    try:
+        return render_chat(tokenizer, messages, **options)
+    except TemplateRefusal as error:
+        raise row.fault(f"{error} Change the row, or set data.chat_template.") from error
+
+
+def render_audited(
+    tokenizer: PreTrainedTokenizerBase, messages: Messages, row: Fields, options: dict[str, Any]
+) -> str:
+    """Apply the chat template, and add whatever it drops to the row's notices."""
+    text = render_row(tokenizer, messages, row, options)
+    template = tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
+    row.notices.update(audit_context(messages, text), audit_options(options, template, text))
+    return text
+
+
+def has_prefill(messages: Messages, row: Fields) -> bool:
+    """Whether a row's prompt column ends with the start of the reply."""
+    if row.prompt_column is None or not ends_in_prefill(messages):
+        return False
+    if row.prompt_column in CONVERSATION_COLUMNS:
+        row.notices.add(
+            "the prompt ends in an assistant's message, which the model continues. If that is the "
+            "whole reply, set data.prompt_column=prompt, and it is left out."
+        )
+    return True
 
 
 def as_chat(
     content: Content, row: Fields, data: DataConfig, tokenizer: PreTrainedTokenizerBase
 ) -> Messages | None:
-    """The messages for the chat template, or None if none is in use."""
-    if data.chat and not tokenizer.chat_template:
-        raise UserError(
-            "data.chat=true, but the model's tokenizer has no chat template. Set data.chat=false."
-        )
-    if data.chat is False or not tokenizer.chat_template:
-        if data.system_prompt or data.chat_template_kwargs:
-            raise UserError(
-                "data.system_prompt and data.chat_template_kwargs need a chat template; none is in use."
-            )
-        if not isinstance(content, str):
-            raise row.fault(
-                "it holds chat messages, but no chat template is in use. Use a chat model, or text."
-            )
+    """Return the messages for the chat template, or None if no template is in use."""
+    if not uses_template(tokenizer, data):
+        _check_plain_text(content, row, data)
         return None
-    messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
-    if data.system_prompt and messages[0]["role"] != "system":
-        return [{"role": "system", "content": data.system_prompt}, *messages]
+
+    messages = content
+    if isinstance(messages, str):
+        messages = [*_history(row), {"role": "user", "content": messages}]
+    row_system = row.side_column("system")
+    if not isinstance(row_system, str):
+        row_system = None
+    if messages[0]["role"] == "system":
+        if row_system and row_system.strip() != messages[0]["content"].strip():
+            row.notices.add(
+                "the column system is not used, as the messages have a system message of their "
+                "own. Remove one of the two."
+            )
+        return messages
+    if system := row_system or data.system_prompt:
+        return [{"role": "system", "content": system}, *messages]
     return messages
 
 
+def _history(row: Fields) -> Messages:
+    """Return Alpaca's `history`, a list of [question, reply] pairs, as messages."""
+    history = parse_json(row.side_column("history"))
+    if not history or plain_name(row.prompt_column or "") != "instruction":
+        return []
+    messages = []
+    for exchange in history if isinstance(history, list) else [history]:
+        match exchange:
+            case [str(question), str(reply)]:
+                messages.append({"role": "user", "content": question})
+                messages.append({"role": "assistant", "content": reply})
+            case _:
+                raise row.fault("history must be a list of [question, reply] pairs of text.")
+    return messages
+
+
+def _check_plain_text(content: Content, row: Fields, data: DataConfig) -> None:
+    """Refuse or report what only a chat template could show."""
+    if data.chat:
+        raise UserError(
+            "data.chat=true, but the model's tokenizer has no chat template. Set "
+            "data.chat_template, or data.chat=false."
+        )
+    if data.system_prompt or data.chat_template_kwargs:
+        raise UserError(
+            "data.system_prompt and data.chat_template_kwargs need a chat template; none is in use."
+        )
+    if not isinstance(content, str):
+        raise row.fault(
+            "it holds chat messages, but no chat template is in use. Use a chat model or text, or "
+            "set data.chat_template."
+        )
+    for column in ("system", "history"):
+        if row.side_column(column) is not None:
+            row.notices.add(
+                f"the column {column} is not used, as no chat template is. Set data.chat_template, "
+                f"or name {{{column}}} in data.template."
+            )
+
+
 def with_template(content: Content, row: Fields, data: DataConfig) -> Content:
-    """`data.template` around the text, or around the user's last message."""
+    """Put `data.template` around a text, or around the user's last message."""
     if data.template is None:
         return content
-    named = set(PLACEHOLDER.findall(data.template))
-    if not named & {"prompt", data.prompt_column}:
-        raise UserError(
-            "data.template must hold {prompt}, where each row's prompt goes. null means no template."
-        )
-    answers = {"answer", plain_name(data.answer_column or "")} & set(map(plain_name, row.values))
-    if shown := [name for name in named if plain_name(name) in answers]:
-        raise UserError(
-            f"data.template holds {{{shown[0]}}}, which would show the answer. Reword it."
-        )
+    _check_template(data.template, row, data)
+
+    def wrap(text: str) -> str:
+        assert data.template is not None
+        return fill(data.template, row.values | {"prompt": text, data.prompt_column: text})
+
     if isinstance(content, str):
-        return fill(data.template, row.values | {"prompt": content, data.prompt_column: content})
-    last = max(
-        (index for index, message in enumerate(content) if message["role"] == "user"),
-        default=len(content) - 1,
-    )
-    filled = content[last] | {"content": with_template(content[last]["content"], row, data)}
-    return [*content[:last], filled, *content[last + 1 :]]
+        return wrap(content)
+    user_turns = [index for index, message in enumerate(content) if message["role"] == "user"]
+    last = user_turns[-1] if user_turns else len(content) - 1
+    wrapped = content[last] | {"content": wrap(content[last]["content"])}
+    return [*content[:last], wrapped, *content[last + 1 :]]
+
+
+def _check_template(template: str, row: Fields, data: DataConfig) -> None:
+    placeholders = PLACEHOLDER.findall(template)
+    if "prompt" not in placeholders and data.prompt_column not in placeholders:
+        raise UserError(
+            "data.template must hold {prompt}, where each row's prompt goes. null means no "
+            "template."
+        )
+    answer_columns = {"answer", plain_name(data.answer_column or "")}
+    answer_columns &= set(map(plain_name, row.values))
+    for name in placeholders:
+        if plain_name(name) in answer_columns:
+            raise UserError(
+                f"data.template holds {{{name}}}, which would show the answer. Reword it."
+            )

@@ -1,187 +1,241 @@
 """What a row means, in each of the schemas that other trainers use."""
 
-import json
 import math
 import re
 from collections.abc import Mapping
-from contextlib import suppress
-from decimal import Decimal
 from typing import Any
 
 from rlhf.config.schema import DataConfig
-from rlhf.data.columns import known_columns, plain_name
+from rlhf.data.columns import CONVERSATION_COLUMNS, known_columns, plain_name
 from rlhf.data.episode import common_length
+from rlhf.data.messages import (
+    Content,
+    MessageError,
+    Messages,
+    normalize_message,
+    number_as_text,
+    parse_json,
+    without_nulls,
+)
 from rlhf.data.tables import Row
 from rlhf.errors import UserError, suggest
 
-Messages = list[dict[str, Any]]
-Content = str | Messages
-
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
-_CONVERSATIONS = ("messages", "conversations")
-_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
-_KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool")
+# These steer transformers rather than the template, so a row may not set them.
+_RESERVED_OPTIONS = {"conversation", "chat_template", "tokenize", "return_assistant_tokens_mask"}
 
 
 def fill(template: str, values: Mapping[str, Any]) -> str:
-    """One pass, so braces in the values stay text; so do those in the template that name no value."""
-    known = {plain_name(name): value for name, value in values.items()} | dict(values)
-    return PLACEHOLDER.sub(
-        lambda m: str(known.get(m[1], known.get(plain_name(m[1]), m[0]))), template
-    )
+    """Put values into a template's {placeholders}. Any other braces, and a value's, stay text."""
+    by_plain_name = {plain_name(name): value for name, value in values.items()}
+
+    def substitute(placeholder: re.Match[str]) -> str:
+        name = placeholder[1]
+        if name in values:
+            return str(values[name])
+        return str(by_plain_name.get(plain_name(name), placeholder[0]))
+
+    return PLACEHOLDER.sub(substitute, template)
 
 
 class Fields:
-    """A row, with the columns that have a meaning under their own names whatever the file's spelling."""
+    """One row, read under a `data` section.
+
+    Attributes:
+        values: The columns. Those with a meaning have the config's spelling, not the file's.
+        where: The row's file and line, for messages.
+        notices: What the user should be told about the row, such as a part that is not trained.
+    """
 
     def __init__(self, row: Row, data: DataConfig) -> None:
-        self._data, self.where = data, row.where
-        self.notices: list[str] = []
-        wanted = known_columns(data).spellings
+        self._data = data
+        self._is_padded = row.is_padded
+        self.where = row.where
+        self.notices: set[str] = set()
         self.values: dict[str, Any] = {}
-        for name, value in row.values.items():
-            known = wanted.get(plain_name(name), name.strip())
-            known = name if known in row.values else known
-            if known in self.values:
-                raise self.fault(f"two columns are called {known}. Rename one.")
-            self.values[known] = value
-        self._is_verl = "data_source" in self.values and isinstance(
-            self.values.get("reward_model"), dict
-        )
+        spellings = known_columns(data).spellings
+        for file_name, value in row.values.items():
+            name = spellings.get(plain_name(file_name), file_name.strip())
+            if name in row.values:
+                name = file_name
+            if name in self.values:
+                raise self.fault(f"two columns are called {name}. Rename one.")
+            self.values[name] = value
 
     def fault(self, cause: str) -> UserError:
+        """Return an error that names the row."""
         return UserError(f"{self.where}: {cause}")
 
     def has(self, column: str) -> bool:
         return self.values.get(column) is not None
 
     def columns(self) -> dict[str, Any]:
-        """What the reward is given."""
+        """Return what a reward is given: every column, and the answer as `answer`."""
         column = self._data.answer_column
-        if self._is_verl and (column is None or column.partition(".")[0] not in self.values):
+        if self._is_verl_without(column):
             return self.values | {"answer": self.values["reward_model"].get("ground_truth")}
-        return self.values | (
-            {} if column is None else {"answer": _as_text(self._get(column, "data.answer_column"))}
-        )
+        if column is None:
+            return dict(self.values)
+        return self.values | {"answer": number_as_text(self._get(column, "data.answer_column"))}
 
     @property
     def prompt_column(self) -> str | None:
-        """None when the row has no prompt of its own, and no other column was asked for."""
+        """The column of the prompt, or None if the row has none and none was asked for."""
         column = self._data.prompt_column
-        if self._is_verl and column.partition(".")[0] not in self.values:
+        if self._is_verl_without(column):
             return "prompt"
         if column != "prompt" or self.has(column):
             return column
-        # OpenRLHF's name. Beside Alpaca's instruction it is only half of a prompt.
-        return "input" if self.has("input") and "instruction" not in self.values else None
+        if "instruction" not in self.values:
+            return "input" if self.has("input") else None  # OpenRLHF's name
+        whole_exchanges = (*CONVERSATION_COLUMNS, "text", self._data.chosen_column)
+        if self.has("output") and not any(map(self.has, whole_exchanges)):
+            return "instruction"  # Alpaca's name
+        return None
 
     def prompt(self) -> Content:
-        """Of a row that holds a whole exchange, what comes before its last reply."""
-        if self.prompt_column is None and (conversation := self.conversation()) is not None:
-            return self._before_last_reply(conversation)
-        if self.prompt_column is None and self.has(self._data.chosen_column):
-            return self.pair()[0]
-        return self.content(self.prompt_column or "prompt", "data.prompt_column")
+        """Return the prompt. That of a whole exchange is what comes before its last reply."""
+        column = self.prompt_column
+        if column is None:
+            if (conversation := self.conversation()) is not None:
+                return self._before_last_reply(conversation)
+            if self.has(self._data.chosen_column):
+                return self.pair()[0]
+        prompt = self.content(column or "prompt", "data.prompt_column")
+        if isinstance(prompt, str) and plain_name(column or "") == "instruction":
+            alpaca_input = number_as_text(self.side_column("input"))
+            if isinstance(alpaca_input, str):
+                return f"{prompt}\n\n{alpaca_input}"
+        return prompt
 
-    def chat_options(self) -> dict[str, Any]:
-        """For the chat template, with the row's tools if it describes any."""
-        tools = self.values.get("tools")
-        with suppress(ValueError):
-            tools = json.loads(tools) if isinstance(tools, str) else tools
-        has_tools = (
-            isinstance(tools, list) and tools and all(isinstance(tool, dict) for tool in tools)
-        )
-        return self._data.chat_template_kwargs | ({"tools": tools} if has_tools else {})
+    def completion(self) -> Content:
+        """Return what SFT learns to write after the prompt."""
+        column = self._data.completion_column
+        is_alpaca = self.prompt_column == "instruction" and self.has("output")
+        if column == "completion" and not self.has(column) and is_alpaca:
+            column = "output"
+        return self.content(column, "data.completion_column")
 
     def conversation(self) -> Messages | None:
-        column = next(filter(self.has, _CONVERSATIONS), None)
-        return (
-            None
-            if column is None
-            else self._messages(self._get(column, "data.prompt_column"), column)
-        )
+        """Return the whole exchange, if a column holds one."""
+        for column in CONVERSATION_COLUMNS:
+            if self.has(column):
+                return self._messages(self._get(column, "data.prompt_column"), column)
+        return None
 
     def pair(self) -> tuple[Content, Content, Content]:
-        """The prompt, and the chosen and rejected continuation."""
+        """Return the prompt, and its chosen and rejected continuation."""
         data = self._data
         chosen: Any = self.content(data.chosen_column, "data.chosen_column")
         rejected: Any = self.content(data.rejected_column, "data.rejected_column")
         if type(chosen) is not type(rejected):
             raise self.fault(
-                f"{data.chosen_column} and {data.rejected_column} must both be text, or both messages."
+                f"{data.chosen_column} and {data.rejected_column} must both be text, or both "
+                "messages."
             )
         # Some sets have a prompt column, and still repeat the prompt in both exchanges.
-        is_whole = isinstance(chosen, list) and chosen[0]["role"] != "assistant"
-        if not is_whole and self.prompt_column is not None:
-            return self.prompt(), chosen, rejected
+        repeats_prompt = isinstance(chosen, list) and chosen[0]["role"] != "assistant"
+        if not repeats_prompt:
+            if self.prompt_column is not None:
+                return self.prompt(), chosen, rejected
+            conversation = self.conversation()
+            if conversation and conversation[-1]["role"] != "assistant":
+                return conversation, chosen, rejected
+
         shared = common_length(chosen[:-1], rejected[:-1])
-        if isinstance(chosen, str):
-            shared = (
-                len(chosen[:shared].rpartition(" ")[0]) or shared
-            )  # at a word's start, where there are words
+        if isinstance(chosen, str) and (last_space := chosen.rfind(" ", 0, shared)) > 0:
+            shared = last_space  # so that no word is cut in two
         if not shared:
             raise self.fault(
-                f"it has no {data.prompt_column} column, and its chosen and rejected texts have no start in common. "
-                f"Set data.prompt_column to one of: {', '.join(self.values)}."
+                f"it has no {data.prompt_column} column, and its chosen and rejected texts have no "
+                f"start in common. Set data.prompt_column to one of: {', '.join(self.values)}."
             )
         return chosen[:shared], chosen[shared:], rejected[shared:]
 
-    def number(self, column: str, default: float) -> float:
-        try:
-            number = (
-                float(self.values[column]) if self.values.get(column) not in (None, "") else default
+    def side_column(self, name: str) -> Any:
+        """Return a column such as `system`, unless it is blank or the config has a use for it."""
+        data = self._data
+        columns = (column for column in self.values if plain_name(column) == name)
+        value = self.values.get(next(columns, name))
+        if _is_blank(value):
+            return None
+        in_use = [data.prompt_column, data.answer_column or "", data.completion_column]
+        in_use += PLACEHOLDER.findall(data.template or "")
+        return None if name in map(plain_name, in_use) else value
+
+    def chat_options(self) -> dict[str, Any]:
+        """Return the options of the chat template: the config's, then the row's and its tools."""
+        row_options = self._unpadded(parse_json(self.side_column("chat_template_kwargs"))) or {}
+        if not isinstance(row_options, dict) or _RESERVED_OPTIONS & row_options.keys():
+            raise self.fault(
+                "chat_template_kwargs must be an object of the template's own options, such as "
+                '{"enable_thinking": false}.'
             )
+        options = self._data.chat_template_kwargs | row_options
+        tools = parse_json(self.values.get("tools") or self.values.get("functions"))
+        if isinstance(tools, list) and tools and all(isinstance(tool, dict) for tool in tools):
+            options["tools"] = self._unpadded(tools)
+        return options
+
+    def number(self, column: str, default: float) -> float:
+        """Return a column as a finite number, or `default` if it is absent or empty."""
+        value: Any = self.values.get(column)
+        if value in (None, ""):
+            return default
+        try:
+            number = float(value)
         except (TypeError, ValueError):
             number = math.nan
         if not math.isfinite(number):
             raise self.fault(
-                f"{column} is {self.values[column]!r}. It must be a number, with a point for decimals."
+                f"{column} is {value!r}. It must be a number, with a point for decimals."
             )
         return number
 
     def content(self, column: str, key: str) -> Content:
-        value = _as_text(self._get(column, key))
+        """Return a column as text or as messages. `key` is the config key that names it."""
+        value = number_as_text(self._get(column, key))
         return value if isinstance(value, str) else self._messages(value, column)
 
+    def _is_verl_without(self, column: str | None) -> bool:
+        """Whether the row is in verl's schema, and lacks a column that a recipe names."""
+        is_verl = "data_source" in self.values and isinstance(self.values.get("reward_model"), dict)
+        return is_verl and (column is None or column.partition(".")[0] not in self.values)
+
+    def _unpadded(self, value: Any) -> Any:
+        return without_nulls(value) if self._is_padded else value
+
     def _get(self, column: str, key: str) -> Any:
-        """`a.b` reaches into a column that holds an object."""
+        """Return a column that must be filled. `a.b` reaches into a column that holds an object."""
+        path = [column] if column in self.values else column.split(".")
         value: Any = self.values
-        for name in [column] if column in self.values else column.split("."):
+        for name in path:
             if not isinstance(value, dict) or name not in value:
-                listing = ", ".join(self.values)
                 raise self.fault(
-                    f"there is no column {column}.{suggest(column, self.values)} Set {key} to one of: {listing}."
+                    f"there is no column {column}.{suggest(column, self.values)} "
+                    f"Set {key} to one of: {', '.join(self.values)}."
                 )
             value = value[name]
-        if value in (None, []) or value != value or (isinstance(value, str) and not value.strip()):
+        if _is_blank(value):
             raise self.fault(
                 f"there is nothing in the column {column}. Fill it in, or remove the row."
             )
         return value
 
     def _messages(self, value: Any, column: str) -> Messages:
-        if not (isinstance(value, list) and all(isinstance(message, dict) for message in value)):
+        if isinstance(value, dict) and ("role" in value or "from" in value):
+            value = [value]
+        if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
             raise self.fault(
-                f"{column} must be text, or a list of {{role, content}} or {{from, value}} messages."
+                f"{column} must be text, or a list of {{role, content}} or {{from, value}} "
+                "messages."
             )
         messages = []
-        for given in value:
-            message = {plain_name(name): item for name, item in given.items() if item is not None}
-            role = str(message.pop("from", None) or message.get("role")).strip().lower()
-            text = _as_text(
-                message.pop(
-                    "value", message.get("content", "" if "tool_calls" in message else None)
-                )
-            )
-            if isinstance(text, list) and all(
-                isinstance(part, dict) and part.get("type") == "text" for part in text
-            ):
-                text = "".join(str(part.get("text")) for part in text)
-            if _ROLES.get(role, role) not in _KNOWN_ROLES or not isinstance(text, str):
-                raise self.fault(
-                    f"each message in {column} needs text, and a role of: {', '.join([*_KNOWN_ROLES, *_ROLES])}."
-                )
-            messages.append(message | {"role": _ROLES.get(role, role), "content": text})
+        for number, raw in enumerate(self._unpadded(value), 1):
+            try:
+                messages.append(normalize_message(raw))
+            except MessageError as error:
+                raise self.fault(f"message {number} of {column} {error}") from None
         return messages
 
     def _before_last_reply(self, messages: Messages) -> Messages:
@@ -191,9 +245,7 @@ class Fields:
         return prompt
 
 
-def _as_text(value: Any) -> Any:
-    """A number as it would have been typed: 18.0 is 18, and 1e-05 is 0.00001."""
-    if type(value) in (int, float, Decimal) and value == value:
-        digits = format(Decimal(str(value)), "f")
-        return digits.rstrip("0").rstrip(".") if "." in digits else digits
-    return value
+def _is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value in (None, []) or value != value  # NaN is how pandas spells an empty cell

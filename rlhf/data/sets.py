@@ -166,7 +166,7 @@ class _Notices:
         self._first_rows: dict[str, str] = {}
 
     def add(self, row: Fields) -> None:
-        for notice in row.notices:
+        for notice in sorted(row.notices):
             self._counts[notice] += 1
             self._first_rows.setdefault(notice, row.where)
 

@@ -7,9 +7,9 @@ from copy import deepcopy
 from types import SimpleNamespace
 from typing import Any, Protocol
 
+from rlhf.data.columns import plain_name
 from rlhf.data.episode import Episode
 from rlhf.data.prompts import Prompt
-from rlhf.data.text_formats import plain_name
 from rlhf.errors import UserError
 from rlhf.rewards import openrlhf
 from rlhf.rewards.base import BadReply, RewardResult, as_score, one_per_response

@@ -38,10 +38,10 @@ class ModelScorer:
     def _encode(self, prompt: Prompt, episode: Episode) -> list[int]:
         tokenizer = self.model.tokenizer
         if prompt.messages is not None and tokenizer.chat_template:
-            (tokens,) = encode_chats(tokenizer, [[*prompt.messages, *episode.messages]])
+            (tokens,) = encode_chats(tokenizer, [prompt.with_reply(episode.messages)])
         else:
             # A continuation brings its own leading space; a chat turn does not.
-            joint = "" if prompt.messages is None else "\n\n"
+            joint = "" if prompt.messages is None or prompt.is_prefilled else "\n\n"
             (tokens,) = encode_texts(
                 tokenizer, [joint.join([prompt.text, *(m["content"] for m in episode.messages)])]
             )

@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection
 from copy import deepcopy
 from typing import Any
 
+from rlhf.data.columns import plain_name
 from rlhf.data.episode import Episode
 from rlhf.data.prompts import Prompt
-from rlhf.data.text_formats import plain_name
 from rlhf.rewards.base import BadReply, RewardResult, as_score, one_per_response
 
 logger = logging.getLogger(__name__)

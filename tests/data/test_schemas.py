@@ -12,8 +12,10 @@ from rlhf.data.schemas import Fields
 from rlhf.data.tables import Row
 from rlhf.errors import UserError
 from tests.helpers import tiny
+from tests.helpers.byte_models import assistant, user
 
-CHAT, PLAIN = tiny.make_tokenizer(chat=True), tiny.make_tokenizer()
+CHAT = tiny.make_tokenizer(chat=True)
+PLAIN = tiny.make_tokenizer()
 VERL = {
     "data_source": "sums",
     "reward_model": {"style": "rule", "ground_truth": "7"},
@@ -21,20 +23,13 @@ VERL = {
 }
 
 
-def user(text):
-    return {"role": "user", "content": text}
-
-
-def assistant(text):
-    return {"role": "assistant", "content": text}
-
-
 def fields(row, **options):
-    return [Fields(Row(row, "row 1"), DataConfig(**options))], DataConfig(**options)
+    data = DataConfig(**options)
+    return [Fields(Row(row, "row 1"), data)], data
 
 
 def shown(episode):
-    """The words, with those that are trained on in capitals."""
+    """Return the words, with those that are trained on in capitals."""
     words = CHAT.convert_ids_to_tokens(episode.tokens)
     return " ".join(
         word.upper() if trained else word
@@ -149,7 +144,7 @@ def test_verls_parquet_and_function_work_under_a_recipe_made_for_other_columns(r
     datasets.Dataset.from_list([{"prompt": [user("a b")], **VERL}]).to_parquet(
         tmp_path / "train.parquet"
     )
-    (tmp_path / "mine.py").write_text("""
+    (tmp_path / "reward.py").write_text("""
 def compute_score(data_source, solution_str, ground_truth, extra_info=None):
     return (data_source, ground_truth, extra_info["index"]) == ("sums", "7", 3)
 """)
@@ -157,7 +152,7 @@ def compute_score(data_source, solution_str, ground_truth, extra_info=None):
     run = runs.train(
         f"model.name={model}",
         f"data.path={tmp_path}/train.parquet",
-        f"reward.function={tmp_path}/mine.py",
+        f"reward.function={tmp_path}/reward.py",
         *columns,
     )
     assert run.column("reward/mean") == [1, 1]
@@ -171,6 +166,7 @@ def mixture(tmp_path):
     return [f"data.mixture.big={big}", *(f"data.mixture.small.{setting}" for setting in small)]
 
 
+@pytest.mark.slow
 def test_a_mixture_follows_its_weights_and_resumes(runs, mixture):
     options = [*mixture, "rollout.prompts=12", "eval.every=0"]
     runs.train(*options, "run.steps=1", name="run")
@@ -184,6 +180,7 @@ def test_a_mixture_follows_its_weights_and_resumes(runs, mixture):
     assert "Did you mean weight?" in runs.refusal(*options, "data.mixture.small.wieght=1")
 
 
+@pytest.mark.slow
 def test_rows_are_held_out_of_every_source_the_same_for_every_seed(runs, mixture):
     seeds = [
         runs.train(*mixture, "data.eval_path=null", "rollout.prompts=48", f"run.seed={seed}")
@@ -196,11 +193,10 @@ def test_rows_are_held_out_of_every_source_the_same_for_every_seed(runs, mixture
     assert "also occur" not in seeds[0].output
 
 
+@pytest.mark.slow
 def test_named_evaluation_sets_are_reported_apart_and_a_leak_is_warned_of(runs, tmp_path):
-    seen, fresh = (
-        tiny.write_rows(tmp_path / "s.jsonl", tiny.toy_rows(3)),
-        tiny.write_rows(tmp_path / "f.jsonl", [{"q": "j"}]),
-    )
+    seen = tiny.write_rows(tmp_path / "s.jsonl", tiny.toy_rows(3))
+    fresh = tiny.write_rows(tmp_path / "f.jsonl", [{"q": "j"}])
     sets = [
         f"data.eval_sets.seen={seen}",
         f"data.eval_sets.new.path={fresh}",

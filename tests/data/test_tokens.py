@@ -69,6 +69,7 @@ def test_only_the_response_decides_whether_it_finished(runs, chat_model):
     ]
 
 
+@pytest.mark.slow
 def test_the_pad_id_changes_nothing(runs, tmp_path):
     same = tiny.save_model(
         tmp_path / "same", "gpt2", tiny.make_tokenizer(pad="<eos>"), pad_token_id=EOS
@@ -122,8 +123,10 @@ def test_a_reward_model_scores_text_through_its_own_tokenizer_and_template(
 
 def test_a_reward_function_is_called_as_trl_calls_it(runs, tmp_path, chat_model):
     rows = [{"prompt": [{"role": "user", "content": "a b"}], "answer": "007", "level": 3}]
-    (tmp_path / "mine.py").write_text("""
-async def score(prompts, completions, completion_ids, answer, level, trainer_state, log_metric, **rest):
+    (tmp_path / "reward.py").write_text("""
+async def score(
+    prompts, completions, completion_ids, answer, level, trainer_state, log_metric, **rest
+):
     assert prompts[0] == [{"role": "user", "content": "a b"}] and answer == ["007"] * 24
     assert all(c[0]["role"] == "assistant" and "<eos>" not in c[0]["content"] for c in completions)
     log_metric("step", trainer_state.global_step)
@@ -131,7 +134,7 @@ async def score(prompts, completions, completion_ids, answer, level, trainer_sta
 """)
     options = [
         f"data.path={tiny.write_rows(tmp_path / 'rows.jsonl', rows)}",
-        f"reward.function={tmp_path}/mine.py:score",
+        f"reward.function={tmp_path}/reward.py:score",
     ]
     for episode in episodes_of(runs, f"model.name={chat_model}", *options):
         assert (episode.reward, episode.extras) == (3 * episode.length, {"step": 0})
