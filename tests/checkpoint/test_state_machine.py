@@ -48,9 +48,12 @@ KEY_CHANGES = [
     ("checkpoint.every", 3),
     ("checkpoint.keep", 1),
     ("reward.function", f"{__name__}:opposite"),
-    ("run.resume", "never"),
-    ("run.seed", 1),
-    ("run.steps", 2),
+]
+MISTAKES = [
+    {"run.resume": "never"},
+    {"run.seed": 1},
+    {"run.seed": 2, "run.steps": 1},
+    {"run.steps": 1},
 ]
 choices = st.integers(0, 59)  # It is taken modulo the number of things to choose from.
 
@@ -213,6 +216,10 @@ class RunFolderMachine(RuleBasedStateMachine):
     def change_a_key(self, change, choice):
         key, value = change
         self.train(self.command | {"run.steps": self.command["run.steps"] + 1, key: value}, choice)
+
+    @rule(mistake=st.sampled_from(MISTAKES), choice=choices)
+    def make_a_mistake(self, mistake, choice):
+        self.train(self.command | mistake, choice)
 
     @rule(
         number=st.sampled_from([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM]),
