@@ -30,6 +30,7 @@ def test_the_newest_and_the_best_checkpoints_are_kept(runs):
     assert [int(path.name[5:]) for path in run.checkpoints] == [best, 5, 6]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["another file", "an edit", "a new argument"])
 def test_the_best_starts_anew_when_the_reward_changes(runs, change):
     file = runs.folder / "reward.py"
@@ -50,6 +51,7 @@ def test_the_best_starts_anew_when_the_reward_changes(runs, change):
     assert best_step(resumed) == 3
 
 
+@pytest.mark.slow
 def test_the_best_stands_when_only_a_comment_or_a_time_limit_changes(runs):
     file = runs.folder / "reward.py"
     file.write_text(REWARD.format(0))
@@ -61,6 +63,7 @@ def test_the_best_stands_when_only_a_comment_or_a_time_limit_changes(runs):
     assert best_step(resumed) == 1
 
 
+@pytest.mark.slow
 def test_the_best_starts_anew_when_the_evaluation_changes(runs):
     runs.train(*EACH_STEP, name="run")
     resumed = runs.train(*EACH_STEP, "eval.limit=2", "run.steps=3", name="run")
@@ -68,6 +71,7 @@ def test_the_best_starts_anew_when_the_evaluation_changes(runs):
     assert best_step(resumed) == 3
 
 
+@pytest.mark.slow
 def test_the_best_of_a_branch_is_in_its_own_folder(runs):
     options = [*EACH_STEP, "optim.lr=1e-12"]  # No step beats the first.
     trunk = runs.train(*options)
@@ -81,6 +85,7 @@ def counter_of(word):
     return lambda completions: [text.count(word) for text in completions]
 
 
+@pytest.mark.slow
 def test_fit_says_when_it_is_given_another_reward_for_the_same_folder(runs, capsys):
     recipe = runs.toy[0].removeprefix("+recipe=")
 

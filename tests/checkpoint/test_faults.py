@@ -50,6 +50,7 @@ def test_a_non_finite_gradient_is_skipped_and_reported(runs, poison):
     assert all(tensor.isfinite().all() for tensor in run.tensors().values())
 
 
+@pytest.mark.slow
 def test_several_in_a_row_stop_the_run_with_the_last_good_state(runs, poison):
     poison |= {2, 3, 4}
     run = runs.train("run.steps=9", status=1)
@@ -57,6 +58,7 @@ def test_several_in_a_row_stop_the_run_with_the_last_good_state(runs, poison):
     torch.testing.assert_close(run.tensors(), runs.train("run.steps=1").tensors(), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_full_disk_during_a_save_keeps_the_last_checkpoint(runs):
     options = ["checkpoint.every=1", "checkpoint.keep=1", "eval.every=0"]
     runs.train(*options, name="run")
@@ -68,6 +70,7 @@ def test_a_full_disk_during_a_save_keeps_the_last_checkpoint(runs):
     runs.train(*options, name="run").assert_identical(runs.train(*options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "writer", [transformers.PreTrainedTokenizerBase, transformers.PreTrainedModel]
 )

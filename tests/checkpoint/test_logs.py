@@ -37,6 +37,7 @@ def test_searching_and_cutting_agree_with_filtering_a_list(
     assert list(logs.read_log(path)) == [*kept, {"step": 11}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [b"\n\n", b"\n\0\0\0\0", b"\n\0\0\n", b'\n{"step": 3, "r', b""])
 def test_a_run_resumes_whatever_its_logs_end_with(runs, ending):
     first = runs.train(name="run")
@@ -52,6 +53,7 @@ def test_a_run_resumes_whatever_its_logs_end_with(runs, ending):
     assert resumed.samples[: len(samples)] == samples
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(psutil.Process, "io_counters"), reason="needs I/O counters")
 def test_a_resume_neither_reads_nor_rewrites_a_long_log(runs, crash_after):
     options = ["checkpoint.every=2", "eval.every=0", "run.steps=4"]

@@ -29,6 +29,7 @@ def contents(folder):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -55,6 +56,7 @@ def test_six_steps_in_three_goes_are_bit_identical(runs, crash_after, options):
     resumed.assert_identical(runs.train(*options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", algorithm_files())
 def test_every_algorithm_extends_a_finished_run_bit_identically(runs, algorithm):
     options = [f"algorithm={algorithm}", "update.minibatches=2", "eval.every=0"]
@@ -103,6 +105,7 @@ def test_data_edited_in_place_is_noticed(runs, tmp_path):
     assert "not what the run began with" in runs.refusal(data, "run.steps=3", name="run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["tensors-000.safetensors", "state.json"])
 @pytest.mark.parametrize("damage", ["cut", "deleted", "altered"])
 def test_a_damaged_checkpoint_falls_back_to_the_one_before_and_says_so(runs, file, damage):
@@ -135,6 +138,7 @@ def test_a_named_checkpoint_starts_a_branch_in_a_new_folder(runs, monkeypatch):
     assert "Resuming after step 2" in runs.train(*branch, "run.steps=3", name="branch").output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "change"),
     [("apo", "rollout.prompts=2"), ("dapo", "algorithm.resample_rounds=20")],

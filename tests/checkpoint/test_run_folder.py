@@ -64,6 +64,7 @@ def test_pruning_a_linked_checkpoint_leaves_its_target(runs):
     assert formats.verify(archived).step == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_origin", [True, False])
 def test_a_rollback_can_be_undone_from_what_it_set_aside(runs, has_origin):
     first = runs.train(*KEEP_ALL, "run.steps=3", name="run")
@@ -85,6 +86,7 @@ def test_a_rollback_can_be_undone_from_what_it_set_aside(runs, has_origin):
     assert other_metrics in [Run(path).metrics for path in first.path.glob("set-aside/*")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["run", "branch"])
 def test_a_copy_of_a_checkpoint_finds_its_logs(runs, folder):
     first = runs.train(*KEEP_ALL, name="run")
@@ -95,6 +97,7 @@ def test_a_copy_of_a_checkpoint_finds_its_logs(runs, folder):
     assert resumed.column("step") == [1, 2]
 
 
+@pytest.mark.slow
 def test_a_copy_does_not_take_the_logs_of_a_run_that_has_since_replaced_its_own(runs):
     first = runs.train(*KEEP_ALL, name="run")
     copy = shutil.copytree(first.checkpoints[0], runs.folder / "backup")
@@ -140,6 +143,7 @@ def test_the_logs_of_a_run_that_never_saved_are_set_aside(runs, crash_after):
     assert Run(only_set_aside(runs.train(name="run"))).metrics == metrics
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep", [1, 9])
 def test_a_repeated_rollback_goes_on_from_where_it_stopped(runs, crash_after, keep):
     first = runs.train(*KEEP_ALL, name="run")

@@ -42,6 +42,7 @@ def test_a_run_killed_at_random_moments_ends_bit_identical(toy, tmp_path):
     assert kill_drill.drill(toy, tmp_path, lora_rank=2, kills=4) >= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
 def test_a_callback_that_raises_leaves_the_last_step_saved(runs, error):
     with runs.trainer("run.steps=3", name="run") as trainer:
@@ -54,6 +55,7 @@ def test_a_callback_that_raises_leaves_the_last_step_saved(runs, error):
     resumed.assert_identical(runs.train("run.steps=3"))
 
 
+@pytest.mark.slow
 def test_an_evaluation_that_raises_leaves_its_step_saved(runs):
     with runs.trainer(name="run") as trainer:
 
@@ -69,6 +71,7 @@ def test_an_evaluation_that_raises_leaves_its_step_saved(runs):
     assert "set aside" not in runs.train(name="run").output.lower()
 
 
+@pytest.mark.slow
 def test_stop_training_ends_the_run_as_a_finished_one(runs):
     with runs.trainer("run.steps=9", name="run") as trainer:
         trainer.callbacks.append(raising_at(2, StopTraining("That is enough.")))
@@ -81,6 +84,7 @@ def test_stop_training_ends_the_run_as_a_finished_one(runs):
     assert (stopped.path / "report.html").exists()
 
 
+@pytest.mark.slow
 def test_a_run_that_ended_before_its_first_step_can_be_trained_after_all(runs):
     with runs.trainer(name="run") as trainer:
         trainer.callbacks.append(raising_at(0, StopTraining()))
