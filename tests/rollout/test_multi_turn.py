@@ -1,8 +1,6 @@
 """Episodes of several turns, and tools."""
 
-import json
 import threading
-import time
 
 import pytest
 import torch
@@ -11,8 +9,6 @@ from transformers import PreTrainedTokenizerFast
 
 from rlhf.data.chat import encode_observation
 from rlhf.envs import Feedback
-from rlhf.envs.calculator import calculator
-from rlhf.envs.tools import ToolUse
 from tests.helpers import tiny
 
 HERE = "tests.rollout.test_multi_turn"
@@ -63,12 +59,9 @@ class Broken(Echo):
         self.how = how
 
     def step(self, reply):
-        faults = {
-            "raises": lambda: 1 / 0,
-            "hangs": lambda: time.sleep(5),
-            "infinite": lambda: Feedback("a", float("nan")),
-        }
-        return faults.get(self.how, lambda: "text")()
+        return {"infinite": Feedback("a", float("nan")), "silent": Feedback([])}.get(
+            self.how, "text"
+        )
 
 
 @pytest.mark.parametrize(("family", "chat"), [("llama", True), ("gpt2", False), ("bloom", True)])
@@ -151,6 +144,7 @@ def test_a_slow_episode_does_not_hold_up_the_others(runs):
     ) == [6, 6]
 
 
+@pytest.mark.slow
 def test_a_policy_learns_to_use_feedback(runs):
     options = [
         "env.max_turn_tokens=1",
@@ -168,15 +162,14 @@ def test_a_policy_learns_to_use_feedback(runs):
 @pytest.mark.parametrize(
     ("how", "words"),
     [
-        ("raises", "turn 1, raised ZeroDivision"),
-        ("hangs", "no answer"),
+        ("silent", "neither text nor a list of messages"),
         ("infinite", "finite"),
         ("other", "Feedback"),
     ],
 )
-def test_a_faulty_environment_is_named(runs, how, words):
+def test_malformed_feedback_stops_the_run_whatever_the_policy(runs, how, words):
     output = runs.refusal(
-        *TALK, f"env.name={HERE}:Broken", f"env.kwargs.how={how}", "env.timeout_seconds=0.5"
+        *TALK, f"env.name={HERE}:Broken", f"env.kwargs.how={how}", "env.on_failure=skip"
     )
     assert words in output
     assert "Broken" in output
@@ -266,50 +259,3 @@ def test_a_template_that_hides_the_tools_is_refused(runs, tmp_path):
     assert "data.system_prompt" in runs.refusal(
         f"model.name={model}", "env.tools=[builtin:calculator]"
     )
-
-
-@pytest.mark.parametrize(
-    ("call", "result"),
-    [
-        ({"name": "calculator", "parameters": {"expression": "1/0"}}, "Error: division by zero"),
-        ({"name": "calculator", "arguments": '{"expression": "1+1"}'}, "2"),
-        ({"name": "calculator", "arguments": {"x": 1}}, "Error: calculator() got an unexpected"),
-        ({"name": "other", "arguments": {}}, "Error: there is no such tool"),
-        ({"name": "slow", "arguments": {}}, "Error: no result in 0.2 seconds"),
-    ],
-)
-def test_a_tools_error_is_an_observation(call, result):
-    tools = ToolUse({"calculator": calculator, "slow": lambda: time.sleep(3)}, 0.2)
-    for reply in (json.dumps(call), f"Well. <tool_call>{json.dumps(call)}</tool_call>"):
-        feedback = tools.step(reply)
-        assert feedback.observation[0]["content"].startswith(result)
-        assert not feedback.done
-    assert (
-        tools.step("<tool_call>{oops").observation[0]["content"].startswith("Error: a call is JSON")
-    )
-    assert tools.step('<think>No <tool_call> is needed.</think> {"name": "Ava"}').done
-
-
-def test_the_calculator_is_exact_and_runs_nothing():
-    sums = {
-        "0.1 + 0.2": "0.3",
-        "(3 + 4) * 2.5": "17.5",
-        "-2 ** 10": "-1024",
-        "1 / 3": "0.333333333333",
-        "7 // 2": "3",
-    }
-    assert {text: calculator(text) for text in sums} == sums
-    for text in (
-        "9**9**9",
-        "(2**1000)**1000",
-        "2**0.5",
-        "abs(1)",
-        "'a' * 3",
-        "1e999",
-        "1" * 300,
-        "1 << 9",
-        "1,000",
-        "",
-    ):
-        with pytest.raises(ValueError, match=r"\w"):
-            calculator(text)

@@ -1,0 +1,32 @@
+"""The rewards behind `builtin:NAME`."""
+
+import pytest
+
+from rlhf.rewards import builtin
+
+
+def ignore(name, values):
+    pass
+
+
+def test_exact_match_compares_text_as_text():
+    responses = [" 007\n", "7", "B", "b"]
+    answers = ["007", "007", ["a", "b"], ["a", "b"]]
+    assert builtin.exact_match(responses, answers, ignore) == [True, False, False, True]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("response", "answer", "is_right"),
+    [
+        (r"So $\boxed{0.5}$", r"\frac{1}{2}", True),
+        (r"$\boxed{(x+1)^2}$", "x^2+2x+1", True),
+        ("3", "4", False),
+        (r"So \boxed{\$25}.", r"\$25", True),
+        (r"So \boxed{18.9}.", r"\$18.90", True),
+        (r"So \boxed{32348}.", r"\$32,\!348", True),
+        (r"So \boxed{\$26}.", r"\$25", False),
+    ],
+)
+def test_maths_is_compared_by_value(response, answer, is_right):
+    assert builtin.BUILT_IN["math"]()([response], [answer], ignore) == [is_right]
