@@ -10,10 +10,10 @@ from rlhf.checkpoint.manager import CheckpointManager
 from rlhf.config.entries import reward_entries
 from rlhf.config.schema import Config, RewardConfig
 from rlhf.distributed.world import World
+from rlhf.rewards.loading import load_function
 from rlhf.tracking.progress import Progress
 from rlhf.training.loop import Evaluation, TrainingLoop, TrainingStep
 from rlhf.training.optimizer import Optimizer
-from rlhf.utils.plugins import load_object
 
 logger = logging.getLogger(__name__)
 
@@ -79,5 +79,5 @@ def _reward_code_digest(reward: RewardConfig) -> str:
     functions = []
     for source, _ in reward_entries(reward).values():
         if source.function and not source.function.startswith("builtin:"):
-            functions.append(load_object(source.function, "reward.function"))
+            functions.append(load_function(source.function))
     return code_digest(functions)

@@ -11,8 +11,9 @@ from typing import Any
 from rlhf.distributed.world import World
 from rlhf.utils.process_state import STOP_SIGNALS
 
-# The handlers that ours have replaced. A forked child gets them back, or it could not be stopped.
-_replaced_handlers: dict[int, Any] = {}
+# The handlers that ours have replaced, with those of the outermost run first. A forked child gets
+# them back, or it could not be stopped.
+_replaced_handlers: list[tuple[int, Any]] = []
 _forking_thread = threading.local()
 
 
@@ -29,17 +30,18 @@ def deferred_signals(world: World) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield  # only the main thread can set a handler
         return
+    outer_count = len(_replaced_handlers)
     for number in STOP_SIGNALS:
-        _replaced_handlers[number] = signal.signal(number, ask_to_stop)
+        _replaced_handlers.append((number, signal.signal(number, ask_to_stop)))
     try:
         yield
     finally:
-        _restore_handlers()
+        _restore_handlers(keep=outer_count)
 
 
-def _restore_handlers() -> None:
-    while _replaced_handlers:
-        signal.signal(*_replaced_handlers.popitem())
+def _restore_handlers(keep: int) -> None:
+    while len(_replaced_handlers) > keep:
+        signal.signal(*_replaced_handlers.pop())
 
 
 def _hold_signals() -> None:
@@ -52,7 +54,7 @@ def _release_signals() -> None:
 
 
 def _start_child() -> None:
-    _restore_handlers()
+    _restore_handlers(keep=0)
     _release_signals()
 
 
