@@ -1,6 +1,7 @@
 # A*-PO on GSM8K: both stages, with one response a prompt and no critic.
-defaults: [gsm8k_ppo]
-algorithm: apo
+defaults:
+  - gsm8k_ppo
+  - override /algorithm: apo
 presets:
   gpu:
     update: {minibatches: 2}

@@ -1,5 +1,8 @@
 """Offer recipe and algorithm files to Hydra as the config groups `recipe` and `algorithm`."""
 
+import copy
+import functools
+import io
 import os
 from pathlib import Path
 from typing import Any
@@ -162,8 +165,7 @@ def _read_yaml(path: Path) -> tuple[str, dict[str, Any]]:
     """Return a file's text and its keys."""
     try:
         text = path.read_text("utf-8")
-        content = OmegaConf.to_container(OmegaConf.load(path))
-        as_typed = yaml.load(text, yaml.BaseLoader)  # It reads every scalar as a string.
+        content = copy.deepcopy(_parse_yaml(text))
     except yaml.MarkedYAMLError as error:
         # YAML's own message quotes the line, which may hold a secret.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -172,7 +174,14 @@ def _read_yaml(path: Path) -> tuple[str, dict[str, Any]]:
         raise UserError(f"{path} is not valid YAML: {error}") from error
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold keys and values, not a list.")
-    return text, _with_text_as_typed(content, as_typed, "")
+    return text, content
+
+
+@functools.lru_cache(maxsize=64)
+def _parse_yaml(text: str) -> Any:
+    content = OmegaConf.to_container(OmegaConf.load(io.StringIO(text)))
+    as_typed = yaml.load(text, yaml.BaseLoader)  # This loader reads every scalar as a string.
+    return _with_text_as_typed(content, as_typed, "")
 
 
 def _with_text_as_typed(value: Any, as_typed: Any, key: str) -> Any:
