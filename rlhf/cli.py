@@ -7,11 +7,10 @@ import logging
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from rlhf.arguments import make_parser as make_parser
 from rlhf.arguments import requested_description
 from rlhf.config.keys import with_changes
 from rlhf.config.loader import load_config
@@ -41,11 +40,6 @@ def run_command(job: Callable[[Config, "World"], object], options: argparse.Name
             print(printable(description), end="")
 
     return as_exit_status(work)
-
-
-def main(job: Callable[[Config, "World"], object], overrides: Sequence[str]) -> int:
-    """Run `job` on the config that the overrides give, and return the exit status."""
-    return as_exit_status(lambda: run(job, load_config(overrides)))
 
 
 def train(

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rlhf import cli
+from rlhf.arguments import make_parser
 from rlhf.config.schema import Config
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ logger = logging.getLogger("rlhf.evaluate")
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
-    options = cli.make_parser("evaluate", __doc__).parse_intermixed_args(arguments)
+    options = make_parser("evaluate", __doc__).parse_intermixed_args(arguments)
     typed = _typed_values(options.overrides)
     with tempfile.TemporaryDirectory() as scratch:
 
@@ -37,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
         if status := cli.as_exit_status(add_stored_recipe):
             return status
-        return cli.main(partial(_evaluate, typed_keys=typed.keys()), options.overrides)
+        return cli.run_command(partial(_evaluate, typed_keys=typed.keys()), options)
 
 
 def _evaluate(config: Config, world: "World", typed_keys: Collection[str]) -> None:

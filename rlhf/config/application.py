@@ -19,7 +19,7 @@ from rlhf.config.composition import PRIMARY_CONFIG, Composition, RecipeLoader, c
 from rlhf.config.layers import without_section
 from rlhf.config.loader import choose_hardware, resolve_for_hardware
 from rlhf.config.overrides import from_hydra_grammar, is_sweep, parse_override, to_hydra_grammar
-from rlhf.config.resolution import to_node
+from rlhf.config.resolution import register_variables, to_node, watching_environment
 from rlhf.config.secrets import mask_credentials, redact, stored_form
 from rlhf.errors import UserError
 
@@ -122,11 +122,16 @@ def _hydra_settings(config: DictConfig, resolve: bool) -> Any:
     written = cast(dict[str, Any], OmegaConf.to_container(settings))
     if not resolve:
         return written
-    # These two repeat the command line, whose interpolations may read the environment.
+    # These two repeat the command line, which is shown as it was typed.
     settings.overrides.task = []
     settings.job.override_dirname = ""
-    resolved = cast(dict[str, Any], OmegaConf.to_container(settings, resolve=True))
-    return resolved | {"overrides": written["overrides"]}
+    settings.job.num = 0
+    with watching_environment() as variables:
+        resolved = cast(dict[str, Any], OmegaConf.to_container(settings, resolve=True))
+    register_variables(variables)
+    resolved["overrides"] = written["overrides"]
+    resolved["job"]["override_dirname"] = written["job"]["override_dirname"]
+    return resolved
 
 
 def _describe_package(config: dict[str, Any], package: str) -> str:

@@ -24,6 +24,7 @@ from rlhf.config.keys import OPEN_SECTIONS, OPTIONS, SECTIONS, check_key, flatte
 from rlhf.config.layers import Layer
 from rlhf.config.overrides import Override
 from rlhf.config.recipes import CONFIGS_FOLDER, GROUPS, RecipeRepository
+from rlhf.config.resolution import hiding_environment_on_error
 from rlhf.errors import UserError, suggest
 
 PRIMARY_CONFIG = "rlhf"
@@ -188,7 +189,8 @@ class Composition:
 
         selections = [str(selection) for selection in self._selections.values()]
         self.hydra_overrides = selections + [str(setting) for setting in self._hydra_settings]
-        self._recipe = self._files.recipe_layer(selections)
+        with hiding_environment_on_error():
+            self._recipe = self._files.recipe_layer(selections)
         self._check_keys()
 
     def values(self, hardware: str, *, check_deletions: bool = False) -> Layer:
@@ -243,7 +245,8 @@ class Composition:
     def _swapped_in_algorithm(self) -> str | None:
         if "algorithm" not in self._selections:
             return None
-        return str(self._selections["algorithm"].value)
+        # Hydra resolves an interpolation in a group's choice, and so must this.
+        return str(OmegaConf.create([self._selections["algorithm"].value])[0])
 
     def _check_keys(self) -> None:
         swapped_in = self._swapped_in_algorithm()

@@ -63,27 +63,18 @@ def _normalized(key: str, value: Any) -> Any:
 def resolve(values: Layer) -> Config:
     """Return the config with every interpolation resolved and every range checked."""
     node = to_node(values)
-    with _watching_environment() as variables:
+    with hiding_environment_on_error():
         try:
             config = cast(Config, OmegaConf.to_object(node))
-            check_ranges(config)
-        except (OmegaConfBaseException, UserError) as error:
-            # The message may quote a value, and it is not known whose that is.
-            for name, value in variables.items():
-                register_secret(value, f"${{oc.env:{name}}}")
-            raise _as_user_error(error) from None
+        except MissingMandatoryValue as error:
+            raise UserError(
+                f"{error.full_key} has no value. Give it one; for a secret, which a saved config "
+                f"leaves out, write {error.full_key}='${{oc.env:VARIABLE}}'."
+            ) from None
+        except OmegaConfBaseException as error:
+            raise UserError(f"Bad value for {error.full_key}: {first_line(error)}") from None
+        check_ranges(config)
     return replace(config, unresolved=_find_unresolved(node, values))
-
-
-def _as_user_error(error: Exception) -> UserError:
-    if isinstance(error, MissingMandatoryValue):
-        return UserError(
-            f"{error.full_key} has no value. Give it one; for a secret, which a saved config "
-            f"leaves out, write {error.full_key}='${{oc.env:VARIABLE}}'."
-        )
-    if isinstance(error, OmegaConfBaseException):
-        return UserError(f"Bad value for {error.full_key}: {first_line(error)}")
-    return UserError(str(error))
 
 
 def _find_unresolved(node: DictConfig, values: Layer) -> dict[str, Any]:
@@ -93,7 +84,7 @@ def _find_unresolved(node: DictConfig, values: Layer) -> dict[str, Any]:
     for key, written in values.items():
         if "${" not in str(written):
             continue
-        with _watching_environment() as variables:
+        with watching_environment() as variables:
             value = OmegaConf.select(node, key)
             if isinstance(value, Container):
                 value = OmegaConf.to_container(value, resolve=True)
@@ -101,7 +92,7 @@ def _find_unresolved(node: DictConfig, values: Layer) -> dict[str, Any]:
             continue  # It cannot be a secret, and the record of the run needs it.
         for name, content in variables.items():
             if _may_be_secret(name, content, key, value):
-                register_secret(content, f"${{oc.env:{name}}}")
+                register_variables({name: content})
         if variables or any(credential in str(value) for credential in credentials):
             unresolved[key] = written
     return unresolved
@@ -126,7 +117,24 @@ def _may_be_secret(variable: str, content: str, key: str, value: Any) -> bool:
 
 
 @contextmanager
-def _watching_environment() -> Iterator[dict[str, str]]:
+def hiding_environment_on_error() -> Iterator[None]:
+    """After an error, treat each variable that was read as a secret: the message may quote it."""
+    with watching_environment() as variables:
+        try:
+            yield
+        except Exception:
+            register_variables(variables)
+            raise
+
+
+def register_variables(variables: dict[str, str]) -> None:
+    """Make `redact` show each of these environment variables by name."""
+    for name, content in variables.items():
+        register_secret(content, f"${{oc.env:{name}}}")
+
+
+@contextmanager
+def watching_environment() -> Iterator[dict[str, str]]:
     """Yield a dict that gains each environment variable that `${oc.env:...}` reads."""
     variables: dict[str, str] = {}
 

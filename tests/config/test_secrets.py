@@ -27,7 +27,7 @@ PLACEMENTS = [
 ]
 
 REWARD = """
-def score(completion_ids, api_key, fails=False):
+def score(completion_ids, api_key, password, fails=False):
     assert api_key.startswith("sk-")
     if fails:
         raise PermissionError(f"the server refused {api_key}")
@@ -154,7 +154,7 @@ def test_no_file_or_message_of_a_run_holds_a_secret(runs, secret, tmp_path, monk
     overrides = [
         f"reward.function={tmp_path}/keyed.py:score",
         f"reward.kwargs.api_key={REFERENCE}",
-        f"data.chat_template_kwargs.password={typed}",
+        f"reward.kwargs.password={typed}",
         "reward.retries=0",
         "wandb.mode=offline",
     ]
@@ -179,7 +179,7 @@ def test_no_file_or_message_of_a_run_holds_a_secret(runs, secret, tmp_path, monk
     ("override", "values"),
     [
         ("run.seed=${oc.env:SETTING}", ("1", "2")),
-        ("algorithm.loss.clip_high=${oc.decode:${oc.env:SETTING}}", ("0.2", "0.3")),
+        ("algorithm.loss.clip_high='${oc.decode:${oc.env:SETTING}}'", ("0.2", "0.3")),
     ],
 )
 def test_a_resume_is_refused_when_a_variable_changes_what_is_fixed(
