@@ -2,7 +2,9 @@
 
 import logging
 import os
+import queue
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,6 +27,7 @@ START_TIMEOUT_SECONDS = 20
 FINISH_TIMEOUT_SECONDS = 60
 _MODEL_UPLOAD_TIMEOUT_SECONDS = 600
 _TABLE_ROWS = 16
+_WAITING_TABLE_STEPS = 32
 _SAMPLE_COLUMNS = ["step", "prompt", "response", "reward", "kl", "length", "ending"]
 _DIAGNOSIS_COLUMNS = ["step", "name", "message"]
 _BEST_OF = {"reward": max, "accuracy": max, "loss": min}
@@ -45,6 +48,9 @@ class WandbLog:
         self._diagnoses = list(read_log(folder / "diagnoses.jsonl"))
         self._has_warned = False
         self._run: Any = None
+        self._waiting_tables: queue.Queue[Row | None] = queue.Queue()
+        self._table_sender = threading.Thread(target=self._send_tables, daemon=True)
+        self._table_sender.start()
         with self._tolerating_failure(), _redacted_command_line():
             try:
                 self._run = self._start(mode, run_id, stored_config)
@@ -92,7 +98,11 @@ class WandbLog:
         self._diagnoses += record.diagnoses
         with self._tolerating_failure():
             values |= self._histograms(record)
-            values |= self._tables(record)
+            tables = self._tables(record)
+            if self._run.offline:
+                values |= tables
+            elif tables and self._waiting_tables.qsize() < _WAITING_TABLE_STEPS:
+                self._waiting_tables.put({"step": values["step"], **tables})
             self._run.log(values)
             for finding in record.diagnoses:
                 self._run.summary[f"diagnosis/{finding['name']}"] = finding["message"]
@@ -115,8 +125,16 @@ class WandbLog:
 
     def close(self, failed: bool) -> None:
         """End the run, and wait a limited time for its uploads."""
+        self._waiting_tables.put(None)
+        self._table_sender.join(FINISH_TIMEOUT_SECONDS)
         with self._tolerating_failure():
             self._run.finish(exit_code=1 if failed else 0)
+
+    def _send_tables(self) -> None:
+        """Log tables apart from the training, since an online table waits for W&B to answer."""
+        for tables in iter(self._waiting_tables.get, None):
+            with self._tolerating_failure():
+                self._run.log(tables)
 
     def _histograms(self, record: StepRecord) -> Row:
         trained = [row for row in record.samples if row["split"] == "train"]

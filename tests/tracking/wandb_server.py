@@ -48,8 +48,14 @@ class WandbServer(ThreadingHTTPServer):
                 for name in variables["files"]
             ]
             return {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": files}}
+        if operation == "CreateArtifact":
+            # The client takes this to mean that the content is there already.
+            artifact = {"id": "1", "state": "COMMITTED", "artifactSequence": {}}
+            return {"createArtifact": {"artifact": artifact}}
+        if operation == "ClientIDMapping":
+            return {"clientIDMapping": {"serverID": "1"}}
         viewer = {"id": "1", "entity": "team", "username": "user", "teams": {"edges": []}}
-        return {"viewer": viewer, "serverInfo": {"features": []}}
+        return {"viewer": viewer, "serverInfo": {"features": []}, "project": None}
 
     def stream(self, run_id, content):
         if history := content.get("files", {}).get(HISTORY):
