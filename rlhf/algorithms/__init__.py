@@ -1,12 +1,13 @@
-"""The mathematics: tensors in, tensors out. B counts responses, and T their positions up to the longest one."""
+"""The mathematics of the algorithms, as functions from tensors to tensors.
 
-from rlhf.algorithms.advantages import (
-    discounted_returns,
-    gae,
-    group_advantages,
-    leave_one_out_advantages,
-    vector_gae,
-)
+In shapes, B counts the responses and T the positions up to the end of the longest one. A mask is
+true at the tokens that the policy chose, and false at padding and observations.
+
+To add an algorithm, subclass `Advantage` or `Loss`. The examples assume `import torch`,
+`from rlhf.algorithms import *`, and an import of the name that they show.
+"""
+
+from rlhf.algorithms.advantages import group_advantages, leave_one_out_advantages
 from rlhf.algorithms.aggregation import aggregate, aggregation_weights
 from rlhf.algorithms.batch import Batch
 from rlhf.algorithms.kl import adapt_kl_coef, approx_kl, exact_entropy, exact_kl, kl_estimate
@@ -21,6 +22,7 @@ from rlhf.algorithms.m2po import m2po_keep
 from rlhf.algorithms.masked import masked_mean, masked_var, whiten
 from rlhf.algorithms.parts import Advantage, Loss, TokenLoss
 from rlhf.algorithms.regression import optimal_value
+from rlhf.algorithms.returns import discounted_returns, gae, vector_gae
 from rlhf.algorithms.shaping import penalize, token_rewards
 
 __all__ = [

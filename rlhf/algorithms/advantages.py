@@ -1,4 +1,4 @@
-"""Advantage estimators."""
+"""The built-in advantage estimators."""
 
 from dataclasses import dataclass
 
@@ -8,88 +8,95 @@ from torch import Tensor
 from rlhf.algorithms.batch import Batch
 from rlhf.algorithms.masked import group_totals, select, whiten
 from rlhf.algorithms.parts import Advantage, require
-
-
-@torch.no_grad()
-def gae(
-    rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float
-) -> tuple[Tensor, Tensor]:
-    """Advantages and returns, (B, T) like the inputs. Masked tokens are stepped over, and the last one is terminal."""
-    mask = mask.bool()
-    rewards, values = select(rewards, mask), select(values, mask)
-    advantages = torch.zeros_like(rewards + values)
-    next_value = running = advantages.new_zeros(len(mask))
-    for t in reversed(range(mask.shape[1])):
-        delta = rewards[:, t] + gamma * next_value - values[:, t]
-        running = torch.where(mask[:, t], delta + gamma * lam * running, running)
-        next_value = torch.where(mask[:, t], values[:, t], next_value)
-        advantages[:, t] = running
-    return select(advantages, mask), select(advantages + values, mask)
-
-
-@torch.no_grad()
-def vector_gae(
-    rewards: Tensor,
-    values: Tensor,
-    next_values: Tensor,
-    terminated: Tensor,
-    truncated: Tensor,
-    *,
-    gamma: float,
-    lam: float,
-) -> tuple[Tensor, Tensor]:
-    """Advantages and returns for T steps of N environments, (T, N) like the inputs.
-
-    `next_values` are those of each step's true successor: after a truncation the final observation, not the reset's.
-    """
-    terminated, ended = terminated.bool(), terminated.bool() | truncated.bool()
-    deltas = rewards + gamma * select(next_values, ~terminated) - values
-    advantages, running = torch.zeros_like(deltas), torch.zeros_like(deltas[0])
-    for t in reversed(range(len(deltas))):
-        advantages[t] = running = deltas[t] + gamma * lam * select(running, ~ended[t])
-    return advantages, advantages + values
-
-
-def discounted_returns(rewards: Tensor, mask: Tensor, gamma: float = 1.0) -> Tensor:
-    """The discounted sum (B, T) of each valid token's reward and those after it."""
-    return gae(rewards, torch.zeros_like(rewards), mask, gamma, 1.0)[1]
+from rlhf.algorithms.returns import discounted_returns, gae
+from rlhf.algorithms.returns import vector_gae as vector_gae  # It is public here too.
 
 
 def group_advantages(
     totals: Tensor, groups: Tensor, normalize: bool = True, scored: Tensor | None = None
 ) -> Tensor:
-    """Each total (B,) less its group's mean, over the group's deviation if `normalize`. Unscored rows get 0."""
-    scored = torch.ones_like(groups, dtype=torch.bool) if scored is None else scored
+    """Compare each response's reward with the mean of its group.
+
+    Args:
+        totals: Each response's summed reward, (B,).
+        groups: The id of each response's group, (B,).
+        normalize: If true, the difference is divided by the group's sample deviation.
+        scored: False for a response that has no reward, (B,). It is left out of its group.
+
+    Returns:
+        The advantages, (B,), which are 0 for unscored responses.
+
+    Example:
+        >>> group_advantages(torch.tensor([3.0, 1.0]), torch.tensor([0, 0]), normalize=False)
+        tensor([ 1., -1.])
+    """
+    if scored is None:
+        scored = torch.ones_like(groups, dtype=torch.bool)
     totals = select(totals, scored)
-    exact = (
-        totals.double()
-    )  # so that equal rewards leave no residue to be divided by a tiny deviation
-    size = group_totals(scored.double(), groups)
-    centred = select(exact - group_totals(exact, groups) / size.clamp(min=1), scored)
+    # In float64, equal rewards leave no rounding residue to be divided by a tiny deviation.
+    exact = totals.double()
+    sizes = group_totals(scored.double(), groups)
+    means = group_totals(exact, groups) / sizes.clamp(min=1)
+    advantages = select(exact - means, scored)
     if normalize:
-        centred = centred / (
-            (group_totals(centred.square(), groups) / (size - 1).clamp(min=1)).sqrt() + 1e-6
-        )
-    return centred.to(totals.dtype)
+        variances = group_totals(advantages.square(), groups) / (sizes - 1).clamp(min=1)
+        advantages = advantages / (variances.sqrt() + 1e-6)
+    return advantages.to(totals.dtype)
 
 
 def leave_one_out_advantages(
     totals: Tensor, groups: Tensor, scored: Tensor | None = None
 ) -> Tensor:
-    """Each total (B,) less the mean of the others in its group."""
+    """Compare each response's reward with the mean of the others in its group.
+
+    Args:
+        totals: Each response's summed reward, (B,).
+        groups: The id of each response's group, (B,).
+        scored: False for a response that has no reward, (B,). It is left out of its group.
+
+    Returns:
+        The advantages, (B,), which are 0 for unscored responses and for a group of one.
+
+    Example:
+        >>> leave_one_out_advantages(torch.tensor([3.0, 1.0]), torch.tensor([0, 0]))
+        tensor([ 2., -2.])
+    """
+    if scored is None:
+        scored = torch.ones_like(groups, dtype=torch.bool)
     centred = group_advantages(totals, groups, normalize=False, scored=scored)
-    size = group_totals(
-        torch.ones_like(centred) if scored is None else scored.to(centred.dtype), groups
-    )
-    return centred * size / (size - 1).clamp(min=1)
+    sizes = group_totals(scored.to(centred.dtype), groups)
+    # A reward is n / (n - 1) times as far from the mean of the others as from the mean of all n.
+    return centred * sizes / (sizes - 1).clamp(min=1)
 
 
 @dataclass
 class GAE(Advantage):
+    """PPO's advantage, which is generalised advantage estimation with a critic.
+
+    The last two options are those of VAPO (arXiv 2504.05118), which sets them to 1 and 0.05.
+
+    Args:
+        gamma: The discount for each token.
+        lam: GAE's lambda. A lower one trusts the critic more.
+        whiten: If true, the advantages are whitened over the whole rollout.
+        whiten_rewards: If true, the rewards are first scaled to a variance of 1.
+        critic_lam: The lambda of the critic's targets. None means `lam`.
+        length_alpha: If given, the advantages of a response of L tokens use a lambda of
+            1 - 1 / max(1, length_alpha * L), so that the score reaches the start of a long one.
+
+    Example:
+        >>> batch = Batch.of(torch.ones(1, 2), rewards=torch.tensor([[0.0, 1.0]]))
+        >>> estimator = GAE(lam=0.5, whiten=False, critic_lam=1.0)
+        >>> estimator(batch), estimator.returns(batch)
+        (tensor([[0.5000, 1.0000]]), tensor([[1., 1.]]))
+    """
+
     gamma: float = 1.0
     lam: float = 0.95
     whiten: bool = True
     whiten_rewards: bool = False
+    critic_lam: float | None = None
+    length_alpha: float | None = None
 
     needs_critic = True
 
@@ -97,54 +104,87 @@ class GAE(Advantage):
         require(
             0 <= self.gamma <= 1 and 0 <= self.lam <= 1, "gamma and lam must lie between 0 and 1."
         )
+        if self.critic_lam is not None:
+            require(0 <= self.critic_lam <= 1, "critic_lam must lie between 0 and 1, or be null.")
+        if self.length_alpha is not None:
+            require(self.length_alpha > 0, "length_alpha must be above 0, or null.")
 
     def __call__(self, batch: Batch) -> Tensor:
-        advantages, _ = self._estimate(batch)
-        return whiten(advantages, batch.mask) if self.whiten else advantages
+        lam: float | Tensor = self.lam
+        if self.length_alpha is not None:
+            lengths = batch.mask.sum(-1).to(batch.rewards.dtype)
+            lam = 1 - 1 / (self.length_alpha * lengths).clamp(min=1)
+        advantages, _ = self._estimate(batch, lam)
+        if self.whiten:
+            return whiten(advantages, batch.mask)
+        return advantages
 
     def returns(self, batch: Batch) -> Tensor:
-        return self._estimate(batch)[1]
+        lam = self.lam if self.critic_lam is None else self.critic_lam
+        _, returns = self._estimate(batch, lam)
+        return returns
 
-    def _estimate(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        rewards = (
-            whiten(batch.rewards, batch.mask, keep_mean=True)
-            if self.whiten_rewards
-            else batch.rewards
-        )
-        return gae(rewards, batch.old_values, batch.mask, self.gamma, self.lam)
+    def _estimate(self, batch: Batch, lam: float | Tensor) -> tuple[Tensor, Tensor]:
+        rewards = batch.rewards
+        if self.whiten_rewards:
+            rewards = whiten(rewards, batch.mask, keep_mean=True)
+        return gae(rewards, batch.old_values, batch.mask, self.gamma, lam)
 
 
 @dataclass
 class GroupRelative(Advantage):
-    """GRPO; Dr. GRPO without `normalize`."""
+    """GRPO's advantage, which gives every token its response's `group_advantages`.
+
+    Args:
+        normalize: If true, it is divided by the group's deviation. Dr. GRPO turns this off.
+
+    Example:
+        >>> rewards = torch.tensor([[3.0], [1.0]])
+        >>> batch = Batch.of(torch.ones(2, 1), rewards=rewards, groups=torch.tensor([0, 0]))
+        >>> GroupRelative(normalize=False)(batch).tolist()
+        [[1.0], [-1.0]]
+    """
 
     normalize: bool = True
 
     needs_groups = True
 
     def __call__(self, batch: Batch) -> Tensor:
-        advantages = group_advantages(
-            batch.rewards.sum(-1), batch.groups, self.normalize, batch.scored
-        )
+        totals = batch.rewards.sum(-1)
+        advantages = group_advantages(totals, batch.groups, self.normalize, batch.scored)
         return select(advantages[:, None], batch.mask)
 
 
 @dataclass
 class LeaveOneOut(Advantage):
-    """RLOO."""
+    """RLOO's advantage, which gives every token its response's `leave_one_out_advantages`.
+
+    Example:
+        >>> rewards = torch.tensor([[3.0], [1.0]])
+        >>> batch = Batch.of(torch.ones(2, 1), rewards=rewards, groups=torch.tensor([0, 0]))
+        >>> LeaveOneOut()(batch).tolist()
+        [[2.0], [-2.0]]
+    """
 
     needs_groups = True
 
     def __call__(self, batch: Batch) -> Tensor:
-        return select(
-            leave_one_out_advantages(batch.rewards.sum(-1), batch.groups, batch.scored)[:, None],
-            batch.mask,
-        )
+        totals = batch.rewards.sum(-1)
+        advantages = leave_one_out_advantages(totals, batch.groups, batch.scored)
+        return select(advantages[:, None], batch.mask)
 
 
 @dataclass
 class WhitenedReturn(Advantage):
-    """REINFORCE++."""
+    """The advantage of REINFORCE++, which is the reward to come, whitened over the rollout.
+
+    Args:
+        gamma: The discount for each token.
+
+    Example:
+        >>> WhitenedReturn()(Batch.of(torch.ones(1, 3), rewards=torch.ones(1, 3)))
+        tensor([[ 1.,  0., -1.]])
+    """
 
     gamma: float = 1.0
 
@@ -152,26 +192,40 @@ class WhitenedReturn(Advantage):
         require(0 <= self.gamma <= 1, "gamma must lie between 0 and 1.")
 
     def __call__(self, batch: Batch) -> Tensor:
-        return whiten(discounted_returns(batch.rewards, batch.mask, self.gamma), batch.mask)
+        returns = discounted_returns(batch.rewards, batch.mask, self.gamma)
+        return whiten(returns, batch.mask)
 
 
 @dataclass
 class WhitenedGroup(Advantage):
-    """REINFORCE++ with the group baseline."""
+    """The advantage of REINFORCE++ with a baseline: the reward less its group's mean, whitened.
+
+    Example:
+        >>> rewards = torch.tensor([[2.0], [4.0], [6.0]])
+        >>> batch = Batch.of(torch.ones(3, 1), rewards=rewards, groups=torch.tensor([0, 0, 0]))
+        >>> WhitenedGroup()(batch).tolist()
+        [[-1.0], [0.0], [1.0]]
+    """
 
     needs_groups = True
 
     def __call__(self, batch: Batch) -> Tensor:
-        return whiten(GroupRelative(normalize=False)(batch), batch.mask)
+        centred = GroupRelative(normalize=False)(batch)
+        return whiten(centred, batch.mask)
 
 
 @dataclass
 class GreedyBaseline(Advantage):
-    """ReMax."""
+    """ReMax's advantage, which is the reward to come less the score of a greedy response.
+
+    Example:
+        >>> rewards = torch.tensor([[0.0, 3.0]])
+        >>> GreedyBaseline()(Batch.of(torch.ones(1, 2), rewards=rewards, baselines=torch.ones(1)))
+        tensor([[2., 2.]])
+    """
 
     needs_greedy_score = True
 
     def __call__(self, batch: Batch) -> Tensor:
-        return select(
-            discounted_returns(batch.rewards, batch.mask) - batch.baselines[:, None], batch.mask
-        )
+        returns = discounted_returns(batch.rewards, batch.mask)
+        return select(returns - batch.baselines[:, None], batch.mask)

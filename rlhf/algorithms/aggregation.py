@@ -1,4 +1,4 @@
-"""How per-token losses become one number."""
+"""How the losses of tokens become one number."""
 
 import torch
 from torch import Tensor
@@ -9,37 +9,63 @@ from rlhf.algorithms.masked import select
 def aggregation_weights(
     mask: Tensor, mode: str, max_length: int | None = None, episode_shares: Tensor | None = None
 ) -> Tensor:
-    """Float64 weights (B, T) whose product with the per-token losses sums to the loss.
+    """Compute each token's weight in the loss of one optimiser step.
 
-    `mask` covers a whole optimiser step, so any split of the rows gives parts that add up to the same loss.
-    `max_length` is the configured longest response, never the padded width; the last two modes need it.
-    Where rows are single steps, `episode_shares` (B,) are their episodes' lengths over the limit, and otherwise 0.
+    The weights are made for the whole step, so any split of its rows into microbatches gives parts
+    that add up to the same loss.
+
+    Args:
+        mask: True at the tokens to train on, (B, T).
+        mode: One of `token_mean`, `seq_mean_token_mean`, `seq_mean_token_sum`,
+            `seq_mean_token_sum_norm` and `masked_mean_ratio`.
+        max_length: The configured limit on a response's length, which is not the padded width.
+            The last two modes need it.
+        episode_shares: For `masked_mean_ratio`, (B,). If a row is one step of an episode, this is
+            the episode's length divided by its limit. Otherwise it is 0.
+
+    Returns:
+        The weights in float64, (B, T).
+
+    Example:
+        >>> aggregation_weights(torch.tensor([[1, 1], [1, 0]]), "seq_mean_token_mean").tolist()
+        [[0.25, 0.25], [0.5, 0.0]]
     """
     valid = mask.double()
     lengths = valid.sum(-1, keepdim=True)
     responses = (lengths > 0).sum().clamp(min=1)
-    match mode, max_length:
-        case "token_mean", _:
-            return valid / lengths.sum().clamp(min=1)
-        case "seq_mean_token_mean", _:
-            return valid / lengths.clamp(min=1) / responses
-        case "seq_mean_token_sum", _:
-            return valid / responses
-        case "seq_mean_token_sum_norm", int(limit):
-            return valid / (responses * limit)
-        case "masked_mean_ratio", int():
-            # Each row has as many slots as the limit, so limit / length over all slots is 1 / length over all rows.
-            shares = (
-                lengths
-                if episode_shares is None
-                else torch.where(episode_shares > 0, episode_shares, lengths.T).T
-            )
-            return select(valid / shares, mask) / len(mask)
+    if mode == "token_mean":
+        return valid / lengths.sum().clamp(min=1)
+    if mode == "seq_mean_token_mean":
+        return valid / lengths.clamp(min=1) / responses
+    if mode == "seq_mean_token_sum":
+        return valid / responses
+    if mode == "seq_mean_token_sum_norm" and max_length is not None:
+        return valid / (responses * max_length)
+    if mode == "masked_mean_ratio" and max_length is not None:
+        # This mode weights a token by max_length / length, and averages over max_length slots in
+        # each row, so max_length cancels.
+        divisors = lengths
+        if episode_shares is not None:
+            shares = episode_shares[:, None]
+            divisors = torch.where(shares > 0, shares, lengths)
+        return select(valid / divisors, mask) / len(mask)
     raise ValueError(f"Unknown aggregation {mode!r}, or it needs max_length.")
 
 
 def weighted_sum(losses: Tensor, weights: Tensor) -> Tensor:
-    """Zero, and still attached to the graph, when no token has a weight."""
+    """Add up the losses by their weights. A loss of weight 0 is dropped, even if it is NaN.
+
+    Args:
+        losses: The loss of each token, (B, T).
+        weights: These rows of what `aggregation_weights` returned, (B, T).
+
+    Returns:
+        A scalar. If no token has a weight, it is 0 and still has a gradient.
+
+    Example:
+        >>> weighted_sum(torch.tensor([[4.0, torch.nan]]), torch.tensor([[0.5, 0.0]]))
+        tensor(2.)
+    """
     losses = select(losses, weights != 0)
     return torch.sum(losses * weights.to(losses.dtype))
 
@@ -47,5 +73,19 @@ def weighted_sum(losses: Tensor, weights: Tensor) -> Tensor:
 def aggregate(
     losses: Tensor, mask: Tensor, mode: str = "token_mean", max_length: int | None = None
 ) -> Tensor:
-    """The loss of one whole optimiser step from its per-token losses (B, T)."""
+    """Compute the loss of one whole optimiser step.
+
+    Args:
+        losses: The loss of each token, (B, T).
+        mask: True at the tokens to train on, (B, T).
+        mode: One of the modes of `aggregation_weights`.
+        max_length: The configured limit on a response's length, if the mode needs it.
+
+    Returns:
+        A scalar.
+
+    Example:
+        >>> aggregate(torch.tensor([[1.0, 1.0], [4.0, 0.0]]), torch.tensor([[1, 1], [1, 0]]))
+        tensor(2.)
+    """
     return weighted_sum(losses, aggregation_weights(mask, mode, max_length))

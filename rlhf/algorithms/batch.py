@@ -8,50 +8,115 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Batch:
-    """B responses by T positions, counted from each response's first token. Nothing here carries a gradient.
+    """B responses padded to T positions, which are counted from each response's first token.
 
-    A field that the run has no use for, such as `old_values` without a critic, holds zeros.
+    Nothing here carries a gradient. A field that the run has no use for holds zeros, as
+    `old_values` does without a critic.
+
+    Attributes:
+        mask: True at the tokens to train on, (B, T).
+        groups: An id that the responses to one prompt share, (B,).
+        scored: False for a response to which the reward did not apply, (B,).
+        baselines: The greedy response's score or V*, if the advantage needs one, (B,).
+        rewards: Each token's KL shaping, plus the score on the last token, (B, T). Padding is 0.
+        sampler_logprobs: The log-probs under the weights that sampled the tokens, (B, T).
+        old_logprobs: The log-probs under the policy at the start of this step's update, (B, T).
+        ref_logprobs: The log-probs under the reference, (B, T).
+        ref_choices: A choice policy's whole reference distribution over K choices, (B, 1, K).
+        episode_shares: If a row is one step of an episode, that episode's length divided by its
+            limit, (B,).
+        old_values: The critic's value of the state before each token, (B, T).
+        advantages: What the `Advantage` returned, (B, T).
+        returns: The critic's targets, (B, T).
+        prepared: What `Loss.prepare` returned, (B,), (B, T) or (B, 1, K).
+
+    Example:
+        >>> batch = Batch.of(torch.ones(1, 2), rewards=torch.tensor([[0.0, 1.0]]))
+        >>> batch.rewards.sum(-1)
+        tensor([1.])
     """
 
-    mask: Tensor  # (B, T) bool: the tokens to train on
-    groups: Tensor  # (B,) the same for responses to one prompt
-    scored: Tensor  # (B,) bool: false where the reward did not apply
-    baselines: Tensor  # (B,) the greedy score or V*, for an advantage that needs one
-    rewards: Tensor  # (B, T) KL shaping, and the score on the last token; 0 on padding
-    sampler_logprobs: Tensor  # (B, T) under the weights that sampled
-    old_logprobs: Tensor  # (B, T) under the policy at the start of this step's update
-    ref_logprobs: Tensor  # (B, T) under the reference
-    ref_choices: Tensor  # (B, 1, K) a choice policy's whole reference distribution
-    episode_shares: (
-        Tensor  # (B,) where a row is one step of an episode: that episode's length over its limit
-    )
-    old_values: Tensor  # (B, T) of the state before each token
-    advantages: Tensor  # (B, T)
-    returns: Tensor  # (B, T) the critic's targets
-    prepared: Tensor  # (B,), (B, T) or (B, 1, K): what `Loss.prepare` returned
+    mask: Tensor
+    groups: Tensor
+    scored: Tensor
+    baselines: Tensor
+    rewards: Tensor
+    sampler_logprobs: Tensor
+    old_logprobs: Tensor
+    ref_logprobs: Tensor
+    ref_choices: Tensor
+    episode_shares: Tensor
+    old_values: Tensor
+    advantages: Tensor
+    returns: Tensor
+    prepared: Tensor
 
     @classmethod
     def of(cls, mask: Tensor, **given: Tensor) -> "Batch":
-        """A batch with the given fields; each response is scored and alone in its group, and the rest is zero."""
-        rows, device = len(mask), mask.device
-        blank = dict.fromkeys((f.name for f in fields(cls)), torch.zeros(mask.shape, device=device))
-        blank.update(
+        """Make a batch from only some of its fields.
+
+        Args:
+            mask: True or 1 at the tokens to train on, (B, T).
+            **given: Any other fields.
+
+        Returns:
+            A batch. Unless they are given, each response is scored and alone in its group, and
+            the other fields are zero.
+
+        Example:
+            >>> Batch.of(torch.ones(3, 5)).groups
+            tensor([0, 1, 2])
+        """
+        size = len(mask)
+        device = mask.device
+        zeros = torch.zeros(mask.shape, device=device)
+        defaults = {field.name: zeros for field in fields(cls)}
+        defaults.update(
             mask=mask.bool(),
-            groups=torch.arange(rows, device=device),
-            scored=torch.ones(rows, dtype=torch.bool, device=device),
-            episode_shares=torch.zeros(rows, device=device),
-            baselines=torch.zeros(rows, device=device),
+            groups=torch.arange(size, device=device),
+            scored=torch.ones(size, dtype=torch.bool, device=device),
+            episode_shares=torch.zeros(size, device=device),
+            baselines=torch.zeros(size, device=device),
         )
-        return cls(**blank | given)
+        return cls(**(defaults | given))
 
     def take(self, rows: list[int], width: int | None = None) -> "Batch":
-        """The given rows, cut to `width` positions."""
+        """Pick some of the responses.
+
+        Args:
+            rows: The indices of the responses.
+            width: How many positions to keep. None keeps all of them.
+
+        Returns:
+            A batch of those responses, in the given order.
+
+        Example:
+            >>> Batch.of(torch.ones(3, 5)).take([2, 0], width=4).mask.shape
+            torch.Size([2, 4])
+        """
         index = torch.tensor(rows, dtype=torch.long)
-        return Batch(
-            **{k: v[index, :width] if v.ndim == 2 else v[index] for k, v in vars(self).items()}
-        )
+        taken = {}
+        for name, tensor in vars(self).items():
+            is_per_token = tensor.ndim == 2
+            taken[name] = tensor[index, :width] if is_per_token else tensor[index]
+        return Batch(**taken)
 
     def to(self, device: torch.device) -> "Batch":
-        return Batch(
-            **{k: v.to(device, non_blocking=device.type != "cpu") for k, v in vars(self).items()}
-        )
+        """Move the batch to a device.
+
+        Args:
+            device: The device. A copy to a GPU does not make the host wait.
+
+        Returns:
+            A batch with every field on that device.
+
+        Example:
+            >>> Batch.of(torch.ones(3, 5)).to(torch.device("cpu")).mask.device.type
+            'cpu'
+        """
+        non_blocking = device.type != "cpu"
+        moved = {
+            name: tensor.to(device, non_blocking=non_blocking)
+            for name, tensor in vars(self).items()
+        }
+        return Batch(**moved)

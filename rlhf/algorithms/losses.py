@@ -1,4 +1,4 @@
-"""Policy-gradient losses with a clipped ratio, and the value loss. Every tensor is (B, T)."""
+"""Policy-gradient losses with a clipped ratio, and the critic's loss."""
 
 from dataclasses import dataclass
 
@@ -12,16 +12,44 @@ from rlhf.algorithms.parts import Loss, TokenLoss, require
 
 
 def importance_ratio(logprobs: Tensor, old_logprobs: Tensor, mask: Tensor) -> Tensor:
-    """policy / old for each token; 1 where masked."""
+    """Divide each token's probability under the policy by that under the old policy.
+
+    Args:
+        logprobs: The current policy's log-probs, (B, T).
+        old_logprobs: The old policy's log-probs, (B, T).
+        mask: True at the valid tokens, (B, T).
+
+    Returns:
+        The ratios, (B, T), which are 1 at masked tokens.
+
+    Example:
+        >>> importance_ratio(torch.tensor([[-1.0]]), torch.tensor([[-2.0]]), torch.ones(1, 1))
+        tensor([[2.7183]])
+    """
     return log_ratio(logprobs, old_logprobs, mask).exp()
 
 
 def sequence_ratio(logprobs: Tensor, old_logprobs: Tensor, mask: Tensor) -> Tensor:
-    """GSPO's ratio: on every token, the geometric mean of its response's ratios, with the token's own gradient."""
+    """Compute GSPO's ratio, which is the geometric mean of a response's importance ratios.
+
+    Args:
+        logprobs: The current policy's log-probs, (B, T).
+        old_logprobs: The old policy's log-probs, (B, T).
+        mask: True at the valid tokens, (B, T).
+
+    Returns:
+        The ratios, (B, T). Each token has its response's value, and its own gradient.
+
+    Example:
+        >>> sequence_ratio(torch.tensor([[1.0, 4.0]]).log(), torch.zeros(1, 2), torch.ones(1, 2))
+        tensor([[2., 2.]])
+    """
     logprobs = select(logprobs, mask)
     gaps = logprobs.detach() - select(old_logprobs, mask)
-    mean_gap = gaps.sum(-1, keepdim=True) / mask.sum(-1, keepdim=True).clamp(min=1)
-    return select(mean_gap + (logprobs - logprobs.detach()), mask).clamp(max=10).exp()
+    lengths = mask.sum(-1, keepdim=True).clamp(min=1)
+    mean_gap = gaps.sum(-1, keepdim=True) / lengths
+    zero_with_gradient = logprobs - logprobs.detach()
+    return select(mean_gap + zero_with_gradient, mask).clamp(max=10).exp()
 
 
 def clip_loss(
@@ -32,19 +60,35 @@ def clip_loss(
     clip_high: float = 0.2,
     dual_clip: float | None = None,
 ) -> TokenLoss:
-    """PPO's surrogate. `dual_clip` bounds the loss of a token whose advantage is negative and whose ratio is huge."""
-    advantages, ratio = select(advantages, mask), select(ratio, mask)
-    clipped = ((advantages > 0) & (ratio > 1 + clip_high)) | (
-        (advantages < 0) & (ratio < 1 - clip_low)
-    )
+    """Compute PPO's clipped surrogate loss.
+
+    Args:
+        ratio: The importance ratios, (B, T). They carry the gradient.
+        advantages: The advantages, (B, T).
+        mask: True at the valid tokens, (B, T).
+        clip_low: A token with a negative advantage has no gradient below a ratio of 1 - clip_low.
+        clip_high: A token with a positive advantage has none above a ratio of 1 + clip_high.
+        dual_clip: If given, a token with a negative advantage also has none above this ratio.
+
+    Returns:
+        The losses, with the metrics `clip_fraction` and `dual_clip_fraction`.
+
+    Example:
+        >>> clip_loss(torch.tensor([[1.1, 2.0]]), torch.ones(1, 2), torch.ones(1, 2)).values
+        tensor([[-1.1000, -1.2000]])
+    """
+    advantages = select(advantages, mask)
+    ratio = select(ratio, mask)
+    rose_too_far = (advantages > 0) & (ratio > 1 + clip_high)
+    fell_too_far = (advantages < 0) & (ratio < 1 - clip_low)
+    clipped = rose_too_far | fell_too_far
     bounded = torch.where(clipped, ratio.clamp(1 - clip_low, 1 + clip_high), ratio)
     dual_clipped = torch.zeros_like(clipped)
     if dual_clip is not None:
         dual_clipped = (advantages < 0) & (ratio > dual_clip)
         bounded = torch.where(dual_clipped, dual_clip, bounded)
-    return TokenLoss(
-        -advantages * bounded, {"clip_fraction": clipped, "dual_clip_fraction": dual_clipped}
-    )
+    metrics = {"clip_fraction": clipped, "dual_clip_fraction": dual_clipped}
+    return TokenLoss(-advantages * bounded, metrics)
 
 
 def cispo_loss(
@@ -55,13 +99,28 @@ def cispo_loss(
     clip_low: float,
     clip_high: float,
 ) -> TokenLoss:
-    """REINFORCE weighted by the clipped ratio, so a clipped token keeps its gradient."""
+    """Compute REINFORCE's loss weighted by the clipped ratio, so a clipped token has a gradient.
+
+    Args:
+        logprobs: The current policy's log-probs, (B, T). They carry the gradient.
+        old_logprobs: The old policy's log-probs, (B, T).
+        advantages: The advantages, (B, T).
+        mask: True at the valid tokens, (B, T).
+        clip_low: The weight is at least 1 - clip_low.
+        clip_high: The weight is at most 1 + clip_high.
+
+    Returns:
+        The losses, with the metric `clip_fraction`.
+
+    Example:
+        >>> ones = torch.ones(1, 1)
+        >>> cispo_loss(-ones, -2 * ones, ones, ones, clip_low=1.0, clip_high=0.2).values
+        tensor([[1.2000]])
+    """
     ratio = importance_ratio(logprobs.detach(), old_logprobs, mask)
     weight = ratio.clamp(1 - clip_low, 1 + clip_high)
-    return TokenLoss(
-        -weight * select(advantages, mask) * select(logprobs, mask),
-        {"clip_fraction": weight != ratio},
-    )
+    losses = -weight * select(advantages, mask) * select(logprobs, mask)
+    return TokenLoss(losses, {"clip_fraction": weight != ratio})
 
 
 def value_loss(
@@ -72,21 +131,41 @@ def value_loss(
     clip: float | None = None,
     huber_delta: float | None = None,
 ) -> TokenLoss:
-    """Half the squared error, or Huber's loss; with `clip`, the worse of it and that of the clipped value."""
-    values, old_values, returns = (
-        select(values, mask),
-        select(old_values, mask),
-        select(returns, mask),
-    )
+    """Compute the critic's loss, which is half of its squared error.
 
-    def cost(prediction: Tensor) -> Tensor:
-        error = (prediction - returns).abs()
-        quadratic = error if huber_delta is None else error.clamp(max=huber_delta)
-        return quadratic * (error - quadratic / 2)
+    Args:
+        values: The critic's current values, (B, T). They carry the gradient.
+        old_values: Its values before the update, (B, T).
+        returns: Its targets, (B, T).
+        mask: True at the valid tokens, (B, T).
+        clip: If given, a second loss holds each value within this distance of the old one, and
+            the larger of the two losses counts.
+        huber_delta: If given, the loss grows only linearly beyond an error of this size.
 
-    plain = cost(values)
-    held = plain if clip is None else cost(values.clamp(old_values - clip, old_values + clip))
-    return TokenLoss(torch.where(held > plain, held, plain), {"clip_fraction": held > plain})
+    Returns:
+        The losses, with the metric `clip_fraction`.
+
+    Example:
+        >>> ones = torch.ones(1, 1)
+        >>> value_loss(values=ones, old_values=ones, returns=3 * ones, mask=ones).values
+        tensor([[2.]])
+    """
+    values = select(values, mask)
+    old_values = select(old_values, mask)
+    returns = select(returns, mask)
+    losses = _regression_loss(values, returns, huber_delta)
+    clipped_losses = losses
+    if clip is not None:
+        clipped_values = values.clamp(old_values - clip, old_values + clip)
+        clipped_losses = _regression_loss(clipped_values, returns, huber_delta)
+    is_clipped = clipped_losses > losses
+    return TokenLoss(torch.where(is_clipped, clipped_losses, losses), {"clip_fraction": is_clipped})
+
+
+def _regression_loss(predictions: Tensor, targets: Tensor, huber_delta: float | None) -> Tensor:
+    error = (predictions - targets).abs()
+    quadratic_part = error if huber_delta is None else error.clamp(max=huber_delta)
+    return quadratic_part * (error - quadratic_part / 2)
 
 
 @dataclass
@@ -101,7 +180,19 @@ class _RatioBounds(Loss):
 
 @dataclass
 class Clip(_RatioBounds):
-    """With `ratio_cap`, the loss is averaged over only the tokens whose ratio is below it."""
+    """The loss of PPO and GRPO, which is `clip_loss` on each token's importance ratio.
+
+    Args:
+        clip_low: The ratio is clipped at 1 - clip_low where the advantage is negative.
+        clip_high: The ratio is clipped at 1 + clip_high where the advantage is positive.
+        dual_clip: If given, the ratio is also clipped at this where the advantage is negative.
+        ratio_cap: If given, the loss is averaged over only the tokens with a ratio below this.
+
+    Example:
+        >>> batch = Batch.of(torch.ones(1, 2), advantages=torch.ones(1, 2))
+        >>> Clip()(torch.tensor([[1.1, 2.0]]).log(), batch).values
+        tensor([[-1.1000, -1.2000]])
+    """
 
     dual_clip: float | None = 3.0
     ratio_cap: float | None = None
@@ -116,10 +207,10 @@ class Clip(_RatioBounds):
         return self.ratio_cap is not None
 
     def prepare(self, logprobs: Tensor, batch: Batch) -> Tensor:
+        """Return weights, (B, T), that turn a mean over all tokens into one over those kept."""
         assert self.ratio_cap is not None
-        kept = batch.mask & (
-            importance_ratio(logprobs, batch.old_logprobs, batch.mask) < self.ratio_cap
-        )
+        ratio = importance_ratio(logprobs, batch.old_logprobs, batch.mask)
+        kept = batch.mask & (ratio < self.ratio_cap)
         return kept.to(logprobs.dtype) * batch.mask.sum() / kept.sum().clamp(min=1)
 
     def __call__(self, logprobs: Tensor, batch: Batch) -> TokenLoss:
@@ -129,13 +220,24 @@ class Clip(_RatioBounds):
         )
         if self.ratio_cap is None:
             return loss
-        return TokenLoss(
-            loss.values * batch.prepared, loss.metrics | {"dropped_fraction": batch.prepared == 0}
-        )
+        weights = batch.prepared
+        return TokenLoss(loss.values * weights, loss.metrics | {"dropped_fraction": weights == 0})
 
 
 @dataclass
 class GSPO(_RatioBounds):
+    """GSPO's loss, which is `clip_loss` on each response's `sequence_ratio`.
+
+    Args:
+        clip_low: The ratio is clipped at 1 - clip_low where the advantage is negative.
+        clip_high: The ratio is clipped at 1 + clip_high where the advantage is positive.
+
+    Example:
+        >>> batch = Batch.of(torch.ones(1, 2), advantages=torch.ones(1, 2))
+        >>> GSPO()(torch.tensor([[1.0, 4.0]]).log(), batch).values
+        tensor([[-1.0004, -1.0004]])
+    """
+
     clip_low: float = 3e-4
     clip_high: float = 4e-4
 
@@ -146,6 +248,18 @@ class GSPO(_RatioBounds):
 
 @dataclass
 class CISPO(_RatioBounds):
+    """CISPO's loss, which is `cispo_loss`.
+
+    Args:
+        clip_low: A token's weight is at least 1 - clip_low, so 1 leaves it no lower bound.
+        clip_high: A token's weight is at most 1 + clip_high.
+
+    Example:
+        >>> batch = Batch.of(torch.ones(1, 1), advantages=torch.ones(1, 1))
+        >>> CISPO()(torch.tensor([[-1.0]]), batch).values
+        tensor([[0.3679]])
+    """
+
     clip_low: float = 1.0
 
     def __call__(self, logprobs: Tensor, batch: Batch) -> TokenLoss:

@@ -1,6 +1,6 @@
 """The names by which a config picks a built-in part."""
 
-from rlhf.algorithms import advantages, losses, m2po, regression
+from rlhf.algorithms import advantages, dppo, losses, m2po, regression, sapo
 from rlhf.algorithms.parts import Advantage, Loss
 
 ADVANTAGES: dict[str, type[Advantage]] = {
@@ -17,6 +17,8 @@ LOSSES: dict[str, type[Loss]] = {
     "clip": losses.Clip,
     "gspo": losses.GSPO,
     "cispo": losses.CISPO,
+    "sapo": sapo.SAPO,
+    "dppo": dppo.DPPO,
     "m2po": m2po.M2PO,
     "apo": regression.APO,
     "rebel": regression.REBEL,

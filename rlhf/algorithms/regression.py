@@ -1,6 +1,7 @@
-"""A*-PO (arXiv 2505.20686) and REBEL (arXiv 2404.16767): regress a response's log-ratio onto its advantage.
+"""A*-PO (arXiv 2505.20686) and REBEL (arXiv 2404.16767).
 
-Both losses are one number a response. Copied to each of its tokens, `seq_mean_token_mean` averages them.
+Both regress a response's log-ratio onto its advantage, so their loss is one number a response. It
+is copied to each of the response's tokens, and `seq_mean_token_mean` averages the copies.
 """
 
 import math
@@ -15,30 +16,56 @@ from rlhf.algorithms.parts import Advantage, Loss, TokenLoss, require
 
 
 def optimal_value(scores: Tensor, beta: float = 0.5) -> Tensor:
-    """V* (...) from the scores (..., N) of responses sampled from the reference: between their mean and their best."""
-    if beta <= 0 or scores.shape[-1] == 0:
+    """Estimate V*, the value of the best KL-regularised policy, as beta log mean exp(score / beta).
+
+    Args:
+        scores: The scores of N responses sampled from the reference, (..., N).
+        beta: A large one gives the mean score, and a small one the best score.
+
+    Returns:
+        The estimates, (...).
+
+    Example:
+        >>> optimal_value(torch.tensor([0.0, 1.0]))
+        tensor(0.7169)
+    """
+    samples = scores.shape[-1]
+    if beta <= 0 or samples == 0:
         raise ValueError("V* needs a positive beta and at least one score.")
-    return beta * (torch.logsumexp(scores / beta, -1) - math.log(scores.shape[-1]))
+    return beta * (torch.logsumexp(scores / beta, -1) - math.log(samples))
 
 
-def _residual(
-    logprobs: Tensor, anchor: Tensor, batch: Batch, ratio_scale: float, advantage_scale: float
-) -> Tensor:
-    """(B, 1): a response's summed log-ratio to `anchor` less its advantage, each scaled."""
-    log_ratio = (select(logprobs, batch.mask) - select(anchor, batch.mask)).sum(-1, keepdim=True)
+def _response_log_ratio(logprobs: Tensor, other_logprobs: Tensor, mask: Tensor) -> Tensor:
+    """Return the log-ratio of each whole response, (B, 1)."""
+    return (select(logprobs, mask) - select(other_logprobs, mask)).sum(-1, keepdim=True)
+
+
+def _response_advantage(batch: Batch) -> Tensor:
+    """Return the mean advantage of each response's tokens, (B, 1)."""
     lengths = batch.mask.sum(-1, keepdim=True).clamp(min=1)
-    advantage = select(batch.advantages, batch.mask).sum(-1, keepdim=True) / lengths
-    return ratio_scale * log_ratio - advantage_scale * advantage
+    return select(batch.advantages, batch.mask).sum(-1, keepdim=True) / lengths
 
 
 @dataclass
 class OptimalAdvantage(Advantage):
-    """The score less V*. The options are those of stage 1, which estimates V*."""
+    """A*-PO's advantage, which is the reward less V*. Its options are those of estimating V*.
+
+    Args:
+        beta: The temperature of `optimal_value`, in units of the reward.
+        samples: How many responses are sampled from the reference for each prompt.
+        filter_unsolved: If true, a prompt that none of those responses solved is not trained on.
+        solved_score: The score from which a response solves its prompt.
+
+    Example:
+        >>> rewards = torch.tensor([[0.0, 3.0]])
+        >>> OptimalAdvantage()(Batch.of(torch.ones(1, 2), rewards=rewards, baselines=torch.ones(1)))
+        tensor([[2., 2.]])
+    """
 
     beta: float = 0.5
     samples: int = 8
     filter_unsolved: bool = False
-    solved_score: float = 1.0  # a prompt is solved when one of its samples scores this much
+    solved_score: float = 1.0
 
     def __post_init__(self) -> None:
         require(
@@ -48,11 +75,23 @@ class OptimalAdvantage(Advantage):
         require(self.samples >= 1, "samples must be at least 1.")
 
     def __call__(self, batch: Batch) -> Tensor:
-        return select((batch.rewards.sum(-1) - batch.baselines)[:, None], batch.mask)
+        advantages = batch.rewards.sum(-1) - batch.baselines
+        return select(advantages[:, None], batch.mask)
 
 
 @dataclass
 class APO(Loss):
+    """A*-PO's loss, which is (beta * log(policy / reference) - A)² for each whole response.
+
+    Args:
+        beta: The strength of the anchor to the reference, in units of the reward.
+
+    Example:
+        >>> batch = Batch.of(torch.ones(1, 2), advantages=torch.ones(1, 2))
+        >>> APO(beta=0.5)(torch.tensor([[-1.0, -1.0]]), batch).values
+        tensor([[4., 4.]])
+    """
+
     beta: float = 1e-3
 
     needs_reference = True
@@ -64,18 +103,29 @@ class APO(Loss):
         require(self.beta > 0, "beta must be above 0.")
 
     def __call__(self, logprobs: Tensor, batch: Batch) -> TokenLoss:
-        return TokenLoss(
-            select(
-                _residual(logprobs, batch.ref_logprobs, batch, self.beta, 1.0).square(), batch.mask
-            )
-        )
+        log_ratio = _response_log_ratio(logprobs, batch.ref_logprobs, batch.mask)
+        residual = self.beta * log_ratio - _response_advantage(batch)
+        return TokenLoss(select(residual.square(), batch.mask))
 
 
 @dataclass
 class REBEL(Loss):
-    """The mean of (e - e')² over all pairs of a group, where e = log(policy / old) - eta * reward.
+    """REBEL's loss, which is the mean of (e - e')² over all pairs of responses in a group.
 
-    That is twice the sample variance of e. With the group's mean of e known, each response's part stands alone.
+    A response's residual e is log(policy / old) - eta * A. The mean over pairs is twice the sample
+    variance of e, so once the group's mean is known, each response's part stands alone.
+
+    Args:
+        eta: How far a unit of advantage should move a response's log-probability.
+
+    Example:
+        >>> from dataclasses import replace
+        >>> advantages = torch.tensor([[1.0], [-1.0]])
+        >>> batch = Batch.of(torch.ones(2, 1), advantages=advantages, groups=torch.tensor([0, 0]))
+        >>> logprobs = torch.zeros(2, 1)
+        >>> batch = replace(batch, prepared=REBEL().prepare(logprobs, batch))
+        >>> REBEL()(logprobs, batch).values.mean()
+        tensor(4.)
     """
 
     eta: float = 1.0
@@ -88,13 +138,19 @@ class REBEL(Loss):
         require(self.eta > 0, "eta must be above 0.")
 
     def prepare(self, logprobs: Tensor, batch: Batch) -> Tensor:
-        residual = _residual(logprobs, batch.old_logprobs, batch, 1.0, self.eta)[:, 0]
-        size = group_totals(batch.mask.any(-1).to(residual.dtype), batch.groups)
-        mean = group_totals(residual, batch.groups) / size.clamp(min=1)
-        pair_weight = torch.where(size > 1, 2 * size / (size - 1).clamp(min=1), 0.0)
-        return torch.stack([mean, pair_weight], -1)[:, None]
+        """Return the mean residual of each response's group, and its weight, (B, 1, 2)."""
+        residuals = self._residuals(logprobs, batch)[:, 0]
+        is_trained = batch.mask.any(-1)
+        sizes = group_totals(is_trained.to(residuals.dtype), batch.groups)
+        means = group_totals(residuals, batch.groups) / sizes.clamp(min=1)
+        pair_weights = torch.where(sizes > 1, 2 * sizes / (sizes - 1).clamp(min=1), 0.0)
+        return torch.stack([means, pair_weights], -1)[:, None]
 
     def __call__(self, logprobs: Tensor, batch: Batch) -> TokenLoss:
-        mean, pair_weight = batch.prepared.unbind(-1)
-        residual = _residual(logprobs, batch.old_logprobs, batch, 1.0, self.eta)
-        return TokenLoss(select(pair_weight * (residual - mean).square(), batch.mask))
+        means, pair_weights = batch.prepared.unbind(-1)
+        deviations = self._residuals(logprobs, batch) - means
+        return TokenLoss(select(pair_weights * deviations.square(), batch.mask))
+
+    def _residuals(self, logprobs: Tensor, batch: Batch) -> Tensor:
+        log_ratio = _response_log_ratio(logprobs, batch.old_logprobs, batch.mask)
+        return log_ratio - self.eta * _response_advantage(batch)

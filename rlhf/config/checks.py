@@ -206,6 +206,11 @@ def _check_choice_policy(config: Config) -> None:
             config.algorithm.advantage.get("name") != "gae",
             "A choice policy needs ppo: its advantage must be gae.",
         ),
+        (
+            config.algorithm.advantage.get("critic_lam") is not None
+            or config.algorithm.advantage.get("length_alpha") is not None,
+            "A choice policy's GAE takes neither critic_lam nor length_alpha. Set them to null.",
+        ),
         (min(config.model.hidden, default=1) < 1, "model.hidden must list widths of at least 1."),
     ]
     refuse_first(faults)

@@ -17,21 +17,19 @@ def full(*shape):
     return torch.ones(shape, dtype=torch.bool)
 
 
-def close(found, expected, tolerance=1e-4):
+def close(actual, expected, tolerance=1e-4):
     torch.testing.assert_close(
-        found, torch.as_tensor(expected, dtype=found.dtype), rtol=0, atol=tolerance
+        actual, torch.as_tensor(expected, dtype=actual.dtype), rtol=0, atol=tolerance
     )
 
 
 def loss_and_gradient(name, gaps, advantages, mask=None, **options):
-    """Of one response whose log-ratios to the old policy are `gaps`."""
-    logprobs, loss = tensor([gaps], requires_grad=True), LOSSES[name](**options)
-    batch = alg.Batch.of(
-        full(1, len(gaps)) if mask is None else tensor([mask]), advantages=tensor([advantages])
-    )
-    batch = (
-        replace(batch, prepared=loss.prepare(logprobs.detach(), batch)) if loss.prepares else batch
-    )
+    """Return the loss and gradient of one response whose log-ratios are `gaps`."""
+    logprobs = tensor([gaps], requires_grad=True)
+    loss = LOSSES[name](**options)
+    batch = alg.Batch.of(tensor([mask or [1] * len(gaps)]), advantages=tensor([advantages]))
+    if loss.prepares:
+        batch = replace(batch, prepared=loss.prepare(logprobs.detach(), batch))
     value = alg.aggregate(loss(logprobs, batch).values, batch.mask)
     return value.detach(), torch.autograd.grad(value, logprobs)[0][0]
 
@@ -45,7 +43,8 @@ def test_whitening_centres_unless_told_to_keep_the_mean():
 
 @pytest.mark.parametrize("mask", [[1, 0], [0, 0]])
 def test_statistics_survive_a_masked_nan_and_too_few_tokens(mask):
-    values, mask = tensor([[2.0, NAN]]), tensor([mask])
+    values = tensor([[2.0, NAN]])
+    mask = tensor([mask])
     assert alg.masked_mean(values, mask) == 2 * mask.sum()
     assert alg.masked_var(values, mask) == 0
     assert not alg.whiten(values, mask).any()
@@ -60,13 +59,13 @@ def test_gae_ignores_the_padding(padding):
 
 
 def test_gae_steps_over_masked_tokens_inside_a_response():
-    rewards, values, live = (
-        tensor([[0.1, 0.2, 5, 5, 1]]),
-        tensor([[0.3, 0.4, 1e6, 1e6, 0.5]]),
-        [0, 1, 4],
+    rewards = tensor([[0.1, 0.2, 5, 5, 1]])
+    values = tensor([[0.3, 0.4, 1e6, 1e6, 0.5]])
+    live = [0, 1, 4]
+    actual, _ = alg.gae(rewards, values, tensor([[1, 1, 0, 0, 1]]), 0.9, 0.8)
+    assert actual[:, live].equal(
+        alg.gae(rewards[:, live], values[:, live], full(1, 3), 0.9, 0.8)[0]
     )
-    found, _ = alg.gae(rewards, values, tensor([[1, 1, 0, 0, 1]]), 0.9, 0.8)
-    assert found[:, live].equal(alg.gae(rewards[:, live], values[:, live], full(1, 3), 0.9, 0.8)[0])
 
 
 def test_integer_rewards_give_fractional_advantages():
@@ -106,15 +105,17 @@ def test_penalties_go_by_the_true_length_and_the_ending(options, expected):
 )
 def test_the_expected_value_and_gradient_of_each_kl_estimator(estimator, value, gradient):
     logits = tensor([0.9, 0.1]).double().log().requires_grad_()
-    ours, theirs = logits.log_softmax(0), tensor([0.5, 0.5]).double().log()
+    policy = logits.log_softmax(0)
+    reference = tensor([0.5, 0.5]).double().log()
     exact = {
-        "reverse": ours.exp() @ (ours - theirs),
-        "forward": theirs.exp() @ (theirs - ours),
-        "none": 0 * ours.sum(),
+        "reverse": policy.exp() @ (policy - reference),
+        "forward": reference.exp() @ (reference - policy),
+        "none": 0 * policy.sum(),
     }
     close(torch.stack([exact["reverse"], exact["forward"]]), [0.3681, 0.5108])
     expected = (
-        ours.exp().detach() @ alg.kl_estimate(ours[None], theirs[None], full(1, 2), estimator)[0]
+        policy.exp().detach()
+        @ alg.kl_estimate(policy[None], reference[None], full(1, 2), estimator)[0]
     )
     assert value is None or expected.isclose(exact[value])
     close(
@@ -128,7 +129,8 @@ def test_the_expected_value_and_gradient_of_each_kl_estimator(estimator, value, 
 
 @pytest.mark.parametrize("estimator", ["k1", "k2", "k3", "k3_plus", "k3_ratio"])
 def test_huge_log_ratios_give_finite_kl_and_gradients(estimator):
-    logprobs, zeros = tensor([[200.0, -200, 200, -200]], requires_grad=True), torch.zeros(1, 4)
+    logprobs = tensor([[200.0, -200, 200, -200]], requires_grad=True)
+    zeros = torch.zeros(1, 4)
     loss = alg.kl_estimate(logprobs, zeros, tensor([[1, 1, 0, 0]]), estimator, zeros).sum()
     assert loss.isfinite()
     assert torch.autograd.grad(loss, logprobs)[0].isfinite().all()
@@ -144,8 +146,8 @@ def test_huge_log_ratios_and_padded_nans_give_a_finite_loss_and_gradient(name):
 
 
 def test_the_adaptive_coefficient_moves_by_a_bounded_error():
-    found = [alg.adapt_kl_coef(0.1, kl, 6.0, 100, 1000) for kl in (0, 6, 6.6, 60)]
-    assert found == pytest.approx([0.098, 0.1, 0.101, 0.102])
+    actual = [alg.adapt_kl_coef(0.1, kl, 6.0, 100, 1000) for kl in (0, 6, 6.6, 60)]
+    assert actual == pytest.approx([0.098, 0.1, 0.101, 0.102])
 
 
 def test_drift_is_never_negative():
@@ -156,7 +158,8 @@ def test_drift_is_never_negative():
 
 
 def test_clip_fractions_count_only_what_is_clipped():
-    ratio, advantages = tensor([[1.5, 0.5, 0.5, 1.5, 5.0, 5.0]]), tensor([[1.0, 1, -1, -1, -1, -1]])
+    ratio = tensor([[1.5, 0.5, 0.5, 1.5, 5.0, 5.0]])
+    advantages = tensor([[1.0, 1, -1, -1, -1, -1]])
     loss = alg.clip_loss(ratio, advantages, tensor([[1, 1, 1, 1, 1, 0]]), dual_clip=3.0)
     close(loss.values, [[-1.2, -0.5, 0.8, 1.5, 3, 0]])
     assert loss.metrics["clip_fraction"].tolist() == [[1, 0, 1, 0, 0, 0]]
@@ -180,7 +183,8 @@ def test_an_empty_batch_has_a_zero_loss_that_is_on_the_graph():
 
 
 def test_group_advantages():
-    totals, groups = tensor([1.0, 0, 0, 0]), torch.zeros(4)
+    totals = tensor([1.0, 0, 0, 0])
+    groups = torch.zeros(4)
     close(alg.group_advantages(totals, groups), [1.5, -0.5, -0.5, -0.5])
     close(alg.group_advantages(totals, groups, normalize=False), [0.75, -0.25, -0.25, -0.25])
     close(alg.leave_one_out_advantages(totals, groups), [1, -1 / 3, -1 / 3, -1 / 3])
@@ -215,6 +219,12 @@ def test_m2po_keeps_the_longest_prefix_within_the_threshold(gaps, kept):
 )
 def test_m2po_never_clips_and_drops_only_what_moved_with_its_advantage(ratio, advantage, gradient):
     close(loss_and_gradient("m2po", [math.log(ratio)], [advantage])[1], [gradient])
+
+
+@pytest.mark.parametrize("name", ["sapo", "dppo"])
+def test_on_policy_a_loss_has_the_plain_policy_gradient(name):
+    _, gradient = loss_and_gradient(name, [0.0, 0.0], [2.0, -4.0])
+    close(gradient, [-1, 2])
 
 
 def test_m2po_leaves_padding_out_of_its_mean():

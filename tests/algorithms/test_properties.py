@@ -1,4 +1,4 @@
-"""Every advantage and loss against `slow_math` on seeded random batches, whatever the padding and the order."""
+"""Every advantage and loss against `slow_math`, on seeded batches with any padding and order."""
 
 import random
 from dataclasses import replace
@@ -26,7 +26,7 @@ TOKEN_FIELDS = (
 
 
 class Case:
-    """Three groups of four ragged responses, in a random order, with NaN and huge numbers in the padding."""
+    """Three groups of four ragged responses in a random order, with junk in the padding."""
 
     def __init__(self, seed, advantage_per_response=False):
         rng = random.Random(seed)
@@ -41,7 +41,8 @@ class Case:
         self.rows["advantages"] = [
             [row[0]] * len(row) if advantage_per_response else row for row in advantages
         ]
-        width, junk = 7 + seed, [torch.nan, 100.0, -torch.inf][seed % 3]
+        width = 7 + seed
+        junk = [torch.nan, 100.0, -torch.inf][seed % 3]
         grids = {
             name: torch.tensor(
                 [row + [junk] * (width - len(row)) for row in rows], dtype=torch.float64
@@ -75,15 +76,15 @@ class Case:
             for i, (length, group) in enumerate(zip(self.lengths, self.groups, strict=True))
         ]
 
-    def assert_grid(self, found, rows):
-        assert found[self.mask].tolist() == pytest.approx(
+    def assert_grid(self, actual, rows):
+        assert actual[self.mask].tolist() == pytest.approx(
             [x for row in rows for x in row], abs=1e-9
         )
-        assert not found[~self.mask].any()
+        assert not actual[~self.mask].any()
 
-    def assert_loss(self, found, expected):
-        torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-12)
-        gradients = [torch.autograd.grad(loss, self.logprobs)[0] for loss in (found, expected)]
+    def assert_loss(self, actual, expected):
+        torch.testing.assert_close(actual, expected, rtol=1e-9, atol=1e-12)
+        gradients = [torch.autograd.grad(loss, self.logprobs)[0] for loss in (actual, expected)]
         assert gradients[1].any()
         torch.testing.assert_close(*gradients, rtol=1e-9, atol=1e-12)
 
@@ -101,8 +102,9 @@ def test_an_advantage_matches_its_definition(name, seed):
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("name", ADVANTAGES)
 def test_equal_rewards_give_no_advantage(name, seed):
-    mask, score = Case(seed).mask, torch.full((12,), 0.35 + seed)
-    is_last = mask & ~mask.roll(-1, 1).index_fill(1, torch.tensor([mask.shape[1] - 1]), False)
+    mask = Case(seed).mask
+    score = torch.full((12,), 0.35 + seed)
+    is_last = torch.arange(mask.shape[1]) == mask.sum(-1, keepdim=True) - 1
     given = {
         "rewards": score[:, None] * is_last,
         "old_values": score[:, None] * mask,
@@ -123,6 +125,21 @@ def test_gae_and_its_returns_match_the_sum_of_td_errors(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+def test_decoupled_gae_has_a_lambda_for_each_length_and_another_for_the_critic(seed):
+    case = Case(seed)
+    estimator = ADVANTAGES["gae"](gamma=0.9, whiten=False, critic_lam=1.0, length_alpha=0.4)
+    advantages = []
+    returns = []
+    for rewards, values in zip(case.rows["rewards"], case.rows["old_values"], strict=True):
+        lam = 1 - 1 / max(1, 0.4 * len(rewards))
+        advantages.append(slow_math.gae(rewards, values, 0.9, lam))
+        # At a lambda of 1, the targets are the discounted rewards and owe nothing to the critic.
+        returns.append(slow_math.gae(rewards, [0] * len(rewards), 0.9, 1))
+    case.assert_grid(estimator(case.batch), advantages)
+    case.assert_grid(estimator.returns(case.batch), returns)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize(
     ("name", "options", "mode"),
     [
@@ -135,24 +152,28 @@ def test_gae_and_its_returns_match_the_sum_of_td_errors(seed):
         ),
         ("gspo", {"clip_low": 0.1, "clip_high": 0.2}, "seq_mean_token_mean"),
         ("cispo", {"clip_high": 0.2}, "token_mean"),
+        ("sapo", {"tau_positive": 1.0, "tau_negative": 1.05}, "seq_mean_token_mean"),
+        ("sapo", {"tau_positive": 5.0, "tau_negative": 0.5}, "seq_mean_token_mean"),
+        ("dppo", {"delta": 0.2, "max_ratio": 20.0}, "token_mean"),
+        ("dppo", {"delta": 0.1, "max_ratio": 1.5}, "token_mean"),
         ("m2po", {"tau": 0.04}, "token_mean"),
         ("apo", {"beta": 0.3}, "seq_mean_token_mean"),
         ("rebel", {"eta": 2.0}, "seq_mean_token_mean"),
     ],
 )
 def test_a_loss_and_its_gradient_match_the_definition_in_any_split(name, options, mode, seed):
-    case, loss = Case(seed, advantage_per_response=mode != "token_mean"), LOSSES[name](**options)
-    batch = (
-        replace(case.batch, prepared=loss.prepare(case.logprobs.detach(), case.batch))
-        if loss.prepares
-        else case.batch
-    )
-    weights, found = aggregation_weights(case.mask, mode), 0
+    case = Case(seed, advantage_per_response=mode != "token_mean")
+    loss = LOSSES[name](**options)
+    batch = case.batch
+    if loss.prepares:
+        batch = replace(batch, prepared=loss.prepare(case.logprobs.detach(), batch))
+    weights = aggregation_weights(case.mask, mode)
+    actual = 0
     for rows in torch.arange(12).tensor_split(seed + 1):
-        found += weighted_sum(
+        actual += weighted_sum(
             loss(case.logprobs[rows], batch.take(rows.tolist())).values, weights[rows]
         )
-    case.assert_loss(found, getattr(slow_math, f"{name}_loss")(case.tokens(), **options))
+    case.assert_loss(actual, getattr(slow_math, f"{name}_loss")(case.tokens(), **options))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -177,10 +198,10 @@ def test_a_kl_estimate_matches_its_definition(name, seed):
 @pytest.mark.parametrize("delta", [None, 0.4])
 def test_the_value_loss_matches_its_definition(delta, seed):
     case = Case(seed)
-    found = value_loss(
+    actual = value_loss(
         case.logprobs, case.batch.old_logprobs, case.batch.ref_logprobs, case.mask, 0.2, delta
     )
     expected = sum(
         slow_math.value_loss(t.lp, t.old, t.ref, 0.2, delta) for row in case.tokens() for t in row
     )
-    case.assert_loss(found.values.sum(), expected)
+    case.assert_loss(actual.values.sum(), expected)

@@ -109,6 +109,29 @@ def cispo_loss(rows, clip_high):
     ) / len(tokens)
 
 
+def sapo_loss(rows, tau_positive, tau_negative):
+    def token_loss(t):
+        tau = tau_positive if t.advantage > 0 else tau_negative
+        ratio = (t.lp - t.old).exp()
+        return -t.advantage * 4 / tau / (1 + (tau * (1 - ratio)).exp())
+
+    return sum(sum(map(token_loss, row)) / len(row) for row in rows) / len(rows)
+
+
+def dppo_loss(rows, delta, max_ratio):
+    tokens = [t for row in rows for t in row]
+    total = 0
+    for t in tokens:
+        probability = math.exp(t.lp.item())
+        old_probability = math.exp(t.old)
+        if t.advantage > 0 and probability > old_probability + delta:
+            continue
+        if t.advantage <= 0 and probability < old_probability - delta:
+            continue
+        total -= min(probability / old_probability, max_ratio) * t.advantage * t.lp
+    return total / len(tokens)
+
+
 def m2po_loss(rows, tau):
     tokens = [t for row in rows for t in row]
     gaps = [t.lp.item() - t.sampler for t in tokens]
