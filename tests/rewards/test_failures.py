@@ -13,7 +13,7 @@ calls = itertools.count()
 
 def swallow():
     try:
-        while True: pass
+        sum(1 for _ in itertools.count())
     except:
         pass
 
@@ -231,3 +231,23 @@ def test_workers_give_the_same_run_and_the_same_logs(runs):
     run = runs.train(*options, "reward.processes=true")
     run.assert_identical(runs.train(*options))
     assert run.column("reward/format_rate")
+
+
+BURNER = """
+import itertools, threading
+calls = itertools.count()
+has_ended = threading.Event()
+
+def score(completions):
+    if next(calls) == 0:
+        try:
+            sum(1 for _ in itertools.count())
+        finally:
+            has_ended.set()
+    return [has_ended.wait(0.2)] * len(completions)
+"""
+
+
+def test_a_call_that_overruns_while_sampling_ahead_is_stopped(runs, function):
+    options = ["rollout.max_staleness=1", "reward.timeout_seconds=0.4", "eval.every=0"]
+    assert runs.train(function(BURNER), *options).column("reward/mean") == [1, 1]
