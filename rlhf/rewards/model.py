@@ -12,19 +12,20 @@ from rlhf.rewards.base import RewardResult
 
 
 class ModelScorer:
+    """Scores each prompt with its response, as the model's own tokenizer encodes them."""
+
     name = "reward.model"
 
     def __init__(self, model: RewardModel, world: World) -> None:
-        self.model, self._world = model, world
+        self.model = model
+        self._world = world
         self.fingerprint = model.fingerprint
 
     def score(
         self, prompts: list[Prompt], episodes: list[Episode], step: int
     ) -> list[RewardResult]:
         with self._world.propagate_errors():
-            sequences = [
-                self._encode(prompt, e) for prompt, e in zip(prompts, episodes, strict=True)
-            ]
+            sequences = list(map(self._encode, prompts, episodes))
         scores = self.model.score(sequences)
         with self._world.propagate_errors():
             for episode, score in zip(episodes, scores, strict=True):
@@ -41,10 +42,10 @@ class ModelScorer:
             (tokens,) = encode_chats(tokenizer, [prompt.with_reply(episode.messages)])
         else:
             # A continuation brings its own leading space; a chat turn does not.
-            joint = "" if prompt.messages is None or prompt.is_prefilled else "\n\n"
-            (tokens,) = encode_texts(
-                tokenizer, [joint.join([prompt.text, *(m["content"] for m in episode.messages)])]
-            )
+            is_continuation = prompt.messages is None or prompt.is_prefilled
+            separator = "" if is_continuation else "\n\n"
+            contents = [message["content"] for message in episode.messages]
+            (tokens,) = encode_texts(tokenizer, [separator.join([prompt.text, *contents])])
         if len(tokens) > self.model.context:
             raise UserError(
                 f"A prompt with its response is {len(tokens)} tokens for reward.model, which takes "
