@@ -18,7 +18,7 @@ from rlhf.classic.environment import Checked, environment_maker
 from rlhf.classic.evaluator import ChoiceEvaluator
 from rlhf.classic.experience import ChoiceExperienceBuilder
 from rlhf.classic.labels import Labelled, encode_labels
-from rlhf.classic.microbatches import ChoiceMicrobatchRunner
+from rlhf.classic.collator import ChoiceMicrobatchRunner
 from rlhf.classic.networks import ChoicePolicy, EncoderPolicy
 from rlhf.classic.source import Actor, VectorSource
 from rlhf.classic.storage import MLP, is_saved_policy, save_policy, starting_policy, whole_weights

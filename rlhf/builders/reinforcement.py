@@ -15,10 +15,10 @@ from rlhf.distributed.world import World
 from rlhf.errors import UserError
 from rlhf.inference.vllm.client import Server
 from rlhf.inference.vllm.probe import Probe
-from rlhf.inference.vllm.weights import ServedWeights
-from rlhf.models.assembly import load_models, load_policy
+from rlhf.inference.vllm.weight_sync import ServedWeights
+from rlhf.builders.models import load_models, load_policy
 from rlhf.models.export import Exporter
-from rlhf.models.inference_copy import InferenceCopy
+from rlhf.inference.sampler_model import InferenceCopy
 from rlhf.models.loading import Pretrained
 from rlhf.rollout.collector import RolloutCollector
 from rlhf.rollout.optimal_values import OptimalValues, check_column

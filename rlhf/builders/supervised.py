@@ -11,10 +11,10 @@ from rlhf.config.schema import Config
 from rlhf.data.examples import ExampleEncoder
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
-from rlhf.models.assembly import load_models
+from rlhf.builders.models import load_models
 from rlhf.models.export import Exporter
-from rlhf.models.fast_path import is_fast
-from rlhf.models.trained_scorer import load_scorer
+from rlhf.models.capabilities import is_fast
+from rlhf.builders.reward_training import load_scorer
 from rlhf.tracking.progress import Progress
 from rlhf.training.loop import TrainingLoop
 from rlhf.training.optimizer import Optimizer

@@ -22,10 +22,10 @@ from rlhf.inference.engine import FastSampler, decode_step
 from rlhf.inference.generate_sampler import PlainSampler
 from rlhf.inference.sampling import Sampler, StopRule
 from rlhf.inference.vllm.sampler import VllmSampler
-from rlhf.inference.vllm.weights import ServedWeights
-from rlhf.models.fast_path import is_fast
+from rlhf.inference.vllm.weight_sync import ServedWeights
+from rlhf.models.capabilities import is_fast
 from rlhf.models.flex import FlexPack
-from rlhf.models.inference_copy import InferenceCopy
+from rlhf.inference.sampler_model import InferenceCopy
 from rlhf.models.loading import Pretrained
 from rlhf.models.packing import Pack
 from rlhf.rollout.collector import RolloutCollector

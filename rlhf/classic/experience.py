@@ -12,7 +12,7 @@ from rlhf.algorithms import Batch, exact_kl, vector_gae, whiten
 from rlhf.algorithms.advantages import GAE
 from rlhf.algorithms.masked import explained_variance
 from rlhf.algorithms.shaping import Moments
-from rlhf.classic.microbatches import ChoiceMicrobatchRunner
+from rlhf.classic.collator import ChoiceMicrobatchRunner
 from rlhf.classic.networks import ChoicePolicy
 from rlhf.training.objective import Objective
 

@@ -16,7 +16,7 @@ from rlhf.classic.situation import Situation
 from rlhf.errors import UserError
 from rlhf.models.head import tempered_logprobs
 from rlhf.models.microbatch import ModelOutputs
-from rlhf.models.networks import ValueHead
+from rlhf.models.actor_critic import ValueHead
 from rlhf.models.packing import to_device
 
 

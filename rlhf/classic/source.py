@@ -10,7 +10,7 @@ import torch
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from rlhf.classic.environment import Checked
-from rlhf.classic.microbatches import ChoiceMicrobatchRunner
+from rlhf.classic.collator import ChoiceMicrobatchRunner
 from rlhf.classic.networks import ChoicePolicy
 from rlhf.classic.situation import Decision, Situation
 from rlhf.config.schema import EnvConfig

@@ -12,9 +12,9 @@ from transformers import PreTrainedModel
 from rlhf.inference.cache import DecodeCache, Prefill
 from rlhf.inference.cpu_cache import CpuCache
 from rlhf.inference.sampling import FollowUps, Response, StopRule, choose_tokens
-from rlhf.models.fast_path import hidden_states
+from rlhf.models.capabilities import hidden_states
 from rlhf.models.head import output_logits
-from rlhf.models.inference_copy import InferenceCopy
+from rlhf.inference.sampler_model import InferenceCopy
 from rlhf.models.packing import split_by_tokens, to_device
 
 # A compiled step's cache is a multiple of this long, so that few prompts force a new compilation.

@@ -14,7 +14,7 @@ from transformers import (
 )
 
 from rlhf.inference.sampling import FollowUps, Response, StopRule, choose_tokens
-from rlhf.models.inference_copy import InferenceCopy
+from rlhf.inference.sampler_model import InferenceCopy
 
 
 @dataclass

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from rlhf.distributed.world import World, full_tensor
-from rlhf.models.inference_copy import InferenceCopy
+from rlhf.inference.sampler_model import InferenceCopy
 from rlhf.models.loading import Pretrained
 from rlhf.models.lora import ADAPTER
 from rlhf.utils.files import new_folder

@@ -12,7 +12,7 @@ from rlhf.algorithms import Batch, kl_estimate, token_rewards
 from rlhf.algorithms.masked import explained_variance, select
 from rlhf.algorithms.shaping import Moments
 from rlhf.data.episode import Episode
-from rlhf.models.assembly import Models
+from rlhf.builders.models import Models
 from rlhf.rollout.sources import penalized_scores
 from rlhf.training.microbatches import MicrobatchRunner
 from rlhf.training.objective import Objective, per_token

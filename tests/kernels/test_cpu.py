@@ -12,7 +12,7 @@ from rlhf.kernels.cpu import head as cpu_head
 from rlhf.kernels.cpu import linear as cpu_linear
 from rlhf.models.loading import suit_to_device
 from rlhf.models.microbatch import Microbatch
-from rlhf.models.networks import Policy
+from rlhf.models.actor_critic import Policy
 from tests.helpers import tiny
 from tests.helpers.running import record_gradients, relative_error
 from tests.models.test_fast_path import (

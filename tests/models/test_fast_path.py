@@ -13,12 +13,12 @@ from rlhf.distributed.world import World
 from rlhf.inference.engine import FastSampler, decode_step
 from rlhf.inference.generate_sampler import PlainSampler
 from rlhf.inference.sampling import Response, StopRule
-from rlhf.models.fast_path import enable_fast_path, is_fast
+from rlhf.models.capabilities import enable_fast_path, is_fast
 from rlhf.models.flex import FlexPack
 from rlhf.models.head import chunked_logprobs, tempered_logprobs
-from rlhf.models.inference_copy import InferenceCopy
+from rlhf.inference.sampler_model import InferenceCopy
 from rlhf.models.microbatch import Microbatch
-from rlhf.models.networks import Policy, ValueHead
+from rlhf.models.actor_critic import Policy, ValueHead
 from rlhf.models.packing import Pack, split_by_tokens
 from tests.helpers import tiny
 from tests.helpers.running import relative_error

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from rlhf.inference.vllm.client import Server
-from rlhf.models.fast_path import hidden_states, is_fast
+from rlhf.models.capabilities import hidden_states, is_fast
 from rlhf.models.head import output_logits, tempered_logprobs
 from rlhf.models.packing import Pack, to_device
 

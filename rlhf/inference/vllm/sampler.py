@@ -11,7 +11,7 @@ from typing import Any
 from rlhf.errors import RunError
 from rlhf.inference.sampling import FollowUps, Response, StopRule
 from rlhf.inference.vllm.client import Server
-from rlhf.inference.vllm.weights import ServedWeights
+from rlhf.inference.vllm.weight_sync import ServedWeights
 from rlhf.utils.threads import in_background
 
 _POLL_SECONDS = 0.02

@@ -14,11 +14,11 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from rlhf.config.schema import Config
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
-from rlhf.models.fast_path import enable_fast_path, is_fast
-from rlhf.models.inference_copy import InferenceCopy
+from rlhf.models.capabilities import enable_fast_path, is_fast
+from rlhf.inference.sampler_model import InferenceCopy
 from rlhf.models.loading import Pretrained, suit_to_device, transformer_layers
 from rlhf.models.lora import adapters_off, add_lora
-from rlhf.models.networks import Critic, Policy, ValueHead
+from rlhf.models.actor_critic import Critic, Policy, ValueHead
 from rlhf.utils.seeding import derive_seed
 
 

@@ -9,11 +9,11 @@ from transformers import AutoModelForSequenceClassification, PreTrainedTokenizer
 from rlhf.config.schema import Config
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
-from rlhf.models.assembly import make_trainable
-from rlhf.models.fast_path import enable_fast_path
-from rlhf.models.inference_copy import InferenceCopy
+from rlhf.builders.models import make_trainable
+from rlhf.models.capabilities import enable_fast_path
+from rlhf.inference.sampler_model import InferenceCopy
 from rlhf.models.loading import Pretrained, transformer_layers
-from rlhf.models.networks import Critic, ValueHead
+from rlhf.models.actor_critic import Critic, ValueHead
 from rlhf.utils.seeding import derive_seed
 
 

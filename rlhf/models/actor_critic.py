@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from rlhf.models.fast_path import hidden_states, is_fast
+from rlhf.models.capabilities import hidden_states, is_fast
 from rlhf.models.head import chunked_logprobs, output_logprobs
 from rlhf.models.microbatch import Microbatch, ModelOutputs
 
