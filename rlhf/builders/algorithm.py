@@ -3,11 +3,12 @@
 import inspect
 import math
 import typing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rlhf.algorithms import Advantage, Loss
 from rlhf.algorithms.registry import ADVANTAGES, LOSSES
+from rlhf.algorithms.regression import OptimalAdvantage
 from rlhf.config.schema import AlgorithmConfig, Config
 from rlhf.errors import UserError, suggest
 from rlhf.training.objective import Objective
@@ -18,6 +19,66 @@ _PARTS: dict[str, tuple[dict[str, Any], type]] = {
     "advantage": (ADVANTAGES, Advantage),
     "loss": (LOSSES, Loss),
 }
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    """An algorithm's parts, and what they need of a run."""
+
+    advantage: Advantage
+    loss: Loss
+    objective: Objective
+    needs_reference: bool
+    is_off_policy: bool
+
+
+def build_algorithm(config: Config) -> Algorithm:
+    """Make the advantage and the loss that the config names, and check them against it."""
+    advantage = _build_part("advantage", config.algorithm.advantage)
+    loss = _build_part("loss", config.algorithm.loss)
+    _check_fit(config, advantage, loss)
+    is_off_policy = bool(config.rollout.max_staleness or config.vllm.urls)
+    objective = Objective(
+        loss, config.algorithm, config.kl, config.critic, config.rollout.max_new_tokens, is_off_policy
+    )
+    needs_reference = loss.needs_reference or config.kl.coef > 0 or config.kl.measure
+    return Algorithm(advantage, loss, objective, needs_reference, is_off_policy)
+
+
+def _check_fit(config: Config, advantage: Advantage, loss: Loss) -> None:
+    name = f"algorithm={config.algorithm.name}"
+    if (advantage.needs_groups or loss.needs_groups) and config.rollout.samples < 2:
+        raise UserError(
+            f"{name} compares the responses to one prompt, so it needs rollout.samples of 2 or more."
+        )
+    if loss.needs_groups and config.update.minibatches > config.rollout.prompts:
+        raise UserError(
+            f"{name} keeps each group in one minibatch, so update.minibatches must not pass "
+            "rollout.prompts."
+        )
+    if not loss.allows_kl and config.kl.coef > 0:
+        raise UserError(
+            f"{name} is anchored to the reference by its own loss, and a KL term would count that "
+            "twice. Set kl.coef=0; algorithm.loss.beta sets the anchor's strength."
+        )
+    if config.algorithm.correction == "decoupled" and not loss.needs_correction:
+        raise UserError(
+            f"The loss of {name} allows for stale samples itself. Set algorithm.correction=auto."
+        )
+    if loss.aggregation not in (None, config.algorithm.aggregation):
+        raise UserError(
+            f"The loss of {name} is one number a response. "
+            f"Set algorithm.aggregation={loss.aggregation}."
+        )
+    has_baselines = advantage.needs_greedy_score or isinstance(advantage, OptimalAdvantage)
+    if has_baselines and config.reward.normalize:
+        raise UserError(
+            f"The baselines of {name} are in the reward's own units. Set reward.normalize=false."
+        )
+    if advantage.needs_critic and config.critic.kind == "shared" and config.critic.name is not None:
+        raise UserError(
+            "critic.name is the start of a separate critic. Set critic.kind=separate too."
+        )
 
 
 def with_default_options(algorithm: AlgorithmConfig) -> AlgorithmConfig:
@@ -38,7 +99,7 @@ def with_default_options(algorithm: AlgorithmConfig) -> AlgorithmConfig:
     return replace(algorithm, **completed)
 
 
-def build_part(kind: str, settings: dict[str, Any]) -> Any:
+def _build_part(kind: str, settings: dict[str, Any]) -> Any:
     """Make the advantage or the loss that `settings` names, with its other keys as arguments."""
     part_class = _find_class(kind, settings)
     options = {name: value for name, value in settings.items() if name != "name"}
@@ -94,8 +155,3 @@ def _has_type(value: Any, annotation: Any) -> bool:
     return type(value) in types or (type(value) is int and float in types)
 
 
-def build_objective(config: Config) -> Objective:
-    advantage = build_part("advantage", config.algorithm.advantage)
-    objective = Objective(advantage, build_part("loss", config.algorithm.loss), config)
-    objective._check()
-    return objective

@@ -1,235 +1,279 @@
-"""Assemble the training of a choice policy: from labels, by PPO, or one after the other."""
+"""Build the training of a choice policy: from labels, by PPO, or the one after the other."""
 
 import copy
 import logging
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, closing
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from rlhf.builders.algorithm import build_objective
+from rlhf.algorithms.advantages import GAE
+from rlhf.builders.algorithm import build_algorithm
+from rlhf.builders.models import LOADING_ADVICE, ModelLoader
 from rlhf.builders.run_context import RunContext
 from rlhf.builders.settle import settle_steps
-from rlhf.builders.task import LOADING_ADVICE
+from rlhf.builders.training import build_optimizer, build_updater
+from rlhf.classic.actor import Actor
+from rlhf.classic.collator import DecisionCollator
 from rlhf.classic.environment import Checked, environment_maker
 from rlhf.classic.evaluator import ChoiceEvaluator
-from rlhf.classic.experience import ChoiceExperienceBuilder
-from rlhf.classic.labels import Labelled, encode_labels
-from rlhf.classic.collator import ChoiceMicrobatchRunner
+from rlhf.classic.experience import DecisionExperienceBuilder
+from rlhf.classic.labels import LabelledChoice, encode_labels
 from rlhf.classic.networks import ChoicePolicy, EncoderPolicy
-from rlhf.classic.source import Actor, VectorSource
-from rlhf.classic.storage import MLP, is_saved_policy, save_policy, starting_policy, whole_weights
+from rlhf.classic.source import VectorSource
+from rlhf.classic.storage import MLP, full_state_dict, is_saved_policy, save_policy, starting_policy
 from rlhf.config.keys import with_changes
 from rlhf.config.schema import Config
 from rlhf.data.sets import EncodedSet
 from rlhf.data.splits import load_sources
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
-from rlhf.models.loading import suit_to_device, transformer_layers
+from rlhf.models.actor_critic import Trainable, trained_parameters
+from rlhf.models.layers import transformer_layers
 from rlhf.tasks.shopping_env import Shopping
 from rlhf.tracking.progress import Progress
 from rlhf.training.loop import TrainingLoop
-from rlhf.training.optimizer import Optimizer
+from rlhf.training.microbatches import MicrobatchRunner
 from rlhf.training.rl_step import RLStep
 from rlhf.training.signals import deferred_signals
 from rlhf.training.supervised.learner import Learner
 from rlhf.training.supervised.losses import sft
 from rlhf.training.supervised.step import SupervisedStep
-from rlhf.training.updater import Updater
 from rlhf.utils.memory import memory_advice
 from rlhf.utils.seeding import derive_seed
 
 logger = logging.getLogger(__name__)
 
+# As a number of steps between evaluations or checkpoints, it leaves only the first and the last.
+_NEVER = 10**6
 
-class ChoiceTask:
-    """The environment and the labels, checked. Making one loads no weights."""
 
-    def __init__(self, config: Config, world: World, trains: bool = True) -> None:
-        self.config, self.world = config, world
-        self.train: EncodedSet[Labelled] | None = None
-        self.held_out: dict[str, EncodedSet[Labelled]] = {}
+class ChoiceSetup:
+    """The environment and the labels, checked without loading weights. Every rank must make one.
+
+    Attributes:
+        labels: The training labels, if the run has any.
+        example: A situation of the kind that the policy will read.
+        episode_limit: The most steps of an episode, or 0 without an environment.
+    """
+
+    def __init__(self, config: Config, world: World, for_training: bool = True) -> None:
+        self._config = config
+        self._world = world
+        self.loader = ModelLoader(config, world)
+        self.labels: EncodedSet[LabelledChoice] | None = None
+        self._eval_labels: dict[str, EncodedSet[LabelledChoice]] = {}
+        self.episode_limit = 0
         with world.propagate_errors():
             if config.data.path or config.data.mixture:
-                training, evaluation = load_sources(
-                    config.data, needs_eval=bool(config.eval.every) or not trains
-                )
-                self.held_out = {
-                    k: EncodedSet(v, encode_labels, "labels", None, "")
-                    for k, v in evaluation.items()
-                }
-                seen = {state for rows in self.held_out.values() for state in rows.prompt_hashes}
-                self.train = EncodedSet(training, encode_labels, "labels", None, "", seen)
-                self.example = self.train[0].decision.situation
+                self.labels = self._read_labels(config.eval.every > 0 or not for_training)
             if config.env.name:
-                self._make = environment_maker(config.env, {"shopping": Shopping})
-                with closing(self.environment(0)) as environment:
-                    self.example, self.limit = environment.reset()[0], environment.limit
-            name = config.model.name
-            if (name == MLP) == bool(self.example.choices) and not is_saved_policy(name):
-                advice = (
-                    "text. Name an encoder"
-                    if self.example.choices
-                    else f"numbers. Set model.name={MLP}"
-                )
-                raise UserError(f"model.name={name} does not read the state, which is {advice}.")
+                with closing(self.make_env(seed=0)) as env:
+                    example, _ = env.reset()
+                    self.episode_limit = env.limit
+            else:
+                assert self.labels is not None
+                example = self.labels[0].decision.situation
+            self.example = example
+            self._check_model_reads_state()
 
-    def environment(self, seed: int, bookmark: Any = None) -> Checked:
-        return Checked(self._make(), self.config.env, seed, bookmark)
+    def make_env(self, seed: int, bookmark: Any = None) -> Checked:
+        """Return a new environment, which goes on from `bookmark` if there is one."""
+        make = environment_maker(self._config.env, {"shopping": Shopping})
+        return Checked(make(), self._config.env, seed, bookmark)
 
-    def policy(self) -> tuple[ChoicePolicy, str]:
-        config = self.config
+    def load_policy(self) -> tuple[ChoicePolicy, str]:
+        """Return the policy that `model.name` names, on the host, and its fingerprint."""
+        config = self._config
+        seed = derive_seed(config.run.seed, "policy")
         with memory_advice(LOADING_ADVICE):
-            policy, fingerprint = starting_policy(
-                config.model, self.example, derive_seed(config.run.seed, "policy")
-            )
-        policy.cost(self.example)
+            policy, fingerprint = starting_policy(config.model, self.example, seed)
+        policy.cost(self.example)  # it refuses a situation that it cannot read
         policy.temperature = config.rollout.temperature
         if isinstance(policy, EncoderPolicy):
             policy.critic_trains_trunk = config.critic.train_trunk
         return policy, fingerprint
 
-    def actor(self, policy: ChoicePolicy, progress: Progress) -> Actor:
-        return Actor(
-            policy,
-            ChoiceMicrobatchRunner(
-                self.world, progress, self.config.update.microbatch_tokens, reader=policy
-            ),
+    def place_policy(self, policy: ChoicePolicy) -> Trainable:
+        """Put the policy on the ranks, to be trained."""
+        layers = []
+        if isinstance(policy, EncoderPolicy):
+            self.loader.precision.prepare(policy.encoder)
+            layers = transformer_layers(policy.encoder)
+        return Trainable(policy, self.loader.parallel.place_trained(policy, layers))
+
+    def build_actor(self, policy: ChoicePolicy, progress: Progress) -> Actor:
+        """Return what runs the policy."""
+        token_budget = self._config.update.microbatch_tokens
+        collator = DecisionCollator(policy, token_budget, self._world.device)
+        runner = MicrobatchRunner(collator, self.loader.precision, self._world, progress)
+        return Actor(policy, runner, self._world)
+
+    def build_evaluator(
+        self, actor: Actor, progress: Progress, plays: bool = True
+    ) -> ChoiceEvaluator:
+        """Return the evaluator. Unless it `plays` episodes, it only measures the fit to labels."""
+        config = self._config
+        make_env = self.make_env if plays and config.env.name else None
+        return ChoiceEvaluator(
+            actor, make_env, self._eval_labels, config.eval, config.run.seed, self._world, progress
         )
 
-    def evaluator(self, actor: Actor, plays: bool = True) -> ChoiceEvaluator:
-        make = self.environment if plays and self.config.env.name else None
-        return ChoiceEvaluator(actor, make, self.held_out, self.config.eval, self.config.run.seed)
+    def _read_labels(self, needs_eval: bool) -> EncodedSet[LabelledChoice]:
+        train_sources, eval_sources = load_sources(self._config.data, needs_eval)
+        held_out: set[int] = set()
+        for name, sources in eval_sources.items():
+            self._eval_labels[name] = EncodedSet(sources, encode_labels, "labels", None, "")
+            held_out |= self._eval_labels[name].prompt_hashes
+        return EncodedSet(train_sources, encode_labels, "labels", None, "", held_out)
 
-
-@dataclass
-class _Models:
-    policy: ChoicePolicy
-    policy_runner: nn.Module
-    critic_runner: nn.Module | None = None
+    def _check_model_reads_state(self) -> None:
+        name = self._config.model.name
+        state_is_text = bool(self.example.choices)
+        if name == MLP and state_is_text:
+            advice = "text. Name an encoder"
+        elif name != MLP and not state_is_text and not is_saved_policy(name):
+            advice = f"numbers. Set model.name={MLP}"
+        else:
+            return
+        raise UserError(f"model.name={name} does not read the state, which is {advice}.")
 
 
 def choice_evaluator(config: Config, world: World, progress: Progress) -> ChoiceEvaluator:
-    """Collective."""
-    task = ChoiceTask(config, world, trains=False)
-    return task.evaluator(task.actor(task.policy()[0].to(world.device), progress))
+    """Return the evaluator of a policy alone. Every rank must call this."""
+    setup = ChoiceSetup(config, world, for_training=False)
+    policy, _ = setup.load_policy()
+    return setup.build_evaluator(setup.build_actor(policy.to(world.device), progress), progress)
 
 
 def choice_trainer(config: Config, world: World, resources: ExitStack) -> TrainingLoop:
-    """Collective."""
-    task = ChoiceTask(config, world)
+    """Return the loop of a choice policy. Every rank must call this."""
+    setup = ChoiceSetup(config, world)
     if config.stage == "sft":
-        return _supervised(config, world, resources, task, plays=True)
-    return _reinforced(config, world, resources, task)
+        loop, _ = _build_supervised(config, setup, world, resources, plays=True)
+        return loop
+    return _build_ppo(config, setup, world, resources)
 
 
-def _supervised(
-    config: Config, world: World, resources: ExitStack, task: ChoiceTask, plays: bool
-) -> TrainingLoop:
-    assert task.train is not None
-    config = settle_steps(config, len(task.train))
-    session = RunContext(config, world, resources)
-    store = session.checkpoints
-    store.expect({"data.path": task.train.fingerprint})
-    policy, fingerprint = task.policy()
-    store.expect({"model.name": fingerprint})
-    runner, actor = (
-        world.place_trained(policy, _suited_layers(policy, world)),
-        task.actor(policy, session.progress),
-    )
-    evaluator = task.evaluator(actor, plays) if config.eval.every else None
-    write = partial(save_policy, store.path / "final", policy, world)
-    optimizer = Optimizer({"policy": _trained(policy)["policy"]}, config)
-    learner = Learner(policy, runner, None, sft, config.supervised, actor.passes)
-    step = SupervisedStep(optimizer, config.run.seed, task.train, learner)
-    return session.build_loop(step, optimizer, evaluator, write)
+def _build_supervised(
+    config: Config, setup: ChoiceSetup, world: World, resources: ExitStack, plays: bool
+) -> tuple[TrainingLoop, ChoicePolicy]:
+    labels = setup.labels
+    assert labels is not None
+    config = settle_steps(config, len(labels))
+    context = RunContext(config, world, resources)
+    progress = context.progress
+    context.checkpoints.expect({"data.path": labels.fingerprint})
+    policy, fingerprint = setup.load_policy()
+    context.checkpoints.expect({"model.name": fingerprint})
+
+    model = setup.place_policy(policy)
+    actor = setup.build_actor(policy, progress)
+    learner = Learner(model, "logprobs", None, sft, config.supervised, actor.runner, world, progress)
+    policy_parameters, _ = _split_parameters(policy)
+    optimizer = build_optimizer(config, policy_parameters)
+    step = SupervisedStep(labels, learner, optimizer, config.supervised.batch_size, config.run.seed)
+    evaluator = setup.build_evaluator(actor, progress, plays) if config.eval.every else None
+    export = partial(save_policy, context.checkpoints.path / "final", policy, world)
+    return context.build_loop(step, optimizer, evaluator, export), policy
 
 
-def _reinforced(
-    config: Config, world: World, resources: ExitStack, task: ChoiceTask
+def _build_ppo(
+    config: Config, setup: ChoiceSetup, world: World, resources: ExitStack
 ) -> TrainingLoop:
     with world.propagate_errors():
-        objective = build_objective(config)
-    session = RunContext(config, world, resources, has_critic=True)
-    store = session.checkpoints
-    store.expect({"data.path": task.train.fingerprint if task.train else ""})
-    policy, fingerprint = task.policy()
-    options = config.supervised
-    anchor = (
-        str([options.start_epochs, options.start_lr, options.batch_size])
-        if options.start_epochs
-        else ""
+        algorithm = build_algorithm(config)
+    assert isinstance(algorithm.advantage, GAE)
+    context = RunContext(config, world, resources, has_critic=True)
+    checkpoints = context.checkpoints
+    progress = context.progress
+    checkpoints.expect({"data.path": setup.labels.fingerprint if setup.labels else ""})
+    policy, fingerprint = setup.load_policy()
+    checkpoints.expect(
+        {"model.name": fingerprint, "supervised.start_epochs": _start_fingerprint(config)}
     )
-    store.expect({"model.name": fingerprint, "supervised.start_epochs": anchor})
-    if options.start_epochs:
-        with ExitStack() as inner:
-            start = _supervised(
-                _start_config(config, str(store.path / "start")), world, inner, task, plays=False
-            )
-            with deferred_signals(world):
-                start.run()
-            policy.load_state_dict(whole_weights(start.training_step.learner.model))  # type: ignore[arg-type]
-        logger.info("The supervised start is in %s/start/final. PPO goes on from it.", store.path)
+    if config.supervised.start_epochs:
+        policy.load_state_dict(_train_start(config, setup, checkpoints.path / "start", world))
 
-    frozen = copy.deepcopy(policy).requires_grad_(False) if objective.needs_reference else None
-    if frozen is not None:
-        world.place_frozen(frozen, _suited_layers(frozen, world))
-
-    @contextmanager
-    def reference() -> Iterator[ChoicePolicy]:
-        assert frozen is not None
-        with world.resident(frozen):
-            yield frozen
-
-    models = _Models(policy, world.place_trained(policy, _suited_layers(policy, world)))
-    actor = task.actor(policy, session.progress)
-    write = partial(save_policy, store.path / "final", policy, world)
-    optimizer = Optimizer(_trained(policy), config)
+    reference = None
+    if algorithm.needs_reference:
+        frozen = copy.deepcopy(policy).requires_grad_(False)
+        encoder = frozen.encoder if isinstance(frozen, EncoderPolicy) else None
+        reference = setup.loader.place_reference(frozen, encoder)
+    model = setup.place_policy(policy)
+    actor = setup.build_actor(policy, progress)
+    bookmarks = checkpoints.start.bookmarks
     source = VectorSource(
-        task.environment, actor, config.env, config.run.seed, store.start.bookmarks
+        setup.make_env, actor, config.env, config.run.seed, bookmarks, world, progress
     )
     resources.callback(source.close)
-    annotator = ChoiceExperienceBuilder(
-        None if frozen is None else reference, actor.passes, objective, task.limit
+    experience_builder = DecisionExperienceBuilder(
+        actor=actor,
+        reference=reference,
+        gae=algorithm.advantage,
+        kl_direction=config.kl.estimator,
+        num_envs=config.env.count,
+        episode_limit=setup.episode_limit,
+        progress=progress,
     )
-    updater = Updater(models, optimizer, actor.passes, objective)
-    step = RLStep(config.kl, source, source, annotator, updater)
-    return session.build_loop(
-        step, optimizer, task.evaluator(actor) if config.eval.every else None, write
+    optimizer = build_optimizer(config, *_split_parameters(policy))
+    updater = build_updater(config, algorithm, model, None, optimizer, actor.runner, world, progress)
+    return context.build_loop(
+        RLStep(source, source, experience_builder, updater, config.kl),
+        optimizer,
+        setup.build_evaluator(actor, progress) if config.eval.every else None,
+        partial(save_policy, checkpoints.path / "final", policy, world),
     )
 
 
-def _start_config(config: Config, folder: str) -> Config:
-    """A run of its own, which a repeated command finds finished."""
-    changes = {
-        "stage": "sft",
-        "wandb.mode": "disabled",
-        "run.dir": folder,
-        "run.resume": "auto",
-        "run.max_responses": None,
-        "optim.lr": config.supervised.start_lr,
-        "optim.schedule": "linear",
-        "optim.warmup_steps": 0,
-        "supervised.epochs": config.supervised.start_epochs,
-        "eval.every": 10**6 if config.eval.every else 0,
-        "checkpoint.every": config.checkpoint.every or 10**6,
-        "checkpoint.keep": 1,
-        "checkpoint.best": None,
-    }
-    return with_changes(config, changes)
+def _train_start(
+    config: Config, setup: ChoiceSetup, folder: Path, world: World
+) -> dict[str, Tensor]:
+    """Learn from the labels first, and return the weights.
+
+    This is a run of its own, so a repeated command finds it finished.
+    """
+    start_config = with_changes(
+        config,
+        {
+            "stage": "sft",
+            "run.dir": str(folder),
+            "run.resume": "auto",
+            "run.max_responses": None,
+            "supervised.epochs": config.supervised.start_epochs,
+            "optim.lr": config.supervised.start_lr,
+            "optim.schedule": "linear",
+            "optim.warmup_steps": 0,
+            "eval.every": _NEVER if config.eval.every else 0,
+            "checkpoint.every": config.checkpoint.every or _NEVER,
+            "checkpoint.keep": 1,
+            "checkpoint.best": None,
+            "wandb.mode": "disabled",
+        },
+    )
+    with ExitStack() as resources:
+        loop, policy = _build_supervised(start_config, setup, world, resources, plays=False)
+        with deferred_signals(world):
+            loop.run()
+        weights = full_state_dict(policy)
+    logger.info("The supervised start is in %s/final. PPO goes on from it.", folder)
+    return weights
 
 
-def _suited_layers(policy: ChoicePolicy, world: World) -> list[nn.Module]:
-    if not isinstance(policy, EncoderPolicy):
-        return []
-    suit_to_device(policy.encoder, world)
-    return transformer_layers(policy.encoder)
+def _start_fingerprint(config: Config) -> str:
+    """The supervised start is PPO's reference, so a resume must have the same one."""
+    supervised = config.supervised
+    if not supervised.start_epochs:
+        return ""
+    return str([supervised.start_epochs, supervised.start_lr, supervised.batch_size])
 
 
-def _trained(policy: ChoicePolicy) -> dict[str, dict[str, nn.Parameter]]:
-    named = {name: weight for name, weight in policy.named_parameters() if weight.requires_grad}
-    critic = {name: named.pop(name) for name in list(named) if name.startswith("value_head.")}
-    return {"policy": named, "critic": critic}
+def _split_parameters(
+    policy: ChoicePolicy,
+) -> tuple[dict[str, nn.Parameter], dict[str, nn.Parameter]]:
+    """Return the parameters of the policy, and those of its critic."""
+    named = trained_parameters(policy)
+    critic = {name: weight for name, weight in named.items() if name.startswith("value_head.")}
+    return {name: weight for name, weight in named.items() if name not in critic}, critic

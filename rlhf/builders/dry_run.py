@@ -2,19 +2,24 @@
 
 import logging
 import math
-from collections.abc import Callable
+from functools import partial
 from statistics import fmean
 
-from rlhf.builders.algorithm import build_objective
-from rlhf.builders.footprint import Shape, estimate
+from transformers import PreTrainedTokenizerBase
+
+from rlhf.builders.algorithm import build_algorithm
+from rlhf.builders.footprint import MemoryEstimate, ModelShape
 from rlhf.builders.reinforcement import RLSetup
+from rlhf.builders.rollout import RolloutSetup
 from rlhf.builders.runs import choice_builders
 from rlhf.builders.supervised import SupervisedSetup
 from rlhf.config.entries import reward_entries
-from rlhf.config.schema import Config
+from rlhf.config.schema import Config, UpdateConfig
 from rlhf.data.episode import Episode
+from rlhf.data.prompts import Prompt
 from rlhf.distributed.world import World
 from rlhf.models.loading import Pretrained
+from rlhf.models.precision import Precision
 
 logger = logging.getLogger(__name__)
 
@@ -23,116 +28,154 @@ _TRIAL_RESPONSE = "The answer is 4."
 
 
 def describe_run(config: Config, world: World) -> float | None:
-    """Collective. Returns the estimate of a rank's peak memory in bytes, where there is one."""
-    describe: Callable[[Config, World], dict[str, float]] = (
-        _reinforcement if config.stage == "rl" else _supervised
-    )
-    parts = (_choices if config.model.kind == "choice" else describe)(config, world)
-    if parts:
-        listing = ", ".join(
-            f"{size / 1e9:.1f} for {purpose}" for purpose, size in parts.items() if size
-        )
-        logger.info("Memory: about %.1f GB a rank (%s).", sum(parts.values()) / 1e9, listing)
+    """Describe the run, and return a rank's estimated peak memory in bytes, where there is one.
+
+    Every rank must call this.
+    """
+    precision = Precision.resolve(config.model.precision, world.device)
+    estimate_of = partial(MemoryEstimate, config, precision, world.size)
+    if config.model.kind == "choice":
+        estimate = _describe_choices(config, world, estimate_of)
+    elif config.stage == "rl":
+        estimate = _describe_rl(config, world, estimate_of)
+    else:
+        estimate = _describe_supervised(config, world, estimate_of)
+
+    total = None
+    if estimate is not None:
+        parts = estimate.bytes_by_purpose()
+        total = sum(parts.values())
+        listing = ", ".join(f"{size / 1e9:.1f} for {name}" for name, size in parts.items() if size)
+        logger.info("Memory: about %.1f GB a rank (%s).", total / 1e9, listing)
     logger.info("This was a dry run: nothing was trained or written.")
-    return sum(parts.values()) or None
+    return total
 
 
-def _updates(config: Config, rows: int, kind: str) -> str:
-    update = config.update
-    return (
-        f"It makes {update.epochs} x {update.minibatches} = {update.epochs * update.minibatches} updates (epochs x "
-        f"minibatches) of {math.ceil(rows / update.minibatches)} {kind} each."
-    )
-
-
-def _reinforcement(config: Config, world: World) -> dict[str, float]:
-    plan, rollout = RLSetup(config, world), config.rollout
-    sampling, tokenizer = plan.sampling, plan.task.tokenizer
-    prompts = [plan.prompts[index] for index in plan.prompts.first(_MEASURED_ROWS)]
-    logger.info(
-        "The first prompt, as the model sees it:\n\n%s\n", tokenizer.decode(prompts[0].tokens)
-    )
-    if sampling.rules is not None:
+def _describe_rl(
+    config: Config, world: World, estimate_of: partial[MemoryEstimate]
+) -> MemoryEstimate:
+    setup = RLSetup(config, world)
+    rollout = config.rollout
+    tokenizer = setup.task.tokenizer
+    prompts = [setup.prompts[index] for index in setup.prompts.first(_MEASURED_ROWS)]
+    first_prompt = tokenizer.decode(prompts[0].tokens)
+    logger.info("The first prompt, as the model sees it:\n\n%s\n", first_prompt)
+    if setup.rollout.multi_turn is not None:
         with world.propagate_errors():
-            sampling.rules.host.reset(prompts[0].columns, config.run.seed)
+            setup.rollout.multi_turn.host.reset(prompts[0].columns, config.run.seed)
     if config.reward.is_set:
-        reply = tokenizer.encode(_TRIAL_RESPONSE, add_special_tokens=False)
-        actions = [False] * prompts[0].size + [True] * len(reply)
-        trial = Episode(
-            prompts[0].tokens + reply, actions, [0.0] * len(reply), response=_TRIAL_RESPONSE
-        )
-        sampling.load_reward().score(prompts[:1], [trial], 0)
-        logger.info("The reward of the response %r to it is %s.", _TRIAL_RESPONSE, trial.reward)
+        _try_reward(setup.rollout, prompts[0], tokenizer)
 
-    responses, mean = rollout.prompts * rollout.samples, fmean(prompt.size for prompt in prompts)
-    tokens = (rollout.prompts * mean + responses * rollout.max_new_tokens) / world.size
+    num_responses = rollout.prompts * rollout.samples
+    mean_prompt = fmean(prompt.size for prompt in prompts)
+    step_tokens = rollout.prompts * mean_prompt + num_responses * rollout.max_new_tokens
+    rank_tokens = step_tokens / world.size
+    epochs = config.run.steps * rollout.prompts / len(setup.prompts)
     logger.info(
-        f"A step samples {rollout.prompts} prompts x {rollout.samples} = {responses} responses of at most "
-        f"{rollout.max_new_tokens} tokens, after prompts of about {mean:.0f}.\n"
-        f"{_updates(config, responses, 'responses')}\n"
-        f"That is up to {tokens:,.0f} tokens on each of {world.size} rank(s), {config.update.microbatch_tokens:,} at a "
-        f"time. {config.run.steps} steps use the {len(plan.prompts):,} prompts "
-        f"{config.run.steps * rollout.prompts / len(plan.prompts):.2g} times."
+        f"A step samples {rollout.prompts} prompts x {rollout.samples} = {num_responses} responses "
+        f"of at most {rollout.max_new_tokens} tokens, after prompts of about {mean_prompt:.0f}.\n"
+        f"{_describe_updates(config.update, num_responses, 'responses')}\n"
+        f"That is up to {rank_tokens:,.0f} tokens on each of {world.size} rank(s), "
+        f"{config.update.microbatch_tokens:,} at a time. {config.run.steps} steps use the "
+        f"{len(setup.prompts):,} prompts {epochs:.2g} times."
     )
-    policy = Shape.of(plan.task.policy)
-    scorers = [source.model for source, _ in reward_entries(config.reward).values() if source.model]
-    frozen = [
-        Shape.of(Pretrained(name, "reward.model", config.model.trust_remote_code))
-        for name in scorers
-    ]
-    frozen += [policy] * (plan.objective.needs_reference and not config.model.lora.rank)
-    rows = (
-        0
-        if config.vllm.urls
-        else min(rollout.max_rows, math.ceil(rollout.prompts / world.size) * rollout.samples)
-    )
-    longest = max(prompt.size for prompt in prompts) + rollout.max_new_tokens
-    trained = [policy, *([Shape.of(plan.critic)] if plan.critic else [])]
-    return estimate(
-        config, world, trained, frozen, longest, tokens / config.update.minibatches, rows
+
+    policy = ModelShape.of(setup.task.policy)
+    trained = [policy]
+    if setup.critic is not None:
+        trained.append(ModelShape.of(setup.critic))
+    frozen = _reward_model_shapes(config)
+    if setup.algorithm.needs_reference and not config.model.lora.rank:
+        frozen.append(policy)
+    rank_responses = math.ceil(rollout.prompts / world.size) * rollout.samples
+    return estimate_of(
+        trained,
+        frozen,
+        longest_sequence=max(prompt.size for prompt in prompts) + rollout.max_new_tokens,
+        minibatch_tokens=rank_tokens / config.update.minibatches,
+        sampling_rows=0 if config.vllm.urls else min(rollout.max_rows, rank_responses),
     )
 
 
-def _supervised(config: Config, world: World) -> dict[str, float]:
-    stage, size = SupervisedSetup(config, world, trains=True), config.supervised.batch_size
-    assert stage.train is not None
-    config = stage.config
-    examples = [stage.train[index] for index in stage.train.first(_MEASURED_ROWS)]
-    first = examples[0].episodes[0].tokens[: -1 if config.stage == "reward_model" else None]
+def _try_reward(rollout: RolloutSetup, prompt: Prompt, tokenizer: PreTrainedTokenizerBase) -> None:
+    tokens = tokenizer.encode(_TRIAL_RESPONSE, add_special_tokens=False)
+    episode = Episode(
+        tokens=prompt.tokens + tokens,
+        actions=[False] * prompt.size + [True] * len(tokens),
+        logprobs=[0.0] * len(tokens),
+        response=_TRIAL_RESPONSE,
+    )
+    rollout.load_reward().score([prompt], [episode], 0)
+    logger.info("The reward of the response %r to it is %s.", _TRIAL_RESPONSE, episode.reward)
+
+
+def _reward_model_shapes(config: Config) -> list[ModelShape]:
+    names = [term.model for term, _ in reward_entries(config.reward).values() if term.model]
+    trust_remote_code = config.model.trust_remote_code
+    return [ModelShape.of(Pretrained(name, "reward.model", trust_remote_code)) for name in names]
+
+
+def _describe_supervised(
+    config: Config, world: World, estimate_of: partial[MemoryEstimate]
+) -> MemoryEstimate:
+    setup = SupervisedSetup(config, world, for_training=True)
+    train = setup.examples.train
+    assert train is not None
+    examples = [train[index] for index in train.first(_MEASURED_ROWS)]
+    first_tokens = examples[0].responses[0].tokens
+    if config.stage == "reward_model":
+        first_tokens = first_tokens[:-1]  # the last one only stands in for an action
+    first_example = setup.task.tokenizer.decode(first_tokens)
+    logger.info("The first example, as the model sees it:\n\n%s\n", first_example)
+
+    batch_size = config.supervised.batch_size
+    steps = setup.config.run.steps
+    mean_tokens = fmean(sum(len(r.tokens) for r in example.responses) for example in examples)
+    rank_tokens = batch_size * mean_tokens / world.size
     logger.info(
-        "The first example, as the model sees it:\n\n%s\n", stage.task.tokenizer.decode(first)
+        f"A step is one update on {batch_size} examples: about {rank_tokens:,.0f} tokens on each "
+        f"of {world.size} rank(s). {steps} steps use the {len(train):,} examples "
+        f"{steps * batch_size / len(train):.2g} times."
     )
-    tokens = (
-        size
-        * fmean(sum(len(episode.tokens) for episode in e.episodes) for e in examples)
-        / world.size
-    )
-    logger.info(
-        f"A step is one update on {size} examples: about {tokens:,.0f} tokens on each of {world.size} rank(s). "
-        f"{config.run.steps} steps use the {len(stage.train):,} examples "
-        f"{config.run.steps * size / len(stage.train):.2g} times."
-    )
-    policy = Shape.of(stage.task.policy)
-    frozen = [policy] * (config.stage == "dpo" and not config.model.lora.rank)
-    return estimate(
-        config, world, [policy], frozen, max(example.size for example in examples), tokens, 0
+    policy = ModelShape.of(setup.task.policy)
+    has_frozen_reference = config.stage == "dpo" and not config.model.lora.rank
+    return estimate_of(
+        [policy],
+        [policy] if has_frozen_reference else [],
+        longest_sequence=max(example.size for example in examples),
+        minibatch_tokens=rank_tokens,
     )
 
 
-def _choices(config: Config, world: World) -> dict[str, float]:
-    example, env = choice_builders().ChoiceTask(config, world).example, config.env
-    logger.info(
-        "The first state: %s\nIts choices: %s",
-        example.text,
-        "; ".join(example.choices) or len(example.valid),
-    )
-    decisions = env.count * env.steps
+def _describe_choices(
+    config: Config, world: World, estimate_of: partial[MemoryEstimate]
+) -> MemoryEstimate | None:
+    example = choice_builders().ChoiceSetup(config, world).example
+    choices = "; ".join(example.choices) or len(example.valid)
+    logger.info("The first state: %s\nIts choices: %s", example.text, choices)
     if config.stage == "rl":
-        build_objective(config)
-        arithmetic = f"{env.count} environments x {env.steps} steps = {decisions} decisions"
-        logger.info("A step takes %s. %s", arithmetic, _updates(config, decisions, "decisions"))
+        build_algorithm(config)  # it checks the options
+        decisions = config.env.count * config.env.steps
+        logger.info(
+            f"A step takes {config.env.count} environments x {config.env.steps} steps = "
+            f"{decisions} decisions. {_describe_updates(config.update, decisions, 'decisions')}"
+        )
     if not example.choices:
-        return {}
-    encoder = Shape.of(Pretrained(config.model.name, "model.name", config.model.trust_remote_code))
-    frozen = [encoder] * (config.kl.coef > 0 or config.kl.measure)
-    return estimate(config, world, [encoder], frozen, 1, config.update.microbatch_tokens, 0)
+        return None
+    source = Pretrained(config.model.name, "model.name", config.model.trust_remote_code)
+    encoder = ModelShape.of(source)
+    has_reference = config.kl.coef > 0 or config.kl.measure
+    return estimate_of(
+        [encoder],
+        [encoder] if has_reference else [],
+        longest_sequence=1,
+        minibatch_tokens=config.update.microbatch_tokens,
+    )
+
+
+def _describe_updates(update: UpdateConfig, num_samples: int, noun: str) -> str:
+    return (
+        f"It makes {update.epochs} x {update.minibatches} = {update.epochs * update.minibatches} "
+        f"updates (epochs x minibatches) of {math.ceil(num_samples / update.minibatches)} {noun} "
+        "each."
+    )

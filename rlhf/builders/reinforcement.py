@@ -1,167 +1,251 @@
-"""Assemble reinforcement learning."""
+"""Build the reinforcement learning of a language model."""
 
 from contextlib import ExitStack, closing
 from functools import partial
 
+from torch import nn
+from transformers import AutoModelForCausalLM
+
 from rlhf.algorithms.regression import OptimalAdvantage
-from rlhf.builders.algorithm import build_objective
+from rlhf.builders.algorithm import Algorithm, build_algorithm
+from rlhf.builders.models import LOADING_ADVICE, LoadedNetwork, ModelLoader
+from rlhf.builders.rollout import RolloutSetup
 from rlhf.builders.run_context import RunContext
-from rlhf.builders.task import LOADING_ADVICE, RolloutSetup, TaskData, make_passes
-from rlhf.checkpoint.manager import CheckpointManager, RunState
-from rlhf.config.entries import read_key
+from rlhf.builders.samplers import SamplingPolicy, build_local_sampler, build_vllm_sampler
+from rlhf.builders.sources import SourceBuilder
+from rlhf.builders.task import TaskData
+from rlhf.builders.training import build_episode_runner, build_optimizer, build_updater
 from rlhf.config.schema import Config
-from rlhf.data.prompts import PromptSet
+from rlhf.data.episode import Episode
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
-from rlhf.inference.vllm.client import Server
-from rlhf.inference.vllm.probe import Probe
-from rlhf.inference.vllm.weight_sync import ServedWeights
-from rlhf.builders.models import load_models, load_policy
+from rlhf.models.actor_critic import trained_parameters
+from rlhf.models.capabilities import enable_fast_paths
 from rlhf.models.export import Exporter
-from rlhf.inference.sampler_model import InferenceCopy
 from rlhf.models.loading import Pretrained
+from rlhf.models.precision import Precision
+from rlhf.models.weights import ModelWeights
 from rlhf.rollout.collector import RolloutCollector
-from rlhf.rollout.optimal_values import OptimalValues, check_column
+from rlhf.rollout.optimal_values import check_column
 from rlhf.rollout.prefetch import Prefetcher
-from rlhf.rollout.sources import (
-    DynamicSampling,
-    GreedyBaselines,
-    PromptSource,
-    Publisher,
-    RolloutSource,
-)
+from rlhf.rollout.reward_shaping import RewardShaper
+from rlhf.rollout.sources import Publisher, RolloutSource
 from rlhf.tracking.progress import Progress
 from rlhf.tracking.rows import trace_rows
 from rlhf.training.evaluator import Evaluator
-from rlhf.training.experience import ExperienceBuilder
+from rlhf.training.experience import EpisodeExperienceBuilder
 from rlhf.training.loop import TrainingLoop
-from rlhf.training.objective import Objective
-from rlhf.training.optimizer import Optimizer
 from rlhf.training.rl_step import RLStep
-from rlhf.training.updater import Updater
 from rlhf.utils.memory import memory_advice
 
-
-def reinforcement_evaluator(config: Config, world: World, progress: Progress) -> Evaluator:
-    """Collective. Each rank holds the whole policy."""
-    if config.vllm.urls:
-        raise UserError("rlhf.evaluate samples with the built-in sampler only. Set 'vllm.urls=[]'.")
-    with world.propagate_errors():
-        task = TaskData(config, world, trains=False)
-        sampling = RolloutSetup(task, trains=False)
-    with memory_advice(LOADING_ADVICE):
-        weights = InferenceCopy(
-            load_policy(task.policy).to(world.device), world, static=config.rollout.compile
-        )
-        return Evaluator(
-            sampling.generator(weights, progress), sampling.eval, config.eval, config.run.seed
-        )
+_PROBE_PROMPTS = 4
 
 
 class RLSetup:
-    """All of a run that can be checked without weights. Making one is collective."""
+    """All of a run that can be checked without loading weights. Every rank must make one.
+
+    Attributes:
+        critic: The checkpoint that a separate critic starts from, if the run has one.
+        prompts: The training prompts.
+    """
 
     def __init__(self, config: Config, world: World) -> None:
         with world.propagate_errors():
-            self.objective, self.critic = build_objective(config), None
-            if self.objective.advantage.needs_critic and config.critic.kind == "separate":
-                key = "critic.name" if config.critic.name else "model.name"
-                self.critic = Pretrained(
-                    config.critic.name or config.model.name, key, config.model.trust_remote_code
-                )
-            self.task = TaskData(config, world, trains=True)
-            self.sampling = RolloutSetup(self.task, trains=True, critic=self.critic)
-            assert self.sampling.train is not None
-            self.prompts = self.sampling.train
-            if isinstance(self.objective.advantage, OptimalAdvantage):
-                check_column(self.prompts, self.objective.advantage)
-        reward = config.reward
-        penalizes = (
-            reward.unfinished_score is not None
-            or reward.unfinished_penalty
-            or reward.mask_unfinished
-        )
-        self.expects_an_end = bool(
-            penalizes or self.prompts[0].messages or "answer" in self.prompts.columns
-        )
+            self.algorithm = build_algorithm(config)
+            self.critic = _separate_critic(config, self.algorithm)
+            self.task = TaskData(config, for_training=True)
+            self.rollout = RolloutSetup(config, self.task, world, True, self.critic)
+            assert self.rollout.prompts.train is not None
+            self.prompts = self.rollout.prompts.train
+            if isinstance(self.algorithm.advantage, OptimalAdvantage):
+                check_column(self.prompts, self.algorithm.advantage)
 
 
 def reinforcement_trainer(config: Config, world: World, resources: ExitStack) -> TrainingLoop:
-    """Collective."""
-    plan = RLSetup(config, world)
-    objective, task, sampling, critic = plan.objective, plan.task, plan.sampling, plan.critic
-    has_critic = objective.advantage.needs_critic
-    context = RunContext(config, world, resources, has_critic)
-    store, progress = context.checkpoints, context.progress
-    store.expect({"data.path": plan.prompts.fingerprint})
-    with progress.phase("load"), memory_advice(LOADING_ADVICE):
-        shared = has_critic and critic is None
-        models = load_models(config, task.policy, world, objective.needs_reference, critic, shared)
-        store.expect(models.fingerprints)
-        exporter = Exporter(models.inference, models.lora, task.policy, task.tokenizer, world)
-        served = (
-            _served_weights(config, world, resources, store, exporter, plan.prompts)
-            if config.vllm.urls
-            else None
+    """Return the loop of an RL run. Every rank must call this."""
+    return _RLBuilder(config, world, resources).build()
+
+
+class _RLBuilder:
+    """Checks a run, opens its folder and loads its models. `build` then connects the parts."""
+
+    def __init__(self, config: Config, world: World, resources: ExitStack) -> None:
+        self.config = config
+        self.world = world
+        self.resources = resources
+        self.setup = RLSetup(config, world)
+        self.algorithm = self.setup.algorithm
+        has_critic = self.algorithm.advantage.needs_critic
+        self.context = RunContext(config, world, resources, has_critic)
+        self.checkpoints = self.context.checkpoints
+        self.progress = self.context.progress
+        self.checkpoints.expect({"data.path": self.setup.prompts.fingerprint})
+
+        loader = ModelLoader(config, world)
+        self.precision = loader.precision
+        self.critic: LoadedNetwork | None = None
+        with self.progress.phase("load"), memory_advice(LOADING_ADVICE):
+            self.policy = loader.load_policy(
+                self.setup.task.policy,
+                config.rollout.temperature,
+                with_reference=self.algorithm.needs_reference,
+                with_value_head=has_critic and self.setup.critic is None,
+            )
+            self.checkpoints.expect({"model.name": self.policy.fingerprint})
+            if self.setup.critic is not None:
+                self.critic = loader.load_critic(self.setup.critic)
+                self.checkpoints.expect({"critic.name": self.critic.fingerprint})
+
+    def build(self) -> TrainingLoop:
+        config = self.config
+        task = self.setup.task
+        exporter = Exporter(
+            self.policy.weights, self.policy.lora, task.policy, task.tokenizer, self.world
         )
-        generator = sampling.generator(served or models.inference, progress)
-    passes = make_passes(config, world, progress, models.all_fast)
-    if isinstance(objective.advantage, OptimalAdvantage):
-        generator.publish(0)
-    source = _rollout_source(
-        config, objective, generator, plan.prompts, task.policy.fingerprint, store.start
-    )
-    publisher: Publisher = generator
-    if config.rollout.max_staleness:
-        prefetcher = Prefetcher(source, generator, config.rollout.max_staleness, config.run.steps)
-        source = publisher = resources.enter_context(closing(prefetcher))
+        with self.progress.phase("load"), memory_advice(LOADING_ADVICE):
+            collector = self._collector(exporter)
+        shaper = RewardShaper(config.reward, config.rollout.max_new_tokens)
+        source, publisher = self._source_and_publisher(collector, shaper)
 
-    write = partial(exporter.export, store.path / "final")
-    optimizer = Optimizer(models.trained(), config)
-    annotator, updater = (
-        ExperienceBuilder(models, passes, objective),
-        Updater(models, optimizer, passes, objective),
-    )
-    trace = partial(trace_rows, decode=task.tokenizer.decode, has_reference=models.has_reference)
-    step = RLStep(config.kl, source, publisher, annotator, updater, trace)
-    return context.build_loop(
-        step, optimizer, sampling.evaluator(generator), write, plan.expects_an_end
-    )
+        runner = build_episode_runner(
+            config, self._can_pack(), self.precision, self.world, self.progress
+        )
+        experience_builder = EpisodeExperienceBuilder(
+            policy=self.policy.network,
+            critic=self.critic.network if self.critic else None,
+            reference=self.policy.reference,
+            runner=runner,
+            shaper=shaper,
+            advantage=self.algorithm.advantage,
+            kl=config.kl,
+            recompute_old_logprobs=self._must_recompute_old_logprobs(),
+            progress=self.progress,
+        )
+        policy_parameters = trained_parameters(self.policy.network.model)
+        optimizer = build_optimizer(config, policy_parameters, self._critic_parameters())
+        updater = build_updater(
+            config,
+            self.algorithm,
+            self.policy.trainable,
+            self.critic.trainable if self.critic else None,
+            optimizer,
+            runner,
+            self.world,
+            self.progress,
+        )
+        has_reference = self.policy.reference is not None
+        trace = partial(trace_rows, decode=task.tokenizer.decode, has_reference=has_reference)
+        return self.context.build_loop(
+            RLStep(source, publisher, experience_builder, updater, config.kl, trace),
+            optimizer,
+            self.setup.rollout.build_evaluator(collector, self.progress),
+            partial(exporter.export, self.checkpoints.path / "final"),
+            self._expects_an_end(),
+        )
+
+    def _collector(self, exporter: Exporter) -> RolloutCollector:
+        config = self.config
+        stop = self.setup.rollout.stop
+        policy = SamplingPolicy(
+            self.policy.weights, self.policy.network.capabilities, self.precision
+        )
+        if config.vllm.urls:
+            prompts = self.setup.prompts
+            sampler, weight_sync = build_vllm_sampler(
+                config,
+                policy,
+                stop,
+                source=self.setup.task.policy,
+                exporter=exporter,
+                probe_prompts=[prompts[index].tokens for index in prompts.first(_PROBE_PROMPTS)],
+                run_id=self.checkpoints.run_id,
+                world=self.world,
+                resources=self.resources,
+            )
+        else:
+            runs_ahead = config.rollout.max_staleness > 0
+            sampler, weight_sync = build_local_sampler(config, policy, stop, runs_ahead)
+        return self.setup.rollout.build_collector(sampler, weight_sync, self.progress)
+
+    def _source_and_publisher(
+        self, collector: RolloutCollector, shaper: RewardShaper
+    ) -> tuple[RolloutSource[Episode], Publisher]:
+        config = self.config
+        source = SourceBuilder(
+            config=config,
+            collector=collector,
+            prompts=self.setup.prompts,
+            shaper=shaper,
+            model_fingerprint=self.policy.fingerprint,
+            start=self.checkpoints.start,
+            precision=self.precision,
+            world=self.world,
+            progress=self.progress,
+        ).build(self.algorithm.advantage)
+        max_staleness = config.rollout.max_staleness
+        if not max_staleness:
+            return source, collector
+        prefetcher = Prefetcher(
+            source, collector, max_staleness, config.run.steps, self.world, self.progress
+        )
+        self.resources.enter_context(closing(prefetcher))
+        return prefetcher, prefetcher
+
+    def _can_pack(self) -> bool:
+        networks = [loaded.network for loaded in (self.policy, self.critic) if loaded is not None]
+        return all(network.capabilities.packing for network in networks)
+
+    def _critic_parameters(self) -> dict[str, nn.Parameter] | None:
+        if self.critic is not None:
+            return trained_parameters(self.critic.network)
+        value_head = self.policy.network.value_head
+        return None if value_head is None else trained_parameters(value_head)
+
+    def _must_recompute_old_logprobs(self) -> bool:
+        """Whether the old log-probabilities need a forward pass before the update."""
+        config = self.config
+        sampler_is_exact = not (self.precision.is_bf16 or self.algorithm.is_off_policy)
+        if sampler_is_exact:
+            return False
+        # The first update gets them from its own pass, so only other readers need this one.
+        has_later_updates = config.update.epochs * config.update.minibatches > 1
+        shapes_rewards = config.kl.placement == "reward" and config.kl.coef > 0
+        return has_later_updates or shapes_rewards or self.algorithm.loss.prepares
+
+    def _expects_an_end(self) -> bool:
+        """Whether a response that is cut off is a fault, unlike in continuing a text."""
+        reward = self.config.reward
+        prompts = self.setup.prompts
+        is_penalised = (
+            reward.unfinished_score is not None
+            or reward.unfinished_penalty > 0
+            or reward.mask_unfinished
+        )
+        return is_penalised or bool(prompts[0].messages) or "answer" in prompts.columns
 
 
-def _served_weights(
-    config: Config,
-    world: World,
-    resources: ExitStack,
-    store: CheckpointManager,
-    exporter: Exporter,
-    prompts: PromptSet,
-) -> ServedWeights:
-    options = config.vllm
+def _separate_critic(config: Config, algorithm: Algorithm) -> Pretrained | None:
+    if not (algorithm.advantage.needs_critic and config.critic.kind == "separate"):
+        return None
+    if config.critic.name:
+        return Pretrained(config.critic.name, "critic.name", config.model.trust_remote_code)
+    return Pretrained(config.model.name, "model.name", config.model.trust_remote_code)
+
+
+def reinforcement_evaluator(config: Config, world: World, progress: Progress) -> Evaluator:
+    """Return the evaluator of a model alone. Every rank must call this, and holds all of it."""
+    if config.vllm.urls:
+        raise UserError("rlhf.evaluate samples with the built-in sampler only. Set 'vllm.urls=[]'.")
     with world.propagate_errors():
-        key = read_key(options.key_variable, "vllm.key_variable")
-    servers = [Server(url, options.timeout_seconds, key) for url in dict.fromkeys(options.urls)]
-    probe = Probe([prompts[index].tokens for index in prompts.first(4)], config.rollout.temperature)
-    run_id = world.on_main(lambda: store.folder.id)
-    return resources.enter_context(
-        closing(ServedWeights(servers, options, exporter, probe, store.path, run_id))
-    )
-
-
-def _rollout_source(
-    config: Config,
-    objective: Objective,
-    generator: RolloutCollector,
-    prompts: PromptSet,
-    model_fingerprint: str,
-    start: RunState,
-) -> RolloutSource:
-    plain = PromptSource(generator, prompts, config.rollout, config.run.seed)
-    source: RolloutSource = plain
-    if isinstance(objective.advantage, OptimalAdvantage):
-        source = OptimalValues(plain, objective.advantage, config, model_fingerprint, start)
-    if config.algorithm.resample_rounds:
-        source = DynamicSampling(source, config.rollout, config.algorithm.resample_rounds)
-    if objective.advantage.needs_greedy_score:
-        source = GreedyBaselines(source, generator, config)
-    return source
+        task = TaskData(config, for_training=False)
+        rollout = RolloutSetup(config, task, world, for_training=False)
+    with memory_advice(LOADING_ADVICE):
+        model, _ = task.policy.load(AutoModelForCausalLM, "causal language model")
+        capabilities = enable_fast_paths(model, "policy")
+        precision = Precision.resolve(config.model.precision, world.device)
+        policy = SamplingPolicy(ModelWeights(model.to(world.device)), capabilities, precision)
+        sampler, weight_sync = build_local_sampler(config, policy, rollout.stop)
+        collector = rollout.build_collector(sampler, weight_sync, progress)
+    evaluator = rollout.build_evaluator(collector, progress)
+    assert evaluator is not None
+    return evaluator

@@ -1,117 +1,168 @@
-"""Assemble SFT, reward-model training and DPO."""
+"""Build SFT, reward-model training and DPO."""
 
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 
+from rlhf.builders.models import LOADING_ADVICE, LoadedNetwork, ModelLoader
+from rlhf.builders.reward_training import choose_pad_token, load_reward_model_to_train
+from rlhf.builders.rollout import RolloutSetup
 from rlhf.builders.run_context import RunContext
+from rlhf.builders.samplers import SamplingPolicy, build_local_sampler
 from rlhf.builders.settle import settle_steps
-from rlhf.builders.task import LOADING_ADVICE, RolloutSetup, TaskData, make_passes
+from rlhf.builders.task import TaskData
+from rlhf.builders.training import build_episode_runner, build_optimizer
 from rlhf.config.schema import Config
+from rlhf.data.episode import Episode
 from rlhf.data.examples import ExampleEncoder
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
-from rlhf.builders.models import load_models
+from rlhf.models.actor_critic import trained_parameters
 from rlhf.models.export import Exporter
-from rlhf.models.capabilities import is_fast
-from rlhf.builders.reward_training import load_scorer
 from rlhf.tracking.progress import Progress
 from rlhf.training.loop import TrainingLoop
-from rlhf.training.optimizer import Optimizer
+from rlhf.training.supervised import losses
+from rlhf.training.supervised.evaluator import SupervisedEvaluator
 from rlhf.training.supervised.learner import Learner
-from rlhf.training.supervised.losses import STAGE_LOSSES, dpo_without_reference
-from rlhf.training.supervised.step import SupervisedEvaluator, SupervisedStep
+from rlhf.training.supervised.step import SupervisedStep
 from rlhf.utils.memory import memory_advice
+
+_LOSSES = {"sft": losses.sft, "reward_model": losses.reward_model, "dpo": losses.dpo}
 
 
 class SupervisedSetup:
-    """Making one checks the data. `load` then loads the weights. Both are collective."""
+    """A stage's data, checked without loading weights. Every rank must make one.
 
-    def __init__(self, config: Config, world: World, trains: bool) -> None:
+    Attributes:
+        config: The config, in which `supervised.epochs` has become `run.steps`.
+        examples: The encoded examples.
+    """
+
+    def __init__(self, config: Config, world: World, for_training: bool) -> None:
+        self._world = world
+        self._for_training = for_training
+        self._loader = ModelLoader(config, world)
+        self._rollout = None
         with world.propagate_errors():
-            self.task = task = TaskData(config, world, trains)
-            encoder = ExampleEncoder(task.tokenizer, task.eos_ids)
-            encode = {
+            self.task = TaskData(config, for_training)
+            encoder = ExampleEncoder(self.task.tokenizer, self.task.eos_ids)
+            encoders = {
                 "sft": encoder.demonstrations,
                 "dpo": encoder.pairs,
                 "reward_model": encoder.scored_pairs,
             }
-            limit, context = config.supervised.max_tokens, task.policy.context
-            if limit and context and limit > context:
-                raise UserError(
-                    f"supervised.max_tokens={limit} is beyond the model's context of {context}. Lower it."
-                )
-            advice = "Raise supervised.max_tokens, or shorten them."
-            self.train, self._sets = task.encoded(
-                encode[config.stage], "examples", limit or context, advice, trains
+            self.examples = self.task.encode(
+                encoders[config.stage],
+                "examples",
+                _max_tokens(config.supervised.max_tokens, self.task.policy.context),
+                "Raise supervised.max_tokens, or shorten them.",
+                for_training,
             )
-            self._sampling = (
-                RolloutSetup(task, trains=False) if config.reward.is_set and self._sets else None
-            )
-        if self.train is not None:
-            config = settle_steps(config, len(self.train))
+            if config.reward.is_set and self.examples.eval:
+                self._rollout = RolloutSetup(config, self.task, world, for_training=False)
+        if self.examples.train is not None:
+            config = settle_steps(config, len(self.examples.train))
         self.config = config
 
-    def load(self, progress: Progress) -> SupervisedEvaluator:
-        task, config, world = self.task, self.task.config, self.task.world
-        loss, reference, sampled, self.adapter = STAGE_LOSSES[config.stage], None, None, None
+    def load_model(self, progress: Progress) -> LoadedNetwork:
+        """Load the network that the stage trains."""
+        config = self.config
         with progress.phase("load"), memory_advice(LOADING_ADVICE):
-            if config.stage == "reward_model":
-                example = (self.train or next(iter(self._sets.values())))[0]
-                scorer = load_scorer(
-                    task.policy, config, task.tokenizer, example.episodes[0].tokens[-2], world
+            if config.stage != "reward_model":
+                return self._loader.load_policy(
+                    self.task.policy,
+                    temperature=1.0,  # written text is never tempered
+                    with_reference=config.stage == "dpo" and self._for_training,
+                    with_value_head=False,
                 )
-                network, runner, self.weights = scorer.network, scorer.runner, scorer.whole
-            else:
-                # The reference is the model that training starts from, so evaluating a model alone has none.
-                anchored = config.stage == "dpo" and self.train is not None
-                loss = dpo_without_reference if config.stage == "dpo" and not anchored else loss
-                # Log-probabilities of written text are never tempered.
-                untempered = replace(config, rollout=replace(config.rollout, temperature=1.0))
-                models = load_models(untempered, task.policy, world, anchored, None, shared=False)
-                network, runner, self.weights = (
-                    models.policy,
-                    models.policy_runner,
-                    models.inference,
-                )  # type: ignore[assignment]
-                self.adapter, reference = (
-                    models.lora,
-                    partial(models.reference, world) if anchored else None,
-                )
-            if self._sampling is not None:
-                sampled = self._sampling.evaluator(self._sampling.generator(self.weights, progress))
-        passes = make_passes(config, world, progress, is_fast(network.model))
-        learner = Learner(network, runner, reference, loss, config.supervised, passes)
-        return SupervisedEvaluator(self._sets, learner, config.eval.limit, sampled)
+            # An example's last token only stands in for an action, so the one before it ends it.
+            first_example = self.examples.all()[0][0]
+            last_token = first_example.responses[0].tokens[-2]
+            tokenizer = self.task.tokenizer
+            tokenizer.pad_token_id = choose_pad_token(tokenizer, last_token)
+            return load_reward_model_to_train(
+                self._loader, self.task.policy, tokenizer.pad_token_id, config.run.seed
+            )
 
-
-def supervised_evaluator(config: Config, world: World, progress: Progress) -> SupervisedEvaluator:
-    """Collective."""
-    stage = SupervisedSetup(config, world, trains=False)
-    if config.stage == "reward_model" and not stage.task.policy.is_classifier:
-        raise UserError(
-            f"model.name={config.model.name} is not a trained reward model. Name the final/ of such a run."
+    def build_learner(self, model: LoadedNetwork, progress: Progress) -> Learner[Episode]:
+        """Return what applies the stage's loss to the model."""
+        config = self.config
+        loss = _LOSSES[config.stage]
+        if config.stage == "dpo" and model.reference is None:
+            # The reference is the model that training starts from, so a model alone has none.
+            loss = losses.likelihood_accuracy
+        can_pack = model.network.capabilities.packing
+        runner = build_episode_runner(
+            config, can_pack, self._loader.precision, self._world, progress
         )
-    return stage.load(progress)
+        return Learner(
+            model=model.trainable,
+            output="values" if config.stage == "reward_model" else "logprobs",
+            reference=model.reference,
+            loss=loss,
+            config=config.supervised,
+            runner=runner,
+            world=self._world,
+            progress=progress,
+        )
+
+    def build_evaluator(
+        self, model: LoadedNetwork, learner: Learner[Episode], progress: Progress
+    ) -> SupervisedEvaluator:
+        """Return the evaluator, which also samples if the recipe has a reward."""
+        sampling = None
+        if self._rollout is not None:
+            policy = SamplingPolicy(
+                model.weights, model.network.capabilities, self._loader.precision
+            )
+            with progress.phase("load"), memory_advice(LOADING_ADVICE):
+                sampler, weight_sync = build_local_sampler(self.config, policy, self._rollout.stop)
+                collector = self._rollout.build_collector(sampler, weight_sync, progress)
+            sampling = self._rollout.build_evaluator(collector, progress)
+        limit = self.config.eval.limit
+        return SupervisedEvaluator(self.examples.eval, learner, limit, sampling, progress)
+
+
+def _max_tokens(limit: int | None, context: int | None) -> int | None:
+    if limit and context and limit > context:
+        raise UserError(
+            f"supervised.max_tokens={limit} is beyond the model's context of {context}. Lower it."
+        )
+    return limit or context
 
 
 def supervised_trainer(config: Config, world: World, resources: ExitStack) -> TrainingLoop:
-    """Collective."""
-    stage = SupervisedSetup(config, world, trains=True)
-    config = stage.config
-    assert stage.train is not None
+    """Return the loop of a supervised stage. Every rank must call this."""
+    setup = SupervisedSetup(config, world, for_training=True)
+    config = setup.config
+    examples = setup.examples.train
+    assert examples is not None
     context = RunContext(config, world, resources)
-    store = context.checkpoints
-    store.expect({"data.path": stage.train.fingerprint})
-    evaluator, task = stage.load(context.progress), stage.task
-    store.expect({"model.name": task.policy.fingerprint})
-    trained = {
-        name: weight
-        for name, weight in evaluator.learner.model.named_parameters()
-        if weight.requires_grad
-    }
-    exporter = Exporter(stage.weights, stage.adapter, task.policy, task.tokenizer, task.world)
-    write = partial(exporter.export, store.path / "final")
-    optimizer = Optimizer({"policy": trained}, config)
-    step = SupervisedStep(optimizer, config.run.seed, stage.train, evaluator.learner)
-    return context.build_loop(step, optimizer, evaluator if config.eval.every else None, write)
+    context.checkpoints.expect({"data.path": examples.fingerprint})
+    model = setup.load_model(context.progress)
+    context.checkpoints.expect({"model.name": model.fingerprint})
+
+    learner = setup.build_learner(model, context.progress)
+    optimizer = build_optimizer(config, trained_parameters(model.network))
+    step = SupervisedStep(
+        examples, learner, optimizer, config.supervised.batch_size, config.run.seed
+    )
+    evaluator = None
+    if config.eval.every:
+        evaluator = setup.build_evaluator(model, learner, context.progress)
+    # A reward model is always exported whole, since its head is no part of an adapter.
+    lora = None if config.stage == "reward_model" else model.lora
+    exporter = Exporter(model.weights, lora, setup.task.policy, setup.task.tokenizer, world)
+    export = partial(exporter.export, context.checkpoints.path / "final")
+    return context.build_loop(step, optimizer, evaluator, export)
+
+
+def supervised_evaluator(config: Config, world: World, progress: Progress) -> SupervisedEvaluator:
+    """Return the evaluator of a model alone. Every rank must call this."""
+    setup = SupervisedSetup(config, world, for_training=False)
+    if config.stage == "reward_model" and not setup.task.policy.is_classifier:
+        raise UserError(
+            f"model.name={config.model.name} is not a trained reward model. "
+            "Name the final/ of such a run."
+        )
+    model = setup.load_model(progress)
+    return setup.build_evaluator(model, setup.build_learner(model, progress), progress)

@@ -1,1 +1,1 @@
-"""A policy that picks one of several choices at each step of a Gymnasium environment."""
+"""Policies that pick one of several choices at each step of a Gymnasium environment."""

@@ -1,4 +1,4 @@
-"""Returns on episodes that training never meets, and the fit to held-out labels."""
+"""A choice policy's returns on episodes that training never meets, and its fit to labels."""
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -7,13 +7,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from rlhf.classic.actor import Actor
 from rlhf.classic.environment import Checked
-from rlhf.classic.labels import Labelled
+from rlhf.classic.labels import LabelledChoice
 from rlhf.classic.situation import Situation
-from rlhf.classic.source import Actor, interleaved
 from rlhf.config.schema import EvalConfig
 from rlhf.data.episode import Episode
 from rlhf.data.sets import EncodedSet
+from rlhf.distributed.world import World
+from rlhf.tracking.progress import Progress
 from rlhf.training.evaluator import set_prefix, summarize
 from rlhf.utils.seeding import derive_seed
 
@@ -21,69 +23,81 @@ _DEFAULT_EPISODES = 100
 _BINS = 10
 
 
-def calibration_error(confidences: Tensor, right: Tensor) -> float:
-    """The expected calibration error, over ten equal bins of the top choice's probability. Both are (N,)."""
+def calibration_error(confidences: Tensor, is_right: Tensor) -> float:
+    """Return the expected calibration error, over ten equal bins.
+
+    Args:
+        confidences: (N,), the probability of each top choice.
+        is_right: (N,), whether that choice is the label.
+    """
     bins = (confidences * _BINS).long().clamp(max=_BINS - 1)
-    return (
-        torch.zeros(_BINS).index_add(0, bins, confidences - right.float()).abs().sum() / len(right)
-    ).item()
+    error_by_bin = torch.zeros(_BINS).index_add(0, bins, confidences - is_right.float())
+    return (error_by_bin.abs().sum() / len(is_right)).item()
 
 
 @dataclass
 class ChoiceEvaluator:
+    """Plays episodes if there is an environment, and measures each set of held-out labels."""
+
     actor: Actor
-    make: Callable[[int], Checked] | None
-    labels: dict[str, EncodedSet[Labelled]]
-    options: EvalConfig
+    make_env: Callable[[int], Checked] | None
+    labels: dict[str, EncodedSet[LabelledChoice]]
+    config: EvalConfig
     seed: int
+    world: World
+    progress: Progress
 
     def evaluate(self) -> tuple[dict[str, float], list[Episode]]:
-        """Collective."""
-        with self.actor.passes.progress.phase("eval"):
-            episodes = self._play(self.make) if self.make else []
-            metrics = summarize(episodes, 1, "eval/") if episodes else {}
-            for name, rows in self.labels.items():
-                metrics |= {set_prefix(name) + key: value for key, value in self._fit(rows).items()}
+        """Return the metrics and the episodes. Every rank must call this."""
+        metrics: dict[str, float] = {}
+        episodes: list[Episode] = []
+        with self.progress.phase("eval"):
+            if self.make_env is not None:
+                episodes = self._play(self.make_env)
+                metrics |= summarize(episodes, 1, "eval/")
+            for name, labels in self.labels.items():
+                metrics |= self._measure(labels, set_prefix(name))
         return metrics, episodes
 
-    def _play(self, make: Callable[[int], Checked]) -> list[Episode]:
-        world, count = self.actor.passes.world, self.options.limit or _DEFAULT_EPISODES
-        temperature = self.options.temperature / self.actor.policy.temperature
-        with ExitStack() as stack:
-            with world.propagate_errors():
-                seeds = [
-                    derive_seed(self.seed, "eval", index)
-                    for index in range(world.rank, count, world.size)
-                ]
-                mine = [stack.enter_context(closing(make(seed))) for seed in seeds]
-                for env in mine:
+    def _play(self, make_env: Callable[[int], Checked]) -> list[Episode]:
+        """Play one episode in each of many environments, side by side."""
+        count = self.config.limit or _DEFAULT_EPISODES
+        with ExitStack() as resources:
+            local_envs: dict[int, Checked] = {}
+            with self.world.propagate_errors():
+                for index in range(self.world.rank, count, self.world.size):
+                    env = make_env(derive_seed(self.seed, "eval", index))
+                    local_envs[index] = resources.enter_context(closing(env))
                     env.reset()
             step = 0
-            while any(
-                now := interleaved(world, [None if env.ended else env.situation for env in mine])
-            ):
-                playing = {
-                    index: Situation.restored(fields) for index, fields in enumerate(now) if fields
-                }
+            while situations := self._open_situations(list(local_envs.values())):
                 step += 1
-                taken = self.actor.act(
-                    list(playing.values()), derive_seed(self.seed, "eval step", step), temperature
-                )
-                with world.propagate_errors():
-                    for index, decision in zip(playing, taken, strict=True):
-                        if index % world.size == world.rank:
-                            mine[index // world.size].step(decision.action)
-            ended = interleaved(world, [vars(env.ended) for env in mine])
+                seed = derive_seed(self.seed, "eval step", step)
+                decisions = self.actor.act(list(situations.values()), seed, self.config.temperature)
+                with self.world.propagate_errors():
+                    for index, decision in zip(situations, decisions, strict=True):
+                        if index in local_envs:
+                            local_envs[index].step(decision.action)
+            ended = self.world.gather_interleaved([vars(env.ended) for env in local_envs.values()])
         return [Episode(**fields | {"group": index}) for index, fields in enumerate(ended)]
 
-    def _fit(self, rows: EncodedSet[Labelled]) -> dict[str, float]:
-        decisions = [rows[index].decision for index in rows.first(self.options.limit)]
-        logprobs, _ = self.actor.passes.distributions(
-            self.actor.policy, [d.situation for d in decisions]
-        )
-        labels, top = torch.tensor([decision.action for decision in decisions]), logprobs.max(1)
+    def _open_situations(self, local_envs: list[Checked]) -> dict[int, Situation]:
+        """Return the situation of each episode that has not ended, on any rank, by its index."""
+        local = [None if env.ended else env.situation for env in local_envs]
         return {
-            "loss": -logprobs.gather(1, labels[:, None]).mean().item(),
-            "accuracy": (top.indices == labels).float().mean().item(),
-            "calibration_error": calibration_error(top.values.exp(), top.indices == labels),
+            index: Situation.from_json(fields)
+            for index, fields in enumerate(self.world.gather_interleaved(local))
+            if fields is not None
+        }
+
+    def _measure(self, examples: EncodedSet[LabelledChoice], prefix: str) -> dict[str, float]:
+        decisions = [examples[index].decision for index in examples.first(self.config.limit)]
+        logprobs, _ = self.actor.score([decision.situation for decision in decisions])
+        labels = torch.tensor([decision.action for decision in decisions])
+        top_logprobs, top_choices = logprobs.max(1)
+        is_right = top_choices == labels
+        return {
+            f"{prefix}loss": -logprobs.gather(1, labels[:, None]).mean().item(),
+            f"{prefix}accuracy": is_right.float().mean().item(),
+            f"{prefix}calibration_error": calibration_error(top_logprobs.exp(), is_right),
         }

@@ -1,9 +1,6 @@
-"""From T x N decisions to a batch of as many rows, each of one position."""
+"""From T steps of N environments to a batch of T x N rows, each of one position."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,62 +9,95 @@ from rlhf.algorithms import Batch, exact_kl, vector_gae, whiten
 from rlhf.algorithms.advantages import GAE
 from rlhf.algorithms.masked import explained_variance
 from rlhf.algorithms.shaping import Moments
-from rlhf.classic.collator import ChoiceMicrobatchRunner
-from rlhf.classic.networks import ChoicePolicy
-from rlhf.training.objective import Objective
-
-
-def _column(decisions: Sequence[Any], name: str) -> Tensor:
-    """(B, 1)"""
-    return torch.tensor([[getattr(decision, name)] for decision in decisions], dtype=torch.float32)
+from rlhf.classic.actor import Actor
+from rlhf.classic.situation import Decision
+from rlhf.models.actor_critic import Reference
+from rlhf.tracking.progress import Progress
+from rlhf.training.experience import Experience
 
 
 @dataclass
-class ChoiceExperienceBuilder:
-    reference: Callable[[], AbstractContextManager[ChoicePolicy]] | None
-    passes: ChoiceMicrobatchRunner
-    objective: Objective
-    episode_limit: int
+class DecisionExperienceBuilder:
+    """The `ExperienceBuilder` of a choice policy. Its own outputs are known from acting.
 
-    def annotate(self, episodes: Sequence[Any]) -> tuple[Batch, dict[str, float]]:
-        """Collective. The policy's own outputs are known from acting."""
-        logprobs = torch.tensor([decision.logprobs for decision in episodes])
+    Attributes:
+        kl_direction: `reverse` or `forward`.
+        episode_limit: The most steps of an episode.
+    """
+
+    actor: Actor
+    reference: Reference | None
+    gae: GAE
+    kl_direction: str
+    num_envs: int
+    episode_limit: int
+    progress: Progress
+
+    def build(
+        self, samples: list[Decision], kl_coef: float, reward_moments: Moments
+    ) -> Experience[Decision]:
+        """Estimate the advantages of decisions that are in time order, N at a time."""
+        logprobs = _column(samples, "logprob")
+        values = _column(samples, "value")
+        mask = torch.ones_like(logprobs, dtype=torch.bool)
+        rewards = _column(samples, "reward")
+        if self.gae.whiten_rewards:
+            rewards = whiten(rewards, mask, keep_mean=True)
+        advantages, returns = self._advantages_and_returns(samples, rewards, values)
+        if self.gae.whiten:
+            advantages = whiten(advantages, mask)
         batch = Batch.of(
-            torch.ones_like(logprobs),
+            mask,
+            rewards=rewards,
             sampler_logprobs=logprobs,
             old_logprobs=logprobs,
-            old_values=_column(episodes, "value"),
-            episode_shares=_column(episodes, "episode_length")[:, 0] / self.episode_limit,
+            old_values=values,
+            advantages=advantages,
+            returns=returns,
+            episode_shares=_column(samples, "episode_length")[:, 0] / self.episode_limit,
         )
-        if self.reference is None:
-            return batch, {"policy/logprob_gap": 0.0}
-        with self.passes.progress.phase("reference"), self.reference() as reference:
-            anchor, _ = self.passes.distributions(
-                reference, [decision.situation for decision in episodes]
-            )
-        chosen = anchor.gather(1, _column(episodes, "action").long())
-        batch = replace(batch, ref_choices=anchor[:, None], ref_logprobs=chosen)
-        return batch, {"policy/logprob_gap": 0.0, "kl/ref": self._kl(batch, episodes).mean().item()}
+        metrics = {
+            "policy/logprob_gap": 0.0,
+            "critic/explained_variance": explained_variance(values, returns, mask).item(),
+        }
+        if self.reference is not None:
+            batch = self._with_reference(batch, samples, self.reference)
+            metrics["kl/ref"] = self._mean_kl(samples, batch.ref_choices)
+        return Experience(samples, batch, metrics)
 
-    def estimate(
-        self, batch: Batch, episodes: Sequence[Any], kl_coef: float, moments: Moments | None = None
-    ) -> tuple[Batch, dict[str, float]]:
-        config, options = self.objective.config, self.objective.advantage
-        assert isinstance(options, GAE)
-        rewards = _column(episodes, "reward")
-        rewards = whiten(rewards, batch.mask, keep_mean=True) if options.whiten_rewards else rewards
-        more = (_column(episodes, name) for name in ("next_value", "terminated", "truncated"))
-        by_time = [part.view(-1, config.env.count) for part in (rewards, batch.old_values, *more)]
-        advantages, returns = (
-            part.view(-1, 1) for part in vector_gae(*by_time, gamma=options.gamma, lam=options.lam)
+    def _advantages_and_returns(
+        self, decisions: list[Decision], rewards: Tensor, values: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        def by_time(column: Tensor) -> Tensor:
+            return column.view(-1, self.num_envs)
+
+        advantages, returns = vector_gae(
+            by_time(rewards),
+            by_time(values),
+            by_time(_column(decisions, "next_value")),
+            by_time(_column(decisions, "terminated")),
+            by_time(_column(decisions, "truncated")),
+            gamma=self.gae.gamma,
+            lam=self.gae.lam,
         )
-        advantages = whiten(advantages, batch.mask) if options.whiten else advantages
-        explained = explained_variance(batch.old_values, returns, batch.mask).item()
-        batch = replace(batch, rewards=rewards, advantages=advantages, returns=returns)
-        return batch, {"critic/explained_variance": explained}
+        return advantages.view(-1, 1), returns.view(-1, 1)
 
-    def _kl(self, batch: Batch, decisions: Sequence[Any]) -> Tensor:
-        """(B, 1)"""
-        width = batch.ref_choices.shape[-1]
-        old = torch.tensor([[(d.distribution + [-torch.inf] * width)[:width]] for d in decisions])
-        return exact_kl(old, batch.ref_choices, self.objective.config.kl.estimator)
+    def _with_reference(
+        self, batch: Batch, decisions: list[Decision], reference: Reference
+    ) -> Batch:
+        situations = [decision.situation for decision in decisions]
+        with self.progress.phase("reference"), reference() as model:
+            distributions, _ = self.actor.score(situations, model)
+        logprobs = distributions.gather(1, _column(decisions, "action").long())
+        return replace(batch, ref_choices=distributions[:, None], ref_logprobs=logprobs)
+
+    def _mean_kl(self, decisions: list[Decision], ref_choices: Tensor) -> float:
+        distributions = torch.full_like(ref_choices, -torch.inf)
+        for row, decision in enumerate(decisions):
+            distributions[row, 0, : len(decision.distribution)] = torch.tensor(decision.distribution)
+        return exact_kl(distributions, ref_choices, self.kl_direction).mean().item()
+
+
+def _column(decisions: list[Decision], name: str) -> Tensor:
+    """Return one field of every decision, (B, 1)."""
+    return torch.tensor([[getattr(decision, name)] for decision in decisions], dtype=torch.float32)

@@ -3,75 +3,86 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-
-from rlhf.data.episode import Episode
+from typing import Any, ClassVar, NamedTuple
 
 
 class Situation(NamedTuple):
+    """An observation, in the form that every choice policy reads."""
+
     state: str | tuple[float, ...]
     question: str
     choices: tuple[str, ...]  # empty beside a numeric state, whose actions are numbered
-    valid: tuple[bool, ...]
+    valid: tuple[bool, ...]  # for each choice or action, whether it may be taken
 
     @classmethod
     def of(cls, state: Any, question: Any, choices: Any, mask: Any = None) -> "Situation":
-        """Checked, or a `ValueError`. Beside numbers, `choices` may be how many actions there are."""
+        """Check the parts, or raise a `ValueError`. Beside numbers, `choices` may be a count."""
         if isinstance(state, str):
-            if isinstance(choices, str | Mapping) or not isinstance(choices, Iterable):
-                raise ValueError("the choices must be a list of texts")
-            choices = tuple(choices)
-            if not all(isinstance(text, str) for text in (question, *choices)):
-                raise ValueError("the question and every choice must be text")
-            count = len(choices)
-        else:
-            try:
-                state, count = (
-                    tuple(map(float, state)),
-                    choices if isinstance(choices, int) else len(choices),
-                )
-            except (TypeError, ValueError):
-                raise ValueError(
-                    "the state must be text or a flat list of numbers, and have choices"
-                ) from None
-            if not all(map(math.isfinite, state)):
-                raise ValueError("the observation is not finite")
-            question, choices = "", ()
-        valid = (True,) * count if mask is None else tuple(map(bool, mask))
-        if len(valid) != count:
-            raise ValueError(f"the mask has {len(valid)} entries for {count} choices")
-        if not any(valid):
-            raise ValueError("there is no valid choice")
-        return cls(state, question, choices, valid)
+            choices = _checked_texts(question, choices)
+            return cls(state, question, choices, _checked_mask(mask, len(choices)))
+        try:
+            numbers = tuple(map(float, state))
+            num_actions = choices if isinstance(choices, int) else len(choices)
+        except (TypeError, ValueError):
+            raise ValueError(
+                "the state must be text or a flat list of numbers, and have choices"
+            ) from None
+        if not all(map(math.isfinite, numbers)):
+            raise ValueError("the observation is not finite")
+        return cls(numbers, "", (), _checked_mask(mask, num_actions))
 
     @classmethod
-    def restored(cls, fields: Iterable[Any]) -> "Situation":
-        """From its JSON."""
+    def from_json(cls, fields: Iterable[Any]) -> "Situation":
+        """Restore one that has travelled between ranks, where its tuples became lists."""
         return cls._make(tuple(value) if isinstance(value, list) else value for value in fields)
 
     @property
     def text(self) -> str:
+        """The state with its question, or the first numbers of a numeric state."""
         if isinstance(self.state, str):
             return f"{self.state} {self.question}".strip()
         return " ".join(f"{number:.3g}" for number in self.state[:16])
 
 
-@dataclass(kw_only=True)
-class Decision(Episode):
-    """To the updater, an episode of one action."""
+def _checked_texts(question: Any, choices: Any) -> tuple[str, ...]:
+    if isinstance(choices, str | Mapping) or not isinstance(choices, Iterable):
+        raise ValueError("the choices must be a list of texts")
+    texts = tuple(choices)
+    if not all(isinstance(text, str) for text in (question, *texts)):
+        raise ValueError("the question and every choice must be text")
+    return texts
+
+
+def _checked_mask(mask: Any, num_choices: int) -> tuple[bool, ...]:
+    valid = (True,) * num_choices if mask is None else tuple(map(bool, mask))
+    if len(valid) != num_choices:
+        raise ValueError(f"the mask has {len(valid)} entries for {num_choices} choices")
+    if not any(valid):
+        raise ValueError("there is no valid choice")
+    return valid
+
+
+@dataclass
+class Decision:
+    """One action in one situation, which is one row of a choice policy's batch.
+
+    Attributes:
+        logprob: The action's log-probability when it was taken.
+        distribution: The log-probability of every choice at that time.
+        value: The critic's value of the situation.
+        next_value: The value of the true successor, also where a time limit ended the episode.
+        episode_length: The length of its episode, or an estimate if that outlasts the rollout.
+    """
 
     situation: Situation
-    distribution: list[float] = field(default_factory=list)  # the log-probability of each choice
+    action: int
+    logprob: float = 0.0
+    distribution: list[float] = field(default_factory=list)
     value: float = 0.0
-    next_value: float = 0.0  # of the true successor, also where a time limit ended the episode
+    reward: float = 0.0
+    next_value: float = 0.0
     terminated: bool = False
     truncated: bool = False
-    episode_length: int = 1  # an estimate, if the episode outlasts the rollout
+    episode_length: int = 1
 
-    @classmethod
-    def at(cls, situation: Situation, action: int, logprob: float = 0.0, **more: Any) -> "Decision":
-        return cls([0, action], [False, True], [logprob], situation=situation, **more)
-
-    @property
-    def action(self) -> int:
-        return self.tokens[1]
+    length: ClassVar[int] = 1  # the number of its actions

@@ -1,183 +1,172 @@
-"""Rollouts of T steps in each of N environments. The ranks share the environments, and each gets all the decisions."""
+"""Rollouts of T steps in each of N environments."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
-
+from rlhf.classic.actor import Actor
 from rlhf.classic.environment import Checked
-from rlhf.classic.collator import ChoiceMicrobatchRunner
-from rlhf.classic.networks import ChoicePolicy
 from rlhf.classic.situation import Decision, Situation
 from rlhf.config.schema import EnvConfig
 from rlhf.data.episode import Episode
 from rlhf.distributed.world import World
-from rlhf.errors import RunError
-from rlhf.inference.sampling import choose_tokens
 from rlhf.rollout.sources import Rollout
+from rlhf.tracking.progress import Progress
 from rlhf.utils.seeding import derive_seed
 
 
-@dataclass
-class Actor:
-    policy: ChoicePolicy
-    passes: ChoiceMicrobatchRunner
+class _Transition(NamedTuple):
+    """What one environment did with an action. It travels between ranks as JSON."""
 
-    def act(
-        self, situations: list[Situation], seed: int, temperature: float = 1.0
-    ) -> list[Decision]:
-        """Collective. `temperature` is on top of the policy's own, and 0 is greedy."""
-        logprobs, values = self.passes.distributions(self.policy, situations)
-        if logprobs.isnan().any():
-            raise RunError(
-                "The policy's scores are not finite. Resume from an earlier checkpoint at a lower optim.lr."
-            )
-        uniforms = torch.rand(len(situations), generator=torch.Generator().manual_seed(seed))
-        actions, picked = choose_tokens(logprobs, uniforms, temperature)
-        found = zip(
-            situations,
-            actions.tolist(),
-            picked.tolist(),
-            logprobs.tolist(),
-            values.tolist(),
-            strict=True,
-        )
-        return [
-            Decision.at(s, action, own, distribution=every, value=value)
-            for s, action, own, every, value in found
-        ]
-
-
-def interleaved(world: World, mine: list[Any]) -> list[Any]:
-    """Collective: all ranks' items in order, where rank r holds items r, r + ranks, and so on."""
-    parts = world.gather(mine)
-    return [parts[index % world.size][index // world.size] for index in range(sum(map(len, parts)))]
+    reward: float
+    terminated: bool
+    truncated: bool
+    successor: Any  # the situation that the action led to
+    situation: Any  # the one to act in next: the successor, or the start of a new episode
+    episode: dict[str, Any] | None  # the summary of the episode, if it has ended
 
 
 class VectorSource:
+    """The rollout source and publisher of a choice policy. Every rank must call each method.
+
+    The ranks share the environments out, and each of them ends up with all the decisions.
+
+    Args:
+        make_env: Takes a seed, and a bookmark from which to go on or None.
+        bookmarks: Where each environment stood when the run was saved.
+    """
+
     def __init__(
         self,
-        make: Callable[..., Checked],
+        make_env: Callable[[int, Any], Checked],
         actor: Actor,
-        options: EnvConfig,
+        config: EnvConfig,
         seed: int,
         bookmarks: list[Any],
+        world: World,
+        progress: Progress,
     ) -> None:
-        """Collective. `make` takes a seed and a bookmark."""
-        self._actor, self._options, self._seed, self._world = (
-            actor,
-            options,
-            seed,
-            actor.passes.world,
-        )
-        self._version, self._vector = 0, None
-        indices = range(self._world.rank, options.count, self._world.size)
-        with self._world.propagate_errors():
-            saved = dict(enumerate(bookmarks))
-            self._mine = [
-                make(derive_seed(seed, "env", index), saved.get(index)) for index in indices
-            ]
-            if self._mine:
-                # In this mode no step is spent on a reset, and the last observation comes with the infos.
-                makers: list[Any] = [lambda env=env: env for env in self._mine]
-                self._vector = SyncVectorEnv(
-                    makers, copy=False, autoreset_mode=AutoresetMode.SAME_STEP
-                )
-                self._vector.reset()
-        self._now = [
-            Situation.restored(s)
-            for s in interleaved(self._world, [env.situation for env in self._mine])
-        ]
+        self._actor = actor
+        self._config = config
+        self._seed = seed
+        self._world = world
+        self._progress = progress
+        self._policy_version = 0
+        self._envs: list[Checked] = []
+        with world.propagate_errors():
+            for index in range(world.rank, config.count, world.size):
+                bookmark = bookmarks[index] if index < len(bookmarks) else None
+                self._envs.append(make_env(derive_seed(seed, "env", index), bookmark))
+                self._envs[-1].reset()
+        situations = world.gather_interleaved([env.situation for env in self._envs])
+        self._situations = list(map(Situation.from_json, situations))
 
     def publish(self, version: int, exclusive: bool) -> None:
-        self._version = version  # the actor runs the policy itself
+        """Note the version. The actor runs the policy itself, so no weights move."""
+        self._policy_version = version
 
-    def collect(self, position: int) -> Rollout:
-        """`position` counts the steps of each environment. The decisions are in time order, N at a time."""
-        count, steps = self._options.count, self._options.steps
-        decisions, ended = list[Decision](), list[Episode]()
-        cut_off: list[tuple[Decision, Situation]] = []
-        open_episodes: list[list[Decision]] = [[] for _ in range(count)]
-        with self._actor.passes.progress.phase("sample"):
-            for step in range(position, position + steps):
-                taken = self._actor.act(self._now, derive_seed(self._seed, "act", step))
-                for index, (decision, outcome) in enumerate(
-                    zip(taken, self._step(taken), strict=True)
-                ):
-                    (
-                        situation,
-                        decision.reward,
-                        decision.terminated,
-                        decision.truncated,
-                        last,
-                        summary,
-                    ) = outcome
-                    self._now[index], decision.policy_version = (
-                        Situation.restored(situation),
-                        self._version,
-                    )
-                    if open_episodes[index]:
-                        open_episodes[index][-1].next_value = decision.value
-                    open_episodes[index].append(decision)
-                    if summary is not None:
-                        ended.append(Episode(**summary | {"group": len(ended)}))
-                        _set_length(open_episodes[index], ended[-1].length)
-                        open_episodes[index] = []
-                        cut_off += (
-                            [] if decision.terminated else [(decision, Situation.restored(last))]
-                        )
-                decisions += taken
-            bookmarks = interleaved(self._world, [env.bookmark() for env in self._mine])
-            for episode, bookmark, situation in zip(
-                open_episodes, bookmarks, self._now, strict=True
-            ):
-                # An episode that has barely begun must not weigh as much as a whole short one.
-                usual = round(fmean(e.length for e in ended)) if ended else steps
-                _set_length(episode, max(len(bookmark["actions"]), usual))
-                cut_off += [(decision, situation) for decision in episode[-1:]]
-            self._bootstrap(cut_off)
-        metrics = {"rollout/env_steps": float((position + steps) * count)}
-        return Rollout(list(decisions), ended, [], position + steps, metrics, bookmarks)
+    def collect(self, position: int) -> Rollout[Decision]:
+        """Return decisions in time order, N at a time. `position` counts steps of time."""
+        end = position + self._config.steps
+        trajectories = _Trajectories(self._config.count)
+        with self._progress.phase("sample"):
+            for step in range(position, end):
+                decisions = self._actor.act(self._situations, derive_seed(self._seed, "act", step))
+                transitions = self._step_all(decisions)
+                trajectories.add(decisions, transitions)
+                self._situations = [Situation.from_json(t.situation) for t in transitions]
+            bookmarks = self._world.gather_interleaved([env.bookmark() for env in self._envs])
+            steps_so_far = [len(bookmark["actions"]) for bookmark in bookmarks]
+            trajectories.cut_off(self._situations, steps_so_far, self._config.steps)
+            self._bootstrap(trajectories.unfinished)
+        return Rollout(
+            samples=trajectories.decisions,
+            episodes=trajectories.episodes,
+            position=end,
+            policy_version=self._policy_version,
+            metrics={"rollout/env_steps": float(end * self._config.count)},
+            bookmarks=bookmarks,
+        )
 
     def close(self) -> None:
-        for env in self._mine:
+        """Close this rank's environments."""
+        for env in self._envs:
             env.close()
 
-    def _step(self, decisions: list[Decision]) -> list[Any]:
-        outcomes = []
+    def _step_all(self, decisions: list[Decision]) -> list[_Transition]:
+        local_decisions = decisions[self._world.rank :: self._world.size]
         with self._world.propagate_errors():
-            if self._vector is not None:
-                actions = np.array(
-                    [
-                        decision.action
-                        for decision in decisions[self._world.rank :: self._world.size]
-                    ]
-                )
-                situations, rewards, terminated, truncated, infos = self._vector.step(actions)
-                for i, plain in enumerate(
-                    zip(rewards.tolist(), terminated.tolist(), truncated.tolist(), strict=True)
-                ):
-                    end = (
-                        (infos["final_obs"][i], vars(self._mine[i].ended))
-                        if any(plain[1:])
-                        else (None, None)
-                    )
-                    outcomes.append((situations[i], *plain, *end))
-        return interleaved(self._world, outcomes)
+            transitions = [
+                _step(env, decision.action)
+                for env, decision in zip(self._envs, local_decisions, strict=True)
+            ]
+        return [_Transition(*fields) for fields in self._world.gather_interleaved(transitions)]
 
-    def _bootstrap(self, cut_off: list[tuple[Decision, Situation]]) -> None:
-        if cut_off:
-            _, values = self._actor.passes.distributions(
-                self._actor.policy, [situation for _, situation in cut_off]
-            )
-            for (decision, _), value in zip(cut_off, values.tolist(), strict=True):
-                decision.next_value = value
+    def _bootstrap(self, unfinished: list[tuple[Decision, Situation]]) -> None:
+        """Give the last decision of each episode that was cut off the value of its successor."""
+        if not unfinished:
+            return
+        _, values = self._actor.score([successor for _, successor in unfinished])
+        for (decision, _), value in zip(unfinished, values.tolist(), strict=True):
+            decision.next_value = value
 
 
-def _set_length(decisions: list[Decision], length: int) -> None:
+def _step(env: Checked, action: int) -> _Transition:
+    """Take an action. If that ends the episode, start the next one without spending a step."""
+    successor, reward, terminated, truncated, _ = env.step(action)
+    if not (terminated or truncated):
+        return _Transition(reward, terminated, truncated, None, successor, None)
+    episode = vars(env.ended)
+    start, _ = env.reset()
+    return _Transition(reward, terminated, truncated, successor, start, episode)
+
+
+class _Trajectories:
+    """Links the decisions of one rollout into episodes.
+
+    Attributes:
+        decisions: All of them, in time order.
+        episodes: The summaries of the episodes that ended.
+        unfinished: The last decision of each episode that was cut off, with its successor.
+    """
+
+    def __init__(self, num_envs: int) -> None:
+        self.decisions: list[Decision] = []
+        self.episodes: list[Episode] = []
+        self.unfinished: list[tuple[Decision, Situation]] = []
+        self._open: list[list[Decision]] = [[] for _ in range(num_envs)]
+
+    def add(self, decisions: list[Decision], transitions: list[_Transition]) -> None:
+        """Add one step of every environment."""
+        self.decisions += decisions
+        for episode, decision, transition in zip(self._open, decisions, transitions, strict=True):
+            decision.reward = transition.reward
+            decision.terminated = transition.terminated
+            decision.truncated = transition.truncated
+            if episode:
+                episode[-1].next_value = decision.value
+            episode.append(decision)
+            if transition.episode is None:
+                continue
+            summary = Episode(**transition.episode | {"group": len(self.episodes)})
+            self.episodes.append(summary)
+            _set_episode_length(episode, summary.length)
+            episode.clear()
+            if not decision.terminated:
+                self.unfinished.append((decision, Situation.from_json(transition.successor)))
+
+    def cut_off(self, situations: list[Situation], steps_so_far: list[int], horizon: int) -> None:
+        """End the rollout, in the middle of the episodes that are still open."""
+        # An episode that has barely begun must not weigh as much as a whole short one.
+        usual_length = horizon
+        if self.episodes:
+            usual_length = round(fmean(episode.length for episode in self.episodes))
+        for episode, situation, steps in zip(self._open, situations, steps_so_far, strict=True):
+            if episode:
+                _set_episode_length(episode, max(steps, usual_length))
+                self.unfinished.append((episode[-1], situation))
+
+
+def _set_episode_length(decisions: list[Decision], length: int) -> None:
     for decision in decisions:
         decision.episode_length = length

@@ -1,4 +1,4 @@
-"""Make a choice policy, and save and load it. An encoder is stored so that stock transformers loads it too."""
+"""Make, save and load a choice policy. An encoder is stored so that transformers loads it too."""
 
 import hashlib
 import json
@@ -12,49 +12,53 @@ from transformers import AutoModel
 from rlhf.classic.networks import ChoicePolicy, EncoderPolicy, MlpPolicy
 from rlhf.classic.situation import Situation
 from rlhf.config.schema import ModelConfig
-from rlhf.distributed.world import World, full_tensor
+from rlhf.distributed.tensors import full_tensor
+from rlhf.distributed.world import World
 from rlhf.errors import UserError
 from rlhf.models.loading import Pretrained
 from rlhf.utils.files import new_folder
 
 FORMAT_VERSION = 1
 MLP = "builtin:mlp"
-_SETTINGS, _WEIGHTS = "choice_policy.json", "choice_policy.safetensors"
+_SETTINGS = "choice_policy.json"
+_WEIGHTS = "choice_policy.safetensors"
 
 
 def is_saved_policy(name: str) -> bool:
+    """Whether `name` is a folder that `save_policy` wrote."""
     return Path(name, _SETTINGS).exists()
 
 
-def starting_policy(
-    options: ModelConfig, example: Situation, seed: int
-) -> tuple[ChoicePolicy, str]:
-    """The policy that `model.name` names, and its fingerprint."""
-    if is_saved_policy(options.name):
-        digest = hashlib.sha256((Path(options.name) / _WEIGHTS).read_bytes()).hexdigest()[:16]
-        return load_policy(options.name, options.trust_remote_code), digest
+def starting_policy(config: ModelConfig, example: Situation, seed: int) -> tuple[ChoicePolicy, str]:
+    """Return the policy that `model.name` names, and its fingerprint.
+
+    A new MLP takes its sizes from the `example`.
+    """
+    if is_saved_policy(config.name):
+        digest = hashlib.sha256(Path(config.name, _WEIGHTS).read_bytes()).hexdigest()[:16]
+        return load_policy(config.name, config.trust_remote_code), digest
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(seed)
-        if options.name != MLP:
-            source = Pretrained(options.name, "model.name", options.trust_remote_code)
-            return _with_encoder(source), source.fingerprint
-        return MlpPolicy(len(example.state), len(example.valid), options.hidden), str(
-            options.hidden
-        )
+        if config.name == MLP:
+            policy = MlpPolicy(len(example.state), len(example.valid), config.hidden)
+            return policy, str(config.hidden)
+        return _encoder_policy(Pretrained(config.name, "model.name", config.trust_remote_code))
 
 
-def _with_encoder(source: Pretrained) -> EncoderPolicy:
-    encoder, tokenizer = source.load(AutoModel, "encoder", new_head=True), source.tokenizer()
+def _encoder_policy(source: Pretrained) -> tuple[EncoderPolicy, str]:
+    encoder, fingerprint = source.load(AutoModel, "encoder", new_head=True)
+    tokenizer = source.tokenizer()
     is_causal = any(getattr(module, "is_causal", False) for module in encoder.modules())
     if is_causal or encoder.config.is_encoder_decoder or tokenizer.pad_token_id is None:
         raise UserError(
-            f"model.name={source.name} is not an encoder with a padding token, whose first token sees all the text. "
-            "Name one such as sentence-transformers/all-MiniLM-L6-v2."
+            f"model.name={source.name} is not an encoder with a padding token, whose first token "
+            "sees all the text. Name one such as sentence-transformers/all-MiniLM-L6-v2."
         )
-    return EncoderPolicy(encoder, tokenizer).eval()
+    return EncoderPolicy(encoder, tokenizer).eval(), fingerprint
 
 
 def load_policy(folder: str | Path, trust_remote_code: bool = False) -> ChoicePolicy:
+    """Load what `save_policy` wrote."""
     try:
         settings = json.loads(Path(folder, _SETTINGS).read_bytes())
     except (OSError, ValueError):
@@ -69,33 +73,36 @@ def load_policy(folder: str | Path, trust_remote_code: bool = False) -> ChoicePo
     if "mlp" in settings:
         policy = MlpPolicy(**settings["mlp"])
     else:
-        policy = _with_encoder(Pretrained(str(folder), "model.name", trust_remote_code))
+        policy, _ = _encoder_policy(Pretrained(str(folder), "model.name", trust_remote_code))
+    # The file holds every weight but the encoder's, which is loaded already.
     policy.load_state_dict(policy.state_dict() | load_file(Path(folder, _WEIGHTS)))
     policy.temperature = settings["temperature"]
     return policy.eval()
 
 
-def whole_weights(policy: ChoicePolicy) -> dict[str, Tensor]:
-    """Collective."""
-    return {
-        name: full_tensor(value).cpu().contiguous() for name, value in policy.state_dict().items()
-    }
+def full_state_dict(policy: torch.nn.Module) -> dict[str, Tensor]:
+    """Return all the weights, unsharded and on the host. Every rank must call this."""
+    state = policy.state_dict()
+    return {name: full_tensor(value).cpu().contiguous() for name, value in state.items()}
 
 
 def save_policy(path: Path, policy: ChoicePolicy, world: World) -> None:
-    """Collective."""
-    tensors = whole_weights(policy)
+    """Write the policy to a new folder. Every rank must call this."""
+    tensors = full_state_dict(policy)
 
     def write() -> None:
         settings: dict[str, object] = {"format": FORMAT_VERSION, "temperature": policy.temperature}
         with new_folder(path) as folder:
             if isinstance(policy, EncoderPolicy):
-                own = {name: tensors.pop(f"encoder.{name}") for name in policy.encoder.state_dict()}
-                policy.encoder.save_pretrained(folder, state_dict=own)
+                names = policy.encoder.state_dict()
+                encoder_tensors = {name: tensors.pop(f"encoder.{name}") for name in names}
+                policy.encoder.save_pretrained(folder, state_dict=encoder_tensors)
                 policy.tokenizer.save_pretrained(folder)
             else:
                 settings["mlp"] = {
-                    name: getattr(policy, name) for name in ("features", "actions", "hidden")
+                    "features": policy.features,
+                    "actions": policy.actions,
+                    "hidden": policy.hidden,
                 }
             save_file(tensors, folder / _WEIGHTS)
             (folder / _SETTINGS).write_text(json.dumps(settings))

@@ -1,11 +1,11 @@
-"""Keys and values for decoding: computed once for each prompt, then held in buffers that never grow."""
+"""Keys and values for decoding: computed once for each prompt, then held in fixed buffers."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from rlhf.models.attention import Layer, Layout, visibility_bias, weigh_values
+from rlhf.models.attention import AttentionSpec, Layout, attention, causal_bias
 from rlhf.models.packing import Pack
 
 
@@ -14,55 +14,79 @@ class Prefill(Pack):
 
     def __init__(self, prompts: Sequence[list[int]], device: torch.device) -> None:
         super().__init__(prompts, device)
-        self.states: list[Tensor] = []
+        self.keys: list[Tensor] = []
+        self.values: list[Tensor] = []
 
-    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        self.states += key[0], value[0]
+    def attend(self, layer: AttentionSpec, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Attend as any pack does, and keep the keys and values."""
+        self.keys.append(key[0])
+        self.values.append(value[0])
         return super().attend(layer, query, key, value)
 
 
 class DecodeCache:
-    """One slot for each response in flight, (slots, heads, capacity, dim) for each layer's keys and values."""
+    """A slot for each response in flight.
 
-    def __init__(self, like: Prefill, slots: int, capacity: int) -> None:
-        # Zeros, since a masked NaN would still spoil the attention.
-        self.buffers = [
-            states.new_zeros(slots, states.shape[0], capacity, states.shape[2])
-            for states in like.states
-        ]
+    Attributes:
+        keys: For each layer, (slots, heads, capacity, dim).
+        values: The same for the values.
+    """
+
+    def __init__(self, like: Prefill, num_slots: int, capacity: int) -> None:
+        """Allocate room for `capacity` tokens a slot, with the heads and dtype of a prefill."""
+        self.num_slots = num_slots
+        self.capacity = capacity
+        self.keys = [self._allocate(states) for states in like.keys]
+        self.values = [self._allocate(states) for states in like.values]
 
     def fill(self, slots: Tensor, prefill: Prefill, path: Tensor) -> None:
         """Copy the prompt that lies at `path` in `prefill` to each of `slots`."""
-        for buffer, states in zip(self.buffers, prefill.states, strict=True):
+        pairs = zip(self.keys + self.values, prefill.keys + prefill.values, strict=True)
+        for buffer, states in pairs:
             buffer[slots, :, : len(path)] = states[:, path]
 
     def move(self, source: int, target: int, length: int) -> None:
-        for buffer in self.buffers:
+        """Copy the first `length` tokens of one slot to another."""
+        for buffer in self.keys + self.values:
             buffer[target, :, :length] = buffer[source, :, :length]
 
     def layout(self, positions: Tensor, width: int) -> Layout:
-        return DecodeStep(self.buffers, positions, width)
+        """Return the layout of a new token in each of the first slots.
+
+        The tokens are at `positions` (rows,), all of which are below `width`.
+        """
+        return _DecodeStep(self, positions, width)
+
+    def _allocate(self, states: Tensor) -> Tensor:
+        heads, _, dim = states.shape
+        # Even a masked NaN would spoil the attention, so the buffer starts as zeros.
+        return states.new_zeros(self.num_slots, heads, self.capacity, dim)
 
 
-class DecodeStep:
-    """The layout of one new token in each of the first slots, at `positions`, all of which are below `width`."""
-
-    def __init__(self, buffers: list[Tensor], positions: Tensor, width: int) -> None:
-        self._buffers, self._positions, self._width = buffers, positions, width
+class _DecodeStep:
+    def __init__(self, cache: DecodeCache, positions: Tensor, width: int) -> None:
+        self._cache = cache
+        self._positions = positions
+        self._width = width
         self._slots = torch.arange(len(positions), device=positions.device)
         self._biases: dict[int | None, Tensor] = {}
 
-    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(self, layer: AttentionSpec, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         rows, heads, _, dim = query.shape
-        keys, values = self._buffers[2 * layer.index], self._buffers[2 * layer.index + 1]
+        keys = self._cache.keys[layer.index]
+        values = self._cache.values[layer.index]
         keys[self._slots, :, self._positions] = key[:, :, 0]
         values[self._slots, :, self._positions] = value[:, :, 0]
         if layer.window not in self._biases:
-            bias = visibility_bias(self._positions, self._width, layer.window, query.dtype)
+            bias = causal_bias(self._positions, self._width, layer.window, query.dtype)
             self._biases[layer.window] = bias[:, None, None]
-        # The query heads that share a key head stand in for its queries, so that no key is repeated.
-        folded = query.reshape(rows, key.shape[1], -1, dim)
-        seen_keys, seen_values = keys[:rows, :, : self._width], values[:rows, :, : self._width]
-        return weigh_values(
-            layer, folded, seen_keys, seen_values, self._biases[layer.window]
-        ).reshape(rows, 1, heads, -1)
+        # The query heads that share a key head stand in for its queries, so no key is repeated.
+        grouped_query = query.reshape(rows, key.shape[1], -1, dim)
+        output = attention(
+            layer,
+            grouped_query,
+            keys[:rows, :, : self._width],
+            values[:rows, :, : self._width],
+            self._biases[layer.window],
+        )
+        return output.reshape(rows, 1, heads, -1)

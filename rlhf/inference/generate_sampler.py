@@ -1,8 +1,9 @@
-"""Sampling through the model's own `generate` and cache, for architectures that the fast path cannot serve."""
+"""Sampling through the model's own `generate` and cache, where our engine cannot serve."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,76 +14,78 @@ from transformers import (
     StoppingCriteriaList,
 )
 
-from rlhf.inference.sampling import FollowUps, Response, StopRule, choose_tokens
-from rlhf.inference.sampler_model import InferenceCopy
+from rlhf.inference.sampler_model import SamplerModel
+from rlhf.inference.sampling import FollowUps, OnProgress, Response, StopRule, choose_tokens
 
 
 @dataclass
-class PlainSampler:
-    weights: InferenceCopy
+class GenerateSampler:
+    """Lets `generate` run the model, while we choose each token as our engine would."""
+
+    model: SamplerModel
     stop: StopRule
-    device: torch.device
     max_rows: int
 
     def sample(
         self,
         responses: list[Response],
         temperature: float,
-        on_progress: Callable[[int], bool],
+        on_progress: OnProgress,
         follow_ups: FollowUps | None = None,
     ) -> None:
-        def goes_on() -> bool:
-            return on_progress(sum(response.ending is not None for response in responses))
-
-        with self.weights.current() as model:
+        """Fill in the responses. See `Sampler.sample`."""
+        num_ended = 0
+        with self.model.loaded() as model:
             # `generate` fills in whatever a call leaves unset from the checkpoint's defaults.
-            defaults, model.generation_config = model.generation_config, GenerationConfig()
-            try:
-                ready = responses
-                while ready and goes_on():
-                    # Only prompts of one length share a batch: not every architecture ignores padding.
-                    for _, equal in itertools.groupby(
-                        sorted(ready, key=self._shape), key=self._shape
-                    ):
-                        while (rows := list(itertools.islice(equal, self.max_rows))) and goes_on():
-                            self._generate(model, rows, temperature, goes_on)
-                    ready = follow_ups.poll(patience=True) if follow_ups else []
-            finally:
-                model.generation_config = defaults
+            model.generation_config = GenerationConfig()
+            while responses:
+                for batch in self._batches(responses):
+                    if not on_progress(num_ended):
+                        return
+                    self._generate(model, batch, temperature, partial(on_progress, num_ended))
+                    num_ended += len(batch)
+                responses = follow_ups.poll(True) if follow_ups else []
 
-    def _shape(self, response: Response) -> tuple[int, int]:
-        return len(response.prompt), self.stop.limit(response)
+    def _batches(self, responses: list[Response]) -> Iterator[list[Response]]:
+        """Only prompts of one length share a batch, as not every architecture ignores padding."""
+
+        def shape(response: Response) -> tuple[int, int]:
+            return len(response.prompt), self.stop.limit(response)
+
+        for _, alike in itertools.groupby(sorted(responses, key=shape), key=shape):
+            while batch := list(itertools.islice(alike, self.max_rows)):
+                yield batch
 
     def _generate(
         self,
         model: PreTrainedModel,
-        rows: list[Response],
+        batch: list[Response],
         temperature: float,
-        goes_on: Callable[[], bool],
+        should_continue: Callable[[], bool],
     ) -> None:
-        uniforms = iter(
-            torch.stack([row.uniforms(self.stop.max_new_tokens) for row in rows], 1).to(self.device)
-        )
+        device = self.model.device
+        uniforms = [response.uniforms(self.stop.max_new_tokens) for response in batch]
+        uniforms_by_step = iter(torch.stack(uniforms, 1).to(device))
 
         def force_our_choice(_: Tensor, logits: Tensor) -> Tensor:
-            tokens, logprobs = choose_tokens(logits, next(uniforms), temperature)
-            for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
-                if row.ending is None:
-                    self.stop.extend(row, token, logprob)
+            tokens, logprobs = choose_tokens(logits, next(uniforms_by_step), temperature)
+            choices = zip(batch, tokens.tolist(), logprobs.tolist(), strict=True)
+            for response, token, logprob in choices:
+                self.stop.extend(response, token, logprob)
             return torch.full_like(logits, -torch.inf).scatter(-1, tokens[:, None], 0.0)
 
-        def all_ended(*_: Tensor, **__: object) -> Tensor:
-            done = not goes_on() or all(row.ending is not None for row in rows)
-            return torch.full((len(rows),), done, device=self.device)
+        def is_done(*_: Tensor, **__: object) -> Tensor:
+            all_ended = all(response.ending is not None for response in batch)
+            return torch.full((len(batch),), all_ended or not should_continue(), device=device)
 
-        prompts = torch.tensor([row.prompt for row in rows], device=self.device)
+        prompts = torch.tensor([response.prompt for response in batch], device=device)
         model.generate(
             input_ids=prompts,
             attention_mask=torch.ones_like(prompts),
             generation_config=GenerationConfig(
-                max_new_tokens=self.stop.limit(rows[0]), do_sample=False, pad_token_id=0
+                max_new_tokens=self.stop.limit(batch[0]), do_sample=False, pad_token_id=0
             ),
             logits_processor=LogitsProcessorList([force_our_choice]),
-            stopping_criteria=StoppingCriteriaList([all_ended]),
+            stopping_criteria=StoppingCriteriaList([is_done]),
             synced_gpus=False,
         )

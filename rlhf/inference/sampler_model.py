@@ -1,7 +1,6 @@
-"""The policy as a plain, whole model: what the sampler runs and what is exported."""
+"""The policy as a plain, unsharded model, which has weights only while a sampler runs it."""
 
-import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,112 +8,86 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from rlhf.distributed.world import World, local_shard
-from rlhf.kernels.cpu.linear import LINEAR_LAYERS, prepacked_forward
-from rlhf.models.lora import adapter_factors, base_parameter, merged_parameter
+from rlhf.inference.weight_sync import SamplerWeight
+from rlhf.kernels.cpu.linear import is_supported, prepacked_forward
+from rlhf.models.precision import Precision
 
 
-def _set_adapter(layer: Any, down: Tensor, up: Tensor) -> None:
-    """In bf16 an adapter stays beside its layer: folded into the weight, a small change would round away."""
-    if not hasattr(layer, "adapter"):
-        layer.adapter = down.bfloat16(), up.bfloat16()
-        layer.register_forward_hook(
-            lambda it, rows, output: output + rows[0] @ it.adapter[0].T @ it.adapter[1].T
-        )
-    torch._foreach_copy_(layer.adapter, [down, up])
+class SamplerModel:
+    """Puts a stream of weights into a skeleton of the policy, without copying them.
 
-
-class InferenceCopy:
-    """Borrows the policy's weights when asked: gathered if sharded, and in float32 with adapters folded in.
-
-    A weight that needs neither is not copied. The policy's own weights are never touched, so they cannot drift.
+    Args:
+        skeleton: The model, with its parameters on the meta device.
+        read_weights: Returns the stream.
+        precision: Says how the model computes.
+        static: Whether to keep the weights, and their addresses, between uses. A CUDA graph
+            needs that.
     """
 
-    def __init__(self, source: PreTrainedModel, world: World, static: bool = False) -> None:
-        """Make it before `source` gets adapters or is sharded. A `static` copy keeps its addresses, for CUDA graphs."""
-        self.source, self._world, self._static = source, world, static
-        self.detached = False  # set when it samples while the policy trains
-        self._held: list[tuple[Tensor, list[Tensor]]] = []
-        empty = {
-            id(weight): nn.Parameter(weight.detach().to("meta"), False)
-            for weight in source.parameters()
-        }
-        self.model = copy.deepcopy(source, empty)
-        self.blank = copy.deepcopy(
-            self.model
-        )  # never given weights, so it can be saved while `model` runs
-        self._slots = [
-            (path, module, name, weight)
-            for path, module in self.model.named_modules()
-            for name, weight in module.named_parameters(recurse=False)
-        ]
-        self._names = [key for key, _ in source.named_parameters()]
-        for buffer in self.model.buffers():
-            buffer.data = buffer.data.to(world.device)
-
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Collective: the checkpoint's parameters by name, a tied one once."""
-        for key in self._names:
-            path, _, name = key.rpartition(".")
-            yield key, merged_parameter(self.source.get_submodule(path), name)
-
-    def capture(self, version: int) -> Callable[[], None]:
-        """Collective. Only a copy that is `detached` has to hold the weights; any other reads them when it runs."""
-        if not self.detached:
-            return lambda: None
-        trained = {
-            local_shard(weight).data_ptr()
-            for weight in self.source.parameters()
-            if weight.requires_grad
-        }
-        copies: dict[int, Tensor] = {}
-
-        def own(tensor: Tensor) -> Tensor:
-            address = tensor.data_ptr()
-            if address in trained and address not in copies:
-                copies[address] = tensor.clone()
-            return copies.get(address, tensor)
-
-        held = [
-            (own(weight), [own(factor) for factor in factors]) for weight, factors in self._borrow()
-        ]
-        return lambda: setattr(self, "_held", held)
-
-    def _borrow(self) -> Iterator[tuple[Tensor, Sequence[Tensor]]]:
-        """Collective: each slot's weight, and the factors of an adapter that stays beside it."""
-        for path, module, name, _ in self._slots:
-            source = self.source.get_submodule(path)
-            if self._world.bf16 and isinstance(module, LINEAR_LAYERS):
-                weight = base_parameter(
-                    source, name
-                ).bfloat16()  # once, instead of by autocast for each token
-                yield weight, (adapter_factors(source) or ()) if name == "weight" else ()
-            else:
-                yield merged_parameter(source, name), ()
+    def __init__(
+        self,
+        skeleton: PreTrainedModel,
+        read_weights: Callable[[], Iterable[SamplerWeight]],
+        precision: Precision,
+        static: bool = False,
+    ) -> None:
+        self.model = skeleton
+        self.device = precision.device
+        self._read_weights = read_weights
+        self._precision = precision
+        self._static = static
+        self._placeholders = dict(skeleton.named_parameters(remove_duplicate=False))
+        for buffer in skeleton.buffers():
+            buffer.data = buffer.data.to(self.device)
 
     @contextmanager
-    def current(self) -> Iterator[PreTrainedModel]:
-        """Collective on entry, unless captured weights are held. Inside, the model runs on this rank alone."""
-        for (_, module, name, _), (weight, factors) in zip(
-            self._slots, self._held or self._borrow(), strict=True
-        ):
-            if factors:
-                _set_adapter(module, *factors)
-            if getattr(module, name).is_meta:
-                setattr(module, name, nn.Parameter(weight, False))
-            else:
-                getattr(module, name).copy_(weight)
-        for layer in () if self._static else self.model.modules():
-            if faster := prepacked_forward(layer):
-                layer.forward = faster
+    def loaded(self) -> Iterator[PreTrainedModel]:
+        """Yield the model with its weights. Every rank must enter; inside, each runs alone."""
+        for weight in self._read_weights():
+            self._load(weight)
+        if self._static:
+            with torch.no_grad(), self._precision.autocast():
+                yield self.model
+            return
+        for layer in filter(is_supported, self.model.modules()):
+            layer.forward = prepacked_forward(layer)
         try:
-            with (
-                torch.no_grad() if self._static else torch.inference_mode(),
-                self._world.autocast(),
-            ):
+            with torch.inference_mode(), self._precision.autocast():
                 yield self.model
         finally:
-            if not self._static:
-                for _, module, name, empty in self._slots:
-                    setattr(module, name, empty)
-                    vars(module).pop("forward", None)
+            self._unload()
+
+    def _load(self, weight: SamplerWeight) -> None:
+        module, attribute = self._locate(weight.name)
+        if weight.adapter:
+            _set_adapter(module, weight.adapter, weight.value.dtype)
+        parameter = getattr(module, attribute)
+        if parameter.is_meta:
+            setattr(module, attribute, nn.Parameter(weight.value, requires_grad=False))
+        else:
+            parameter.copy_(weight.value)
+
+    def _unload(self) -> None:
+        for name, placeholder in self._placeholders.items():
+            module, attribute = self._locate(name)
+            setattr(module, attribute, placeholder)
+            vars(module).pop("forward", None)  # it holds a prepacked copy of the weight
+
+    def _locate(self, name: str) -> tuple[nn.Module, str]:
+        path, _, attribute = name.rpartition(".")
+        return self.model.get_submodule(path), attribute
+
+
+def _set_adapter(layer: Any, factors: tuple[Tensor, ...], dtype: torch.dtype) -> None:
+    """Have a linear layer add an adapter's output to its own."""
+    if hasattr(layer, "adapter"):
+        for held, factor in zip(layer.adapter, factors, strict=True):
+            held.copy_(factor)
+    else:
+        layer.adapter = tuple(factor.to(dtype) for factor in factors)
+        layer.register_forward_hook(_add_adapter_output)
+
+
+def _add_adapter_output(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    down, up = layer.adapter
+    return output + inputs[0] @ down.T @ up.T

@@ -12,86 +12,103 @@ from rlhf.data.episode import Ending
 from rlhf.errors import RunError
 from rlhf.models.head import tempered_logprobs
 
+# A sampler calls it with the number of responses that have ended. False asks it to give up.
+OnProgress = Callable[[int], bool]
+
 
 @dataclass
 class Response:
-    """Handed to a sampler empty, and filled in by it."""
+    """A request that is handed to a sampler, and that the sampler fills in.
+
+    Attributes:
+        prompt: The token ids to continue.
+        seed: Names this response's own random stream.
+        limit: The most tokens to sample, if that is less than the stop rule allows.
+        tokens: The sampled ids, including the one that ended the response.
+        logprobs: Their log-probabilities at the sampling temperature.
+        ending: Why it ended, or None until it has. It is set after the other fields.
+    """
 
     prompt: list[int]
-    seed: int  # names this response's own random stream
-    limit: int | None = None  # of tokens, if below the rule's
+    seed: int
+    limit: int | None = None
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     ending: Ending | None = None
 
     def uniforms(self, count: int) -> Tensor:
-        """(count,): one number in [0, 1) for each token, drawn on the host so that every device gets the same."""
+        """Return a number in [0, 1) for each token, drawn on the host so that all devices agree."""
         return torch.rand(count, generator=torch.Generator().manual_seed(self.seed))
 
 
 @dataclass(frozen=True)
 class StopRule:
+    """Ends a response at an EOS token, at one of some strings, or at a length."""
+
     max_new_tokens: int
     eos_ids: frozenset[int]
     strings: Sequence[str] = ()
     decode: Callable[[list[int]], str] = str
 
     def limit(self, response: Response) -> int:
+        """Return the most tokens that this response may have."""
         return response.limit or self.max_new_tokens
 
-    def extend(self, response: Response, token: int, logprob: float) -> None:
-        """Add a token, and set the ending if it is the last. The token that stops a response is part of it."""
+    def extend(self, response: Response, token: int, logprob: float) -> bool:
+        """Add a token to a response that is still open, and return whether that has ended it."""
+        if response.ending is not None:
+            return False
         response.tokens.append(token)
         response.logprobs.append(logprob)
         if token in self.eos_ids:
             response.ending = "eos"
-        elif self.strings and self._ends_in_string(response.tokens):
+        elif self.strings and self._has_stop_string(response.tokens):
             response.ending = "stop"
         elif len(response.tokens) == self.limit(response):
             response.ending = "length"
+        return response.ending is not None
 
-    def _ends_in_string(self, tokens: list[int]) -> bool:
-        # A token is at least a byte; one more keeps a tokenizer from dropping the tail's leading space.
-        tail = self.decode(tokens[-max(len(string.encode()) for string in self.strings) - 1 :])
+    def _has_stop_string(self, tokens: list[int]) -> bool:
+        # A token is at least a byte. One more keeps a tokenizer from dropping a leading space.
+        tail_length = max(len(string.encode()) for string in self.strings) + 1
+        tail = self.decode(tokens[-tail_length:])
         return any(string in tail for string in self.strings)
 
 
 class FollowUps(Protocol):
-    """Responses that go on from earlier ones. None ends over `max_new_tokens` past its first prompt."""
+    """A supply of responses that go on from earlier ones, such as a conversation's next turns.
 
-    def poll(self, patience: bool) -> list[Response]:
-        """Those that have become ready. With `patience` it waits for one, and an empty list means that all is over."""
+    None of them ends more than `max_new_tokens` past the prompt that it first came from.
+    """
 
+    def poll(self, wait: bool, /) -> list[Response]:
+        """Return those that have become ready.
 
-class Weights(Protocol):
-    def capture(self, version: int) -> Callable[[], None]:
-        """Collective: take the policy as it is now. Calling the result, which is collective too, samples from that."""
+        With `wait` it waits for one, and an empty list then means that no more will come.
+        """
 
 
 class Sampler(Protocol):
-    @property
-    def weights(self) -> Weights: ...
+    """Continues token ids with the policy that was last published."""
 
     def sample(
         self,
         responses: list[Response],
         temperature: float,
-        on_progress: Callable[[int], bool],
+        on_progress: OnProgress,
         follow_ups: FollowUps | None = None,
     ) -> None:
-        """Collective: complete this rank's responses with the weights last taken; temperature 0 is greedy.
-
-        `on_progress` is told how many are done, and returns False to give up the rest.
-        """
+        """Fill in this rank's responses. Temperature 0 is greedy. Every rank must call this."""
 
 
 def decode_response(
     response: Response, tokenizer: PreTrainedTokenizerBase, with_markup: bool = False
 ) -> str:
-    """The text of a response that has ended."""
-    if not sum(response.logprobs) <= 0:
+    """Return the text of a response that has ended. `with_markup` keeps its special tokens."""
+    if not sum(response.logprobs) <= 0:  # a NaN fails this comparison too
         raise RunError(
-            "The policy's logits are not finite. Resume from an earlier checkpoint with a lower optim.lr."
+            "The policy's logits are not finite. "
+            "Resume from an earlier checkpoint with a lower optim.lr."
         )
     # An EOS that only the model's config declares is no special token to the tokenizer.
     tokens = response.tokens[:-1] if response.ending == "eos" else response.tokens
@@ -99,13 +116,22 @@ def decode_response(
 
 
 def choose_tokens(logits: Tensor, uniforms: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """Tokens (N,) and their log-probabilities (N,), by inverting the cumulative distribution at `uniforms` (N,)."""
+    """Sample by inverting the cumulative distribution.
+
+    Args:
+        logits: (N, vocabulary).
+        uniforms: (N,) random numbers in [0, 1).
+        temperature: Divides the logits. 0 picks the likeliest token.
+
+    Returns:
+        The tokens (N,) and their log-probabilities (N,).
+    """
     logprobs = tempered_logprobs(logits, temperature or 1.0)
     if temperature == 0:
         tokens = logprobs.argmax(-1, keepdim=True)
     else:
         cumulative = logprobs.exp().cumsum(-1)
-        # Scaled by the total, which rounding leaves a little off 1.
-        tokens = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
+        total = cumulative[:, -1:]  # rounding leaves it a little off 1
+        tokens = torch.searchsorted(cumulative, uniforms[:, None] * total, right=True)
         tokens = tokens.clamp(max=logits.shape[-1] - 1)
     return tokens[:, 0], logprobs.gather(-1, tokens)[:, 0]

@@ -1,1 +1,1 @@
-"""Policy, reference, critic and reward model over Hugging Face checkpoints."""
+"""The policy, the reference, the critic and reward models, over Hugging Face checkpoints."""

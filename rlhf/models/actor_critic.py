@@ -1,18 +1,37 @@
-"""The policy and the critic: modules that score a microbatch. On the plain path, a microbatch is one episode."""
+"""The policy and the critic, as modules that score a microbatch."""
 
-from functools import partial
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from rlhf.models.capabilities import hidden_states, is_fast
-from rlhf.models.head import chunked_logprobs, output_logprobs
+from rlhf.models.capabilities import Capabilities
+from rlhf.models.head import Entropy, chunked_logprobs, output_logprobs
+from rlhf.models.inputs import hidden_states
 from rlhf.models.microbatch import Microbatch, ModelOutputs
+
+# Inside the context that it returns, the module gives the outputs of the policy at step 0.
+Reference = Callable[[], AbstractContextManager[nn.Module]]
+
+
+@dataclass(frozen=True)
+class Trainable:
+    """A network that learns.
+
+    Attributes:
+        module: The network itself. Call it to score without gradients.
+        wrapped: The network as DDP or FSDP2 wraps it. Call it when gradients are wanted.
+    """
+
+    module: nn.Module
+    wrapped: nn.Module
 
 
 class ValueHead(nn.Linear):
-    """Starts at zero, and stays in float32 under autocast."""
+    """Turns states (N, hidden) into values (N,). It starts at zero, and stays in float32."""
 
     def __init__(self, hidden_size: int, bias: bool = True) -> None:
         super().__init__(hidden_size, 1, bias)
@@ -25,68 +44,87 @@ class ValueHead(nn.Linear):
 
 
 class Policy(nn.Module):
-    """A causal language model, and the critic's head if that shares its trunk."""
+    """A causal language model, with the critic's head if the critic shares its trunk.
+
+    Args:
+        model: The Hugging Face model.
+        capabilities: What `enable_fast_paths` found for it.
+        temperature: Divides the logits, as it does in sampling.
+        head_chunk_size: The most tokens whose logits exist at once.
+        value_head: The head of a shared critic.
+        critic_trains_trunk: Whether the value loss reaches `model` too.
+    """
 
     def __init__(
         self,
         model: PreTrainedModel,
+        capabilities: Capabilities,
         temperature: float,
-        head_rows: int,
+        head_chunk_size: int,
         value_head: ValueHead | None = None,
         critic_trains_trunk: bool = False,
     ) -> None:
         super().__init__()
         self.model = model
         self.value_head = value_head
+        self.capabilities = capabilities
         self.temperature = temperature
-        self.head_rows = head_rows
+        self.head_chunk_size = head_chunk_size
         self.critic_trains_trunk = critic_trains_trunk
 
     def forward(
-        self, batch: Microbatch, logprobs: bool = True, entropy_gradient: bool | None = None
+        self, batch: Microbatch, values_only: bool = False, entropy: Entropy = Entropy.SKIP
     ) -> ModelOutputs:
-        """Without `logprobs`, only the value head gets a gradient. For the entropy, see `chunked_logprobs`."""
-        pack, has_values = batch.pack, self.value_head is not None
-        with torch.set_grad_enabled(logprobs and torch.is_grad_enabled()):
-            if is_fast(self.model):
-                hidden = hidden_states(self.model, pack.tokens, pack.positions, pack)[
-                    0, batch.sources
-                ]
-                score, head_input = partial(output_logprobs, self.model), hidden
-            else:
-                output = self.model(
-                    input_ids=pack.tokens, use_cache=False, output_hidden_states=has_values
-                )
-                score, head_input = (
-                    partial(chunked_logprobs, torch.clone),
-                    output.logits[0, batch.sources],
-                )
-                hidden = output.hidden_states[-1][0, batch.sources] if has_values else head_input
+        """Score the microbatch's actions. With `values_only`, only the value head is trained."""
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not values_only):
+            hidden, logits = self._run_model(batch)
+
         values = None
         if self.value_head is not None:
-            values = batch.to_grid(
-                self.value_head(hidden if self.critic_trains_trunk else hidden.detach())
-            )
-        if not logprobs:
+            assert hidden is not None
+            critic_input = hidden if self.critic_trains_trunk else hidden.detach()
+            values = batch.to_grid(self.value_head(critic_input))
+        if values_only:
             return ModelOutputs(values=values)
-        picked, entropy = score(
-            head_input, batch.targets, self.temperature, self.head_rows, entropy_gradient
-        )
-        return ModelOutputs(batch.to_grid(picked), batch.to_grid(entropy), values)
+
+        settings = (batch.targets, self.temperature, self.head_chunk_size, entropy)
+        if logits is None:
+            assert hidden is not None
+            logprobs, entropies = output_logprobs(self.model, hidden, *settings)
+        else:
+            logprobs, entropies = chunked_logprobs(torch.clone, logits, *settings)
+        return ModelOutputs(batch.to_grid(logprobs), batch.to_grid(entropies), values)
+
+    def _run_model(self, batch: Microbatch) -> tuple[Tensor | None, Tensor | None]:
+        """Return the states (N, hidden) and logits (N, vocabulary) that predict the actions.
+
+        The logits are None if they can be made later from the states, a chunk at a time.
+        """
+        if self.capabilities.chunked_head:
+            return hidden_states(self.model, batch.inputs)[0, batch.predictors], None
+        needs_hidden = self.value_head is not None
+        output = self.model(**batch.inputs.as_kwargs(), output_hidden_states=needs_hidden)
+        hidden = output.hidden_states[-1][0, batch.predictors] if needs_hidden else None
+        return hidden, output.logits[0, batch.predictors]
 
 
 class Critic(nn.Module):
-    """A trunk of its own under a value head."""
+    """A trunk of its own under a value head. A reward model is trained in this form too."""
 
-    def __init__(self, model: PreTrainedModel, value_head: ValueHead) -> None:
+    def __init__(
+        self, model: PreTrainedModel, capabilities: Capabilities, value_head: ValueHead
+    ) -> None:
         super().__init__()
         self.model = model
         self.value_head = value_head
+        self.capabilities = capabilities
 
     def forward(self, batch: Microbatch) -> ModelOutputs:
-        pack = batch.pack
-        if is_fast(self.model):
-            hidden = hidden_states(self.model, pack.tokens, pack.positions, pack)
-        else:
-            hidden = self.model(input_ids=pack.tokens, use_cache=False).last_hidden_state
-        return ModelOutputs(values=batch.to_grid(self.value_head(hidden[0, batch.sources])))
+        """Return the value of the state before each action."""
+        hidden = hidden_states(self.model, batch.inputs)[0, batch.predictors]
+        return ModelOutputs(values=batch.to_grid(self.value_head(hidden)))
+
+
+def trained_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    """Return the parameters that learn, by name."""
+    return {name: weight for name, weight in module.named_parameters() if weight.requires_grad}

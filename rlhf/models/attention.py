@@ -1,4 +1,7 @@
-"""Our attention function for transformers. A `layout` passed to the model's forward says who attends to whom."""
+"""Our attention function for transformers.
+
+A `Layout` that is passed to the model's forward call says which tokens attend to which.
+"""
 
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -12,51 +15,68 @@ IMPLEMENTATION = "rlhf"
 
 
 @dataclass(frozen=True)
-class Layer:
+class AttentionSpec:
     """What one attention layer asks for."""
 
-    index: int
-    scale: float
-    window: int | None
-    softcap: float | None
+    index: int  # of the layer in the model
+    scale: float  # multiplies the products of queries and keys
+    window: int | None  # how many positions a query sees, its own included
+    softcap: float | None  # bounds the scores through a tanh
 
 
 class Layout(Protocol):
-    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """(batch, heads, tokens, dim) each, with fewer key heads, to (batch, tokens, heads, dim)."""
+    """How the tokens of a forward pass are arranged into sequences."""
+
+    def attend(self, layer: AttentionSpec, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Compute one layer's attention.
+
+        Args:
+            layer: The layer's settings.
+            query: (batch, heads, tokens, dim).
+            key: (batch, key heads, tokens, dim).
+            value: (batch, key heads, tokens, dim).
+
+        Returns:
+            The output, (batch, tokens, heads, dim).
+        """
 
 
-def visibility_bias(
-    query_positions: Tensor, keys: int, window: int | None, dtype: torch.dtype
+def causal_bias(
+    query_positions: Tensor, num_keys: int, window: int | None, dtype: torch.dtype
 ) -> Tensor:
-    """(queries, keys): 0 where a query may see the key at that position, else -inf."""
-    distance = query_positions[:, None] - torch.arange(keys, device=query_positions.device)
-    hidden = distance < 0 if window is None else (distance < 0) | (distance >= window)
-    return torch.zeros_like(distance, dtype=dtype).masked_fill(hidden, -torch.inf)
+    """Return a bias (queries, keys) that is 0 where a query may see a key, and otherwise -inf."""
+    key_positions = torch.arange(num_keys, device=query_positions.device)
+    distance = query_positions[:, None] - key_positions
+    is_hidden = distance < 0
+    if window is not None:
+        is_hidden |= distance >= window
+    return torch.zeros_like(distance, dtype=dtype).masked_fill(is_hidden, -torch.inf)
 
 
-def weigh_values(
-    layer: Layer, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None
+def attention(
+    layer: AttentionSpec, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None
 ) -> Tensor:
-    """Attention, (batch, heads, queries, dim). Without `bias` it is causal, which a soft-capped layer cannot be."""
-    repeats = query.shape[1] // key.shape[1]
+    """Return scaled dot-product attention, (batch, heads, queries, dim).
+
+    Without a `bias` it is causal. A layer with a soft cap always needs a bias.
+    """
+    queries_per_key = query.shape[1] // key.shape[1]
     # CUDA's kernel for masked attention takes no grouped keys.
-    if repeats > 1 and (layer.softcap or query.is_cuda):
-        key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+    if queries_per_key > 1 and (layer.softcap or query.is_cuda):
+        key = key.repeat_interleave(queries_per_key, 1)
+        value = value.repeat_interleave(queries_per_key, 1)
     if not layer.softcap:
-        grouped = query.shape[1] != key.shape[1]
+        is_grouped = query.shape[1] != key.shape[1]
         return F.scaled_dot_product_attention(
-            query, key, value, bias, is_causal=bias is None, scale=layer.scale, enable_gqa=grouped
+            query, key, value, bias, is_causal=bias is None, scale=layer.scale, enable_gqa=is_grouped
         )
     assert bias is not None
     scores = torch.tanh(query @ key.mT * (layer.scale / layer.softcap)) * layer.softcap + bias
-    return (
-        scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32)).to(value.dtype)
-        @ value
-    )
+    weights = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32))
+    return weights.to(value.dtype) @ value
 
 
-def _attention(
+def _attend_through_layout(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
@@ -71,15 +91,12 @@ def _attention(
 ) -> tuple[Tensor, None]:
     if attention_mask is not None or other.get("s_aux") is not None:
         raise NotImplementedError("its attention has sinks or a mask of its own")
+    if scaling is None:
+        scaling = query.shape[-1] ** -0.5
     index: Any = module.layer_idx
-    layer = Layer(
-        index,
-        query.shape[-1] ** -0.5 if scaling is None else scaling,
-        sliding_window or None,
-        softcap,
-    )
+    layer = AttentionSpec(index, scaling, sliding_window or None, softcap)
     # Under autocast the rotary embedding leaves queries and keys in float32.
     return layout.attend(layer, query.to(value.dtype), key.to(value.dtype), value), None
 
 
-AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionInterface.register(IMPLEMENTATION, _attend_through_layout)

@@ -1,7 +1,6 @@
 """Write the trained model so that stock transformers, or peft, loads it."""
 
 import copy
-from dataclasses import dataclass
 from pathlib import Path
 
 from peft import LoraConfig
@@ -9,70 +8,74 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from rlhf.distributed.world import World, full_tensor
-from rlhf.inference.sampler_model import InferenceCopy
-from rlhf.models.loading import Pretrained
-from rlhf.models.lora import ADAPTER
+from rlhf.distributed.world import World
+from rlhf.models.loading import ADAPTER_WEIGHTS, Pretrained
+from rlhf.models.weights import ModelWeights
 from rlhf.utils.files import new_folder
 
 
-@dataclass
 class Exporter:
-    weights: InferenceCopy
-    lora: LoraConfig | None
-    source: Pretrained
-    tokenizer: PreTrainedTokenizerBase
-    world: World
+    """Writes a model's current weights as a whole model, or as an adapter.
 
-    @property
-    def gives_adapter(self) -> bool:
-        """A LoRA run does, unless it began from an adapter: then no saved model lies beneath ours."""
-        return self.lora is not None and not self.source.is_adapter
+    Attributes:
+        writes_adapter: True for a LoRA run, unless it began from an adapter. Then no saved model
+            lies beneath ours, and the merged model is written.
+    """
+
+    def __init__(
+        self,
+        weights: ModelWeights,
+        lora: LoraConfig | None,
+        source: Pretrained,
+        tokenizer: PreTrainedTokenizerBase,
+        world: World,
+    ) -> None:
+        self.writes_adapter = lora is not None and not source.is_adapter
+        self._weights = weights
+        self._lora = lora
+        self._base_name = source.name
+        self._tokenizer = tokenizer
+        self._world = world
 
     def export(self, path: Path) -> None:
-        """Collective."""
-        tensors = self.gather(copied=False)
+        """Write the model and its tokenizer to a new folder. Every rank must call this."""
+        tensors = self.gather(snapshot=False)
 
-        def write() -> None:
+        def write_folder() -> None:
             with new_folder(path) as folder:
-                self.tokenizer.save_pretrained(folder)
+                self._tokenizer.save_pretrained(folder)
                 self.write(folder, tensors)
 
-        self.world.on_main(write)
+        self._world.on_main(write_folder)
 
-    def gather(self, copied: bool = True) -> dict[str, Tensor]:
-        """Collective: what `write` takes, on rank 0's host. Unless `copied`, it may change as training goes on."""
-        named = self.weights.weights()
-        if self.gives_adapter:
-            trained = (
-                (name, weight)
-                for name, weight in self.weights.source.named_parameters()
-                if weight.requires_grad
-            )
-            named = (
-                (f"base_model.model.{name.replace(f'.{ADAPTER}.', '.')}", full_tensor(w))
-                for name, w in trained
-            )
-        return {
-            name: weight.to("cpu", copy=copied).float().contiguous()
-            for name, weight in named
-            if self.world.is_main
-        }
+    def gather(self, snapshot: bool) -> dict[str, Tensor]:
+        """Bring the tensors that `write` takes to rank 0's host. Every rank must call this.
+
+        Unless they are a `snapshot`, they may change when training goes on.
+        """
+        stream = self._weights.adapter() if self.writes_adapter else self._weights.merged()
+        tensors = {}
+        for name, weight in stream:
+            if self._world.is_main:
+                tensors[name] = weight.to("cpu", copy=snapshot).float().contiguous()
+        return tensors
 
     def write(self, folder: Path, tensors: dict[str, Tensor]) -> None:
-        if self.lora is not None and self.gives_adapter:
-            lora, base = copy.deepcopy(self.lora), self.source.name
-            lora.base_model_name_or_path = (
-                str(Path(base).resolve()) if Path(base).exists() else base
-            )
-            lora.task_type, lora.inference_mode = "CAUSAL_LM", True
-            lora.save_pretrained(folder)
-            save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
-        else:
-            skeleton = self.weights.blank
-            buffers = {
-                name: value.cpu()
-                for name, value in skeleton.named_buffers()
-                if name in skeleton.state_dict()
-            }
-            skeleton.save_pretrained(folder, state_dict=tensors | buffers)
+        """Write what `gather` returned, with its config."""
+        if self.writes_adapter:
+            self._write_adapter(folder, tensors)
+            return
+        skeleton = self._weights.new_skeleton()
+        saved_names = skeleton.state_dict().keys()
+        buffers = {name: value for name, value in skeleton.named_buffers() if name in saved_names}
+        skeleton.save_pretrained(folder, state_dict=tensors | buffers)
+
+    def _write_adapter(self, folder: Path, tensors: dict[str, Tensor]) -> None:
+        config = copy.deepcopy(self._lora)
+        assert config is not None
+        base = Path(self._base_name)
+        config.base_model_name_or_path = str(base.resolve()) if base.exists() else self._base_name
+        config.task_type = "CAUSAL_LM"
+        config.inference_mode = True
+        config.save_pretrained(folder)
+        save_file(tensors, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})

@@ -1,6 +1,7 @@
-"""From hidden states to log-probabilities, a few rows at a time."""
+"""From hidden states to log-probabilities, without ever holding all the logits."""
 
 from collections.abc import Callable
+from enum import Enum, auto
 from functools import partial
 
 import torch
@@ -12,21 +13,30 @@ from rlhf.kernels.cpu.head import sliced_logprobs
 from rlhf.kernels.cpu.linear import is_sped_up
 
 
+class Entropy(Enum):
+    """What a forward pass does about the entropy, which costs time and memory."""
+
+    SKIP = auto()  # it is not computed, and reads 0
+    MEASURE = auto()  # it is computed without a gradient, as a metric
+    TRAIN = auto()  # it is computed with a gradient, for an entropy bonus
+
+
 def output_logits(model: PreTrainedModel, hidden: Tensor) -> Tensor:
-    """(N, vocabulary) from (N, hidden), with the scaling and soft cap that some families apply after the head."""
+    """Turn states (N, hidden) into logits (N, vocabulary), with the family's scale and soft cap."""
     logits = model.get_output_embeddings()(hidden)
     scale, cap = _scale_and_cap(model)
     if scale != 1.0:
         logits = logits * scale
-    return torch.tanh(logits / cap) * cap if cap else logits
+    if cap:
+        logits = torch.tanh(logits / cap) * cap
+    return logits
 
 
 def _scale_and_cap(model: PreTrainedModel) -> tuple[float, float | None]:
     config = model.config.get_text_config()
-    scale = (getattr(config, "logit_scale", None) or 1.0) / (
-        getattr(config, "logits_scaling", None) or 1.0
-    )
-    return scale, getattr(config, "final_logit_softcapping", None)
+    multiplier = getattr(config, "logit_scale", None) or 1.0
+    divisor = getattr(config, "logits_scaling", None) or 1.0
+    return multiplier / divisor, getattr(config, "final_logit_softcapping", None)
 
 
 def output_logprobs(
@@ -34,22 +44,30 @@ def output_logprobs(
     hidden: Tensor,
     targets: Tensor,
     temperature: float,
-    chunk: int,
-    entropy_gradient: bool | None,
+    chunk_size: int,
+    entropy: Entropy,
 ) -> tuple[Tensor, Tensor]:
-    """`chunked_logprobs` under the model's own head."""
-    head, (scale, cap) = model.get_output_embeddings(), _scale_and_cap(model)
+    """Do what `chunked_logprobs` does under the model's own head, by the fastest way there is."""
+    head = model.get_output_embeddings()
+    scale, cap = _scale_and_cap(model)
     if is_sped_up(head) and head.bias is None and not cap:
-        return sliced_logprobs(head.weight, hidden, targets, temperature / scale, entropy_gradient)
-    return chunked_logprobs(
-        partial(output_logits, model), hidden, targets, temperature, chunk, entropy_gradient
-    )
+        return sliced_logprobs(
+            hidden / (temperature / scale),
+            head.weight,
+            targets,
+            with_entropy=entropy is not Entropy.SKIP,
+            entropy_has_gradient=entropy is Entropy.TRAIN,
+        )
+    logits_of = partial(output_logits, model)
+    return chunked_logprobs(logits_of, hidden, targets, temperature, chunk_size, entropy)
 
 
 def tempered_logprobs(logits: Tensor, temperature: float) -> Tensor:
-    """The log-softmax, in at least float32."""
+    """Return the log-softmax of `logits / temperature`, in at least float32."""
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    return (logits if temperature == 1.0 else logits / temperature).log_softmax(-1)
+    if temperature != 1.0:
+        logits = logits / temperature
+    return logits.log_softmax(-1)
 
 
 def chunked_logprobs(
@@ -57,25 +75,35 @@ def chunked_logprobs(
     hidden: Tensor,
     targets: Tensor,
     temperature: float,
-    chunk: int,
-    entropy_gradient: bool | None,
+    chunk_size: int,
+    entropy: Entropy,
 ) -> tuple[Tensor, Tensor]:
-    """The log-probabilities of `targets` (N,) and the entropies (N,), from `hidden` (N, hidden).
+    """Score tokens a chunk at a time. The backward pass computes each chunk's logits again.
 
-    Logits exist for `chunk` rows at a time, and are computed again in the backward pass instead of being kept.
-    With `entropy_gradient` None the entropies are not computed, and are 0.
+    Args:
+        head: Turns states (n, hidden) into logits (n, vocabulary).
+        hidden: (N, hidden).
+        targets: (N,) token ids.
+        temperature: Divides the logits.
+        chunk_size: The most tokens whose logits exist at once.
+        entropy: Whether to compute the entropies, and their gradient.
+
+    Returns:
+        The targets' log-probabilities (N,) and the entropies (N,).
     """
 
-    def score(rows: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
-        logprobs = tempered_logprobs(head(rows), temperature)
-        picked = logprobs.gather(-1, chosen[:, None])[:, 0]
-        if entropy_gradient is None:
-            return picked, torch.zeros_like(picked)
-        with torch.set_grad_enabled(entropy_gradient and torch.is_grad_enabled()):
-            return picked, -logprobs.exp().mul(logprobs).sum(-1)
+    def score(hidden_chunk: Tensor, target_chunk: Tensor) -> tuple[Tensor, Tensor]:
+        logprobs = tempered_logprobs(head(hidden_chunk), temperature)
+        target_logprobs = logprobs.gather(-1, target_chunk[:, None])[:, 0]
+        if entropy is Entropy.SKIP:
+            return target_logprobs, torch.zeros_like(target_logprobs)
+        if entropy is Entropy.MEASURE:
+            logprobs = logprobs.detach()
+        return target_logprobs, -logprobs.exp().mul(logprobs).sum(-1)
 
-    parts = [
-        checkpoint(score, rows, chosen, use_reentrant=False, preserve_rng_state=False)
-        for rows, chosen in zip(hidden.split(chunk), targets.split(chunk), strict=True)
+    chunks = [
+        checkpoint(score, *chunk, use_reentrant=False, preserve_rng_state=False)
+        for chunk in zip(hidden.split(chunk_size), targets.split(chunk_size), strict=True)
     ]
-    return torch.cat([picked for picked, _ in parts]), torch.cat([entropy for _, entropy in parts])
+    logprob_chunks, entropy_chunks = zip(*chunks, strict=True)
+    return torch.cat(logprob_chunks), torch.cat(entropy_chunks)

@@ -7,39 +7,65 @@ import torch
 from torch import Tensor
 
 from rlhf.data.episode import Episode
-from rlhf.models.packing import Pack, to_device
+from rlhf.models.inputs import ModelInput, to_device
+from rlhf.models.packing import Pack
 
 
 class ModelOutputs(NamedTuple):
-    """Each (rows, width), counted from a response's first token and 0 where there is no action; None if not asked."""
+    """What a model says about each action. A field is None if the model did not compute it.
+
+    The first three are (B, T), where T counts from each response's first token. They are 0 where
+    there is no action.
+    """
 
     logprobs: Tensor | None = None
     entropy: Tensor | None = None
     values: Tensor | None = None
-    choices: Tensor | None = (
-        None  # (rows, 1, K): a choice policy's log-probabilities, -inf where not valid
-    )
+    # (B, 1, K): a choice policy's log-probability of every choice, which is -inf if it is invalid.
+    choices: Tensor | None = None
 
 
 class Microbatch:
+    """The episodes of one forward pass, with N actions among them.
+
+    Attributes:
+        inputs: What the model is given.
+        predictors: (N,), for each action the index of the input token whose output predicts it.
+        targets: (N,), each action's token.
+        width: T, the length of the longest response.
+    """
+
     def __init__(
-        self, episodes: Sequence[Episode], device: torch.device, pack_class: type[Pack] = Pack
+        self,
+        episodes: Sequence[Episode],
+        device: torch.device,
+        pack_class: type[Pack] | None = Pack,
     ) -> None:
-        # No output is read at the last token, so it is not fed.
-        self.pack = pack_class([episode.tokens[:-1] for episode in episodes], device)
-        self.rows = len(episodes)
-        self.width = max(len(episode.tokens) - episode.start for episode in episodes)
-        sources, targets, cells = [], [], []
-        for row, (episode, path) in enumerate(zip(episodes, self.pack.paths, strict=True)):
-            first_cell = row * self.width - episode.start
-            chosen = [t for t, is_action in enumerate(episode.actions) if is_action]
-            sources += [path[t - 1] for t in chosen]
-            targets += [episode.tokens[t] for t in chosen]
-            cells += [first_cell + t for t in chosen]
-        # For each action: the position in the pack that predicts it, its token, and its place in the grid.
-        self.sources, self.targets, self._cells = to_device([sources, targets, cells], device)
+        """Pack the episodes. Without a `pack_class`, there must be only one."""
+        # No output is read at an episode's last token, so that token is not fed.
+        sequences = [episode.tokens[:-1] for episode in episodes]
+        if pack_class is None:
+            (sequence,) = sequences
+            self.inputs = ModelInput(to_device([sequence], device))
+            paths = [list(range(len(sequence)))]
+        else:
+            pack = pack_class(sequences, device)
+            self.inputs = pack.as_input()
+            paths = pack.paths
+
+        self._num_rows = len(episodes)
+        self.width = max(episode.response_width for episode in episodes)
+        predictors: list[int] = []
+        targets: list[int] = []
+        cells: list[int] = []
+        for row, (episode, path) in enumerate(zip(episodes, paths, strict=True)):
+            positions = [t for t, is_action in enumerate(episode.actions) if is_action]
+            predictors += [path[t - 1] for t in positions]
+            targets += [episode.tokens[t] for t in positions]
+            cells += [row * self.width + t - positions[0] for t in positions]
+        self.predictors, self.targets, self._cells = to_device([predictors, targets, cells], device)
 
     def to_grid(self, per_action: Tensor) -> Tensor:
-        """(actions,) to (rows, width)."""
-        grid = per_action.new_zeros(self.rows * self.width)
-        return grid.index_copy(0, self._cells, per_action).view(self.rows, self.width)
+        """Spread one number for each action, (N,), over a grid (B, T) of zeros."""
+        grid = per_action.new_zeros(self._num_rows * self.width)
+        return grid.index_copy(0, self._cells, per_action).view(self._num_rows, self.width)

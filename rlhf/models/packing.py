@@ -1,7 +1,7 @@
-"""Sequences laid end to end without padding, with what they have in common at their start held once.
+"""Sequences laid end to end without padding, with their common prefixes held once.
 
-The sequences form a tree: a system prompt, then each prompt, then each of its responses. A segment of the tree
-attends to its ancestors and to itself.
+The sequences form a tree: a system prompt, then each prompt, then each of its responses. A segment
+of the tree attends to its ancestors and to itself.
 """
 
 import itertools
@@ -12,106 +12,138 @@ import torch
 from torch import Tensor
 
 from rlhf.data.episode import common_length
-from rlhf.models.attention import Layer, visibility_bias, weigh_values
+from rlhf.models.attention import AttentionSpec, attention, causal_bias
+from rlhf.models.inputs import ModelInput, to_device
 
-# A shared run gets a segment of its own only if that saves this many tokens: each segment costs an attention call.
+# Each segment costs an attention call, so a prefix is shared only if that saves this many tokens.
 _MIN_SAVING = 8
 
 
 @dataclass(frozen=True)
 class Segment:
-    offset: int  # in the pack
-    position: int  # in its sequences
+    """Consecutive tokens that the same sequences share."""
+
+    offset: int  # of its first token in the pack
+    position: int  # of its first token in its sequences
     length: int
-    ancestors: tuple[int, ...]
+    ancestors: tuple[int, ...]  # the indices of the segments before it, from the root down
 
 
 class Pack:
-    """`paths[i][t]` is where token t of sequence i lies in `tokens` (1, N)."""
+    """A layout of several sequences in a single row.
+
+    Attributes:
+        tokens: (1, N) token ids.
+        positions: (1, N), each token's position in its own sequences.
+        segments: The tree's segments, in depth-first order.
+        paths: `paths[i][t]` is where token t of sequence i lies in `tokens`.
+    """
 
     def __init__(self, sequences: Sequence[list[int]], device: torch.device) -> None:
         self.segments: list[Segment] = []
         self.paths: list[list[int]] = [[] for _ in sequences]
         tokens: list[int] = []
         positions: list[int] = []
-        pending = [(sorted(range(len(sequences)), key=sequences.__getitem__), 0, tuple[int, ...]())]
-        while pending:
-            rows, start, ancestors = pending.pop()
-            end = common_length(sequences[rows[0]], sequences[rows[-1]])
-            going_on = [row for row in rows if len(sequences[row]) > end]
-            if end > start and (
-                len(going_on) < len(rows) or (len(rows) - 1) * (end - start) >= _MIN_SAVING
-            ):
-                self.segments.append(Segment(len(tokens), start, end - start, ancestors))
-                for row in rows:
-                    self.paths[row] += range(len(tokens), len(tokens) + end - start)
-                tokens += sequences[rows[0]][start:end]
-                positions += range(start, end)
-                start, ancestors = end, (*ancestors, len(self.segments) - 1)
-            branches = itertools.groupby(going_on, key=lambda row: sequences[row][end])
-            pending += reversed([(list(branch), start, ancestors) for _, branch in branches])
+        for segment, rows in _prefix_tree(sequences):
+            end = segment.position + segment.length
+            self.segments.append(segment)
+            tokens += sequences[rows[0]][segment.position : end]
+            positions += range(segment.position, end)
+            for row in rows:
+                self.paths[row] += range(segment.offset, segment.offset + segment.length)
         self.tokens = to_device([tokens], device)
         self.positions = to_device([positions], device)
-        self._biases: dict[tuple[int, int | None], Tensor] = {}
+        self._biases: dict[tuple[Segment, int | None], Tensor] = {}
 
-    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def as_input(self) -> ModelInput:
+        """Return the input of a forward pass over this pack."""
+        return ModelInput(self.tokens, self.positions, self)
+
+    def attend(self, layer: AttentionSpec, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Compute attention segment by segment. See `Layout.attend` for the shapes."""
         lengths = [segment.length for segment in self.segments]
-        queries, keys, values = (states.split(lengths, 2) for states in (query, key, value))
+        queries = query.split(lengths, 2)
+        keys = key.split(lengths, 2)
+        values = value.split(lengths, 2)
         outputs = []
         for index, segment in enumerate(self.segments):
-            seen_keys, seen_values = (
-                torch.cat([parts[i] for i in (*segment.ancestors, index)], 2)
-                if segment.ancestors
-                else parts[index]
-                for parts in (keys, values)
+            visible = (*segment.ancestors, index)
+            bias = self._bias(segment, layer, query.dtype)
+            output = attention(
+                layer, queries[index], _joined(keys, visible), _joined(values, visible), bias
             )
-            bias = self._bias(index, layer, query.dtype)
-            outputs.append(
-                weigh_values(layer, queries[index], seen_keys, seen_values, bias).transpose(1, 2)
-            )
+            outputs.append(output.transpose(1, 2))
         return torch.cat(outputs, 1)
 
-    def _bias(self, index: int, layer: Layer, dtype: torch.dtype) -> Tensor | None:
-        segment = self.segments[index]
+    def _bias(self, segment: Segment, layer: AttentionSpec, dtype: torch.dtype) -> Tensor | None:
+        """Return a segment's mask, which the layers share, or None if it is plainly causal."""
         if not (segment.ancestors or layer.window or layer.softcap):
             return None
-        if (index, layer.window) not in self._biases:
+        if (segment, layer.window) not in self._biases:
             positions = self.positions[0, segment.offset : segment.offset + segment.length]
-            bias = visibility_bias(
-                positions, segment.position + segment.length, layer.window, dtype
-            )
-            self._biases[index, layer.window] = bias
-        return self._biases[index, layer.window]
+            num_keys = segment.position + segment.length
+            bias = causal_bias(positions, num_keys, layer.window, dtype)
+            self._biases[segment, layer.window] = bias
+        return self._biases[segment, layer.window]
 
 
-def to_device(integers: Sequence[int] | Sequence[Sequence[int]], device: torch.device) -> Tensor:
-    """A copy that does not wait for the device's queue."""
-    return torch.tensor(integers, dtype=torch.long).to(device, non_blocking=device.type != "cpu")
+def _joined(parts: Sequence[Tensor], indices: Sequence[int]) -> Tensor:
+    if len(indices) == 1:
+        return parts[indices[0]]
+    return torch.cat([parts[index] for index in indices], 2)
+
+
+def _prefix_tree(sequences: Sequence[list[int]]) -> list[tuple[Segment, list[int]]]:
+    """Return the segments in depth-first order, each with the sequences that pass through it."""
+    tree: list[tuple[Segment, list[int]]] = []
+    offset = 0
+    # Among sorted sequences, the first and the last have exactly the prefix that all share.
+    all_rows = sorted(range(len(sequences)), key=sequences.__getitem__)
+    pending: list[tuple[list[int], int, tuple[int, ...]]] = [(all_rows, 0, ())]
+    while pending:
+        rows, start, ancestors = pending.pop()
+        end = common_length(sequences[rows[0]], sequences[rows[-1]])
+        longer_rows = [row for row in rows if len(sequences[row]) > end]
+        ends_a_sequence = len(longer_rows) < len(rows)
+        saving = (len(rows) - 1) * (end - start)
+        if end > start and (ends_a_sequence or saving >= _MIN_SAVING):
+            tree.append((Segment(offset, start, end - start, ancestors), rows))
+            offset += end - start
+            ancestors = (*ancestors, len(tree) - 1)
+            start = end
+        branches = itertools.groupby(longer_rows, key=lambda row: sequences[row][end])
+        pending += reversed([(list(branch), start, ancestors) for _, branch in branches])
+    return tree
 
 
 def split_by_tokens(
     sequences: Sequence[list[int]], rows: list[int], budget: int
 ) -> list[list[int]]:
-    """Cut `rows` into runs whose packs hold at most `budget` tokens. A longer sequence is a run of its own."""
-    runs: list[list[int]] = []
-    used = budget
+    """Cut `rows` into parts whose packs hold at most `budget` tokens.
+
+    A sequence that is longer than the budget gets a part of its own.
+    """
+    parts: list[list[int]] = []
+    used = 0
     for row, cost in zip(rows, added_tokens(sequences, rows), strict=True):
-        if used + cost > budget:
-            runs.append([])
-            used, cost = 0, len(sequences[row])
-        runs[-1].append(row)
-        used += cost
-    return runs
+        if parts and used + cost <= budget:
+            parts[-1].append(row)
+            used += cost
+        else:
+            parts.append([row])
+            used = len(sequences[row])
+    return parts
 
 
 def added_tokens(sequences: Sequence[list[int]], rows: list[int]) -> list[int]:
-    """For each of `rows`, a bound on the tokens that it adds to a pack that holds the row before."""
-    ordered = [sequences[row] for row in rows]
-    shared = (
-        common_length(before, sequence)
-        for before, sequence in zip([[], *ordered], ordered, strict=False)
-    )
-    return [
-        len(sequence) - n + (_MIN_SAVING if n else 0)
-        for sequence, n in zip(ordered, shared, strict=True)
-    ]
+    """For each of `rows`, bound the tokens that it adds to a pack that holds the row before."""
+    costs = []
+    previous: list[int] = []
+    for row in rows:
+        shared = common_length(previous, sequences[row])
+        cost = len(sequences[row]) - shared
+        if shared:
+            cost += _MIN_SAVING  # a prefix that saves less than this is repeated
+        costs.append(cost)
+        previous = sequences[row]
+    return costs

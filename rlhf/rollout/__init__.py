@@ -1,1 +1,1 @@
-"""Sampling responses and turning them into scored episodes."""
+"""From prompts to scored episodes."""

@@ -1,7 +1,8 @@
-"""Prompts in, scored episodes out. The ranks share the work, and each ends up with all the episodes."""
+"""Sample and score responses to given prompts."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
@@ -9,6 +10,7 @@ from rlhf.data.episode import Episode
 from rlhf.data.prompts import Prompt
 from rlhf.distributed.world import World
 from rlhf.inference.sampling import FollowUps, Response, Sampler, decode_response
+from rlhf.inference.weight_sync import WeightSync
 from rlhf.kernels.cpu.openmp import release_workers
 from rlhf.rewards.total import Reward
 from rlhf.rollout.multi_turn import Conversations, MultiTurnSettings
@@ -19,108 +21,128 @@ from rlhf.utils.seeding import derive_seed
 
 @dataclass(frozen=True)
 class PromptGroup:
-    """One use of a prompt."""
+    """One draw of a prompt. All the responses to it form a group."""
 
     prompt: Prompt
-    index: int  # in its set
-    group: int
+    index: int  # of the prompt in its data set
+    group: int  # the number that its episodes carry
+    seed: int  # each response's random stream is derived from it
+
+
+class _Request(NamedTuple):
+    """One episode that this rank is to sample."""
+
+    group: PromptGroup
     seed: int
 
 
 @dataclass
 class RolloutCollector:
+    """Turns prompts into scored episodes. Every rank must call each method.
+
+    The ranks share the prompts out, and each of them ends up with all the episodes.
+
+    Attributes:
+        multi_turn: The rules of a conversation, if episodes have several turns.
+        policy_version: The version that the sampler has.
+    """
+
     sampler: Sampler
+    weight_sync: WeightSync
     tokenizer: PreTrainedTokenizerBase
     reward: Reward
     world: World
     progress: Progress
-    rules: MultiTurnSettings | None = None  # of a conversation, if episodes have several turns
+    multi_turn: MultiTurnSettings | None = None
     policy_version: int = 0
 
     def capture(self, version: int) -> Callable[[], None]:
-        """Collective: take the policy as it is now. Calling the result, which is collective too, samples from that."""
-        adopt_weights = self.sampler.weights.capture(version)
+        """Take the policy as it is now, and return a function that makes the sampler use it."""
+        activate_weights = self.weight_sync.capture(version)
 
-        def adopt() -> None:
+        def activate() -> None:
             with self.progress.phase("publish"):
-                adopt_weights()
+                activate_weights()
             self.policy_version = version
 
-        return adopt
+        return activate
 
     def publish(self, version: int, exclusive: bool = True) -> None:
-        """Collective."""
-        self.capture(version)()
+        """Sample from the policy as it is now. See `Publisher.publish`."""
+        activate = self.capture(version)
+        activate()
 
-    def run(self, draws: list[PromptGroup], samples: int, temperature: float) -> list[Episode]:
-        """Collective: `samples` episodes for each draw, in the order of `draws`."""
-        world = self.world
-        mine = [
-            (draw, derive_seed(draw.seed, i))
-            for draw in draws[world.rank :: world.size]
-            for i in range(samples)
+    def collect(
+        self, groups: list[PromptGroup], group_size: int, temperature: float
+    ) -> list[Episode]:
+        """Return `group_size` scored episodes for each group, in the order of `groups`."""
+        requests = [
+            _Request(group, derive_seed(group.seed, sample))
+            for group in groups[self.world.rank :: self.world.size]
+            for sample in range(group_size)
         ]
-        advice = "Lower rollout.max_rows or rollout.max_new_tokens."
-        with memory_advice(advice), self.progress.phase("sample"), world.propagate_errors():
-            results = (
-                self._converse(self.rules, mine, temperature)
-                if self.rules
-                else self._answer(mine, temperature)
-            )
-        release_workers()  # the reward may wait for long
-        world.stop_if_signalled()
-        for (draw, _), (prompt, episode) in zip(mine, results, strict=True):
-            episode.group, episode.policy_version, episode.prompt = (
-                draw.group,
-                self.policy_version,
-                prompt.text,
-            )
-        episodes = [episode for _, episode in results]
+        prompts, episodes = self._sample_episodes(requests, temperature)
+        for request, prompt, episode in zip(requests, prompts, episodes, strict=True):
+            episode.group = request.group.group
+            episode.policy_version = self.policy_version
+            episode.prompt = prompt.text
         with self.progress.phase("reward"), memory_advice("Lower update.microbatch_tokens."):
-            self.reward.score([prompt for prompt, _ in results], episodes, self.policy_version)
-        by_rank = [iter(part) for part in world.gather([vars(episode) for episode in episodes])]
-        return [
-            Episode(**next(by_rank[index % world.size]))
-            for index in range(len(draws))
-            for _ in range(samples)
-        ]
+            self.reward.score(prompts, episodes, self.policy_version)
+        return self._gather(episodes, group_size)
 
-    def _sample(
-        self, responses: list[Response], temperature: float, follow_ups: FollowUps | None = None
-    ) -> bool:
-        """Whether it ran to the end."""
+    def _sample_episodes(
+        self, requests: list[_Request], temperature: float
+    ) -> tuple[list[Prompt], list[Episode]]:
+        """Return each episode with its prompt, which an environment may have replaced."""
+        with (
+            memory_advice("Lower rollout.max_rows or rollout.max_new_tokens."),
+            self.progress.phase("sample"),
+            self.world.propagate_errors(),
+        ):
+            if self.multi_turn is None:
+                results = self._sample_single_turn(requests, temperature)
+            else:
+                results = self._sample_conversations(self.multi_turn, requests, temperature)
+        release_workers()  # the reward may wait for long
+        self.world.stop_if_signalled()
+        return [prompt for prompt, _ in results], [episode for _, episode in results]
 
-        def on_progress(done: int) -> bool:
-            self.progress.advance(done, len(responses))
-            return not self.world.stop_signal
-
-        self.sampler.sample(responses, temperature, on_progress, follow_ups)
-        return not self.world.stop_signal
-
-    def _answer(
-        self, starts: list[tuple[PromptGroup, int]], temperature: float
+    def _sample_single_turn(
+        self, requests: list[_Request], temperature: float
     ) -> list[tuple[Prompt, Episode]]:
-        responses = [Response(draw.prompt.tokens, seed) for draw, seed in starts]
-        if not self._sample(responses, temperature):
+        prompts = [request.group.prompt for request in requests]
+        responses = [Response(request.group.prompt.tokens, request.seed) for request in requests]
+        self._run_sampler(responses, temperature)
+        if self._is_stopping():
             return []
-        return [
-            (draw.prompt, self._episode(response))
-            for (draw, _), response in zip(starts, responses, strict=True)
-        ]
+        return list(zip(prompts, map(self._to_episode, responses), strict=True))
 
-    def _converse(
-        self, rules: MultiTurnSettings, starts: list[tuple[PromptGroup, int]], temperature: float
+    def _sample_conversations(
+        self, settings: MultiTurnSettings, requests: list[_Request], temperature: float
     ) -> list[tuple[Prompt, Episode]]:
-        conversations, responses = Conversations(rules, lambda: bool(self.world.stop_signal)), []
+        conversations = Conversations(settings, self._is_stopping)
+        first_turns: list[Response] = []
         try:
-            responses = conversations.begin(
-                [(draw.prompt, draw.seed, seed) for draw, seed in starts]
-            )
-        finally:  # sampling begins with a collective, which a rank whose environment failed must join too
-            self._sample(responses, temperature, conversations if responses else None)
+            starts = [(group.prompt, group.seed, seed) for group, seed in requests]
+            first_turns = conversations.begin(starts)
+        finally:
+            # Sampling begins with a collective, which a rank whose environment failed must join.
+            self._run_sampler(first_turns, temperature, conversations if first_turns else None)
         return conversations.results()
 
-    def _episode(self, response: Response) -> Episode:
+    def _run_sampler(
+        self, responses: list[Response], temperature: float, follow_ups: FollowUps | None = None
+    ) -> None:
+        def on_progress(num_ended: int) -> bool:
+            self.progress.advance(min(num_ended, len(responses)), len(responses))
+            return not self._is_stopping()
+
+        self.sampler.sample(responses, temperature, on_progress, follow_ups)
+
+    def _is_stopping(self) -> bool:
+        return bool(self.world.stop_signal)
+
+    def _to_episode(self, response: Response) -> Episode:
         assert response.ending is not None
         return Episode(
             tokens=response.prompt + response.tokens,
@@ -129,3 +151,11 @@ class RolloutCollector:
             ending=response.ending,
             response=decode_response(response, self.tokenizer),
         )
+
+    def _gather(self, episodes: list[Episode], group_size: int) -> list[Episode]:
+        local_groups = [
+            [vars(episode) for episode in episodes[start : start + group_size]]
+            for start in range(0, len(episodes), group_size)
+        ]
+        all_groups = self.world.gather_interleaved(local_groups)
+        return [Episode(**fields) for group in all_groups for fields in group]

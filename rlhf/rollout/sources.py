@@ -1,153 +1,145 @@
-"""Where a step's episodes come from. An algorithm that needs more than plain sampling wraps the plain source."""
+"""Where a step's samples come from.
+
+An algorithm that needs more than plain sampling wraps the plain source, so the step has no branch
+on the algorithm.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol, TypeVar
 
-import torch
-
-from rlhf.algorithms.shaping import Moments, penalize
-from rlhf.config.schema import Config, RolloutConfig
+from rlhf.config.schema import RolloutConfig
 from rlhf.data.episode import Episode
 from rlhf.data.prompts import PromptSet
 from rlhf.errors import RunError
 from rlhf.rollout.collector import PromptGroup, RolloutCollector
+from rlhf.rollout.reward_shaping import RewardShaper
 from rlhf.utils.seeding import derive_seed
+
+# What becomes one row of a batch: a language model's episode, or a choice policy's decision.
+Sample = TypeVar("Sample")
 
 
 @dataclass
-class Rollout:
-    episodes: list[Episode]  # to train on
-    sampled: list[
-        Episode
-    ]  # those, and any that were filtered out; of a choice policy, the episodes that ended
-    draws: list[PromptGroup]
-    position: int  # in the prompt order, after this rollout
+class Rollout(Generic[Sample]):
+    """All that was sampled for one step.
+
+    Attributes:
+        samples: What the step trains on.
+        episodes: Every episode that ended, for the logs. That includes any which were filtered out.
+        position: Where in the data's order the next rollout starts.
+        policy_version: The oldest version of the policy that sampled.
+        groups: The prompts that were drawn.
+        metrics: What the source has to report.
+        bookmarks: Where each Gymnasium environment stands, for a resume.
+    """
+
+    samples: list[Sample]
+    episodes: list[Episode]
+    position: int
+    policy_version: int
+    groups: list[PromptGroup] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
-    bookmarks: list[Any] = field(
-        default_factory=list
-    )  # where each environment stands, for a resume
+    bookmarks: list[Any] = field(default_factory=list)
 
 
-class RolloutSource(Protocol):
-    def collect(self, position: int) -> Rollout:
-        """Collective: the rollout that starts at `position` in the prompt order."""
+class RolloutSource(Protocol[Sample]):
+    """Gives each step its rollout."""
+
+    def collect(self, position: int) -> Rollout[Sample]:
+        """Return the rollout that starts at `position`. Every rank must call this."""
 
 
 class Publisher(Protocol):
+    """Hands the policy's weights to whatever samples from them."""
+
     def publish(self, version: int, exclusive: bool) -> None:
-        """Collective: sample from the policy as it is now. `exclusive` keeps the sampler free for an evaluation."""
+        """Sample from the policy as it is now. Every rank must call this.
 
-
-def penalized_scores(
-    episodes: list[Episode], config: Config, moments: Moments | None = None
-) -> torch.Tensor:
-    """(B,) what the algorithm sees of each episode's reward; 0 where it has none."""
-    reward = config.reward
-    scores = torch.tensor([episode.reward or 0.0 for episode in episodes], dtype=torch.float64)
-    if reward.normalize and moments is not None:
-        scores = moments.standardize(scores)
-    scores = penalize(
-        (scores if reward.clip is None else scores.clamp(-reward.clip, reward.clip)).float(),
-        torch.tensor([len(episode.tokens) - episode.start for episode in episodes]),
-        torch.tensor([episode.finished for episode in episodes]),
-        max_length=config.rollout.max_new_tokens,
-        unfinished_score=reward.unfinished_score,
-        unfinished_penalty=reward.unfinished_penalty,
-        min_length=reward.min_length,
-        overlong_buffer=reward.overlong_buffer,
-        overlong_factor=reward.overlong_factor,
-    )
-    return scores * torch.tensor([episode.reward is not None for episode in episodes])
+        `exclusive` also keeps the sampler free for an evaluation, until the next rollout.
+        """
 
 
 @dataclass
 class PromptSource:
-    """Samples the next prompts, passing over those that `is_wanted` refuses."""
+    """Samples the next prompts in the data's order, passing over those that `is_wanted` refuses."""
 
-    generator: RolloutCollector
+    collector: RolloutCollector
     prompts: PromptSet
-    options: RolloutConfig
+    config: RolloutConfig
     seed: int
     is_wanted: Callable[[int], bool] = lambda index: True
 
-    def collect(self, position: int) -> Rollout:
-        draws: list[PromptGroup] = []
-        while len(draws) < self.options.prompts:
+    def collect(self, position: int) -> Rollout[Episode]:
+        groups: list[PromptGroup] = []
+        while len(groups) < self.config.prompts:
             index = self.prompts.index_at(position, self.seed)
             if self.is_wanted(index):
-                draws.append(
-                    PromptGroup(
-                        self.prompts[index],
-                        index,
-                        position,
-                        derive_seed(self.seed, "sample", position),
-                    )
-                )
+                seed = derive_seed(self.seed, "sample", position)
+                groups.append(PromptGroup(self.prompts[index], index, position, seed))
             position += 1
-        episodes = self.generator.run(draws, self.options.samples, self.options.temperature)
-        return Rollout(episodes, episodes, draws, position)
+        episodes = self.collector.collect(groups, self.config.samples, self.config.temperature)
+        return Rollout(episodes, episodes, position, self.collector.policy_version, groups)
 
 
 @dataclass
 class DynamicSampling:
-    """DAPO: a group whose task scores are all equal teaches nothing, so further prompts take its place."""
+    """DAPO's filter: a group whose scores are all equal teaches nothing, so another replaces it."""
 
-    source: RolloutSource
-    options: RolloutConfig
+    source: RolloutSource[Episode]
+    config: RolloutConfig
     max_rounds: int
 
-    def collect(self, position: int) -> Rollout:
-        total = Rollout([], [], [], position)
-        wanted = self.options.prompts * self.options.samples
+    def collect(self, position: int) -> Rollout[Episode]:
+        num_wanted = self.config.prompts * self.config.samples
+        kept: list[Episode] = []
+        sampled: list[Episode] = []
+        groups: list[PromptGroup] = []
         for rounds in range(1, self.max_rounds + 1):
-            part = self.source.collect(total.position)
-            total = Rollout(
-                total.episodes,
-                total.sampled + part.sampled,
-                total.draws + part.draws,
-                part.position,
-            )
-            for start in range(0, len(part.episodes), self.options.samples):
-                group = part.episodes[start : start + self.options.samples]
-                if len({episode.filter_score for episode in group} - {None}) > 1:
-                    total.episodes += group
-            if len(total.episodes) >= wanted:
+            rollout = self.source.collect(position)
+            position = rollout.position
+            sampled += rollout.episodes
+            groups += rollout.groups
+            kept += self._with_differing_scores(rollout.samples)
+            if len(kept) >= num_wanted:
+                metrics: dict[str, float] = {"rollout/rounds": rounds}
                 return Rollout(
-                    total.episodes[:wanted],
-                    total.sampled,
-                    total.draws,
-                    total.position,
-                    {"rollout/rounds": rounds},
+                    kept[:num_wanted], sampled, position, rollout.policy_version, groups, metrics
                 )
         raise RunError(
-            f"After {self.max_rounds} rounds of sampling, only {len(total.episodes) // self.options.samples} of "
-            f"{self.options.prompts} groups had scores that differ: the prompts are too hard or too easy for the "
-            "policy. Raise algorithm.resample_rounds or rollout.samples, or lower rollout.prompts."
+            f"After {self.max_rounds} rounds of sampling, only {len(kept) // self.config.samples} "
+            f"of {self.config.prompts} groups had scores that differ: the prompts are too hard or "
+            "too easy for the policy. Raise algorithm.resample_rounds or rollout.samples, or "
+            "lower rollout.prompts."
         )
+
+    def _with_differing_scores(self, episodes: list[Episode]) -> list[Episode]:
+        kept = []
+        for start in range(0, len(episodes), self.config.samples):
+            group = episodes[start : start + self.config.samples]
+            scores = {episode.filter_score for episode in group} - {None}
+            if len(scores) > 1:
+                kept += group
+        return kept
 
 
 @dataclass
 class GreedyBaselines:
-    """ReMax: the baseline of each prompt is the score of its greedy response, which is not trained on."""
+    """ReMax's baseline: the score of each prompt's greedy response, which is not trained on."""
 
-    source: RolloutSource
-    generator: RolloutCollector
-    config: Config
+    source: RolloutSource[Episode]
+    collector: RolloutCollector
+    shaper: RewardShaper
 
-    def collect(self, position: int) -> Rollout:
+    def collect(self, position: int) -> Rollout[Episode]:
         rollout = self.source.collect(position)
-        greedy = self.generator.run(rollout.draws, 1, 0.0)
-        scores = dict(
-            zip(
-                (e.group for e in greedy),
-                penalized_scores(greedy, self.config).tolist(),
-                strict=True,
-            )
-        )
-        unscored = {episode.group: episode.failures for episode in greedy if episode.reward is None}
-        for episode in rollout.episodes:
-            episode.baseline = scores[episode.group]
-            if episode.group in unscored:  # without a baseline there is no advantage
-                episode.reward, episode.failures = None, episode.failures + unscored[episode.group]
+        greedy = self.collector.collect(rollout.groups, group_size=1, temperature=0.0)
+        scores = self.shaper.scores(greedy).tolist()
+        index_of_group = {episode.group: index for index, episode in enumerate(greedy)}
+        for episode in rollout.samples:
+            index = index_of_group[episode.group]
+            episode.baseline = scores[index]
+            if greedy[index].reward is None:  # without a baseline there is no advantage
+                episode.reward = None
+                episode.failures += greedy[index].failures
         return rollout

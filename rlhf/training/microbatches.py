@@ -1,103 +1,138 @@
-"""Split episodes over the ranks and into microbatches, and run a model over them."""
+"""Share samples out over the ranks and into microbatches, and run a model over them."""
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, NamedTuple
 
 import torch
+from torch import Tensor, nn
 
-from rlhf.data.episode import Episode
+from rlhf.distributed.parallelize import accumulating
 from rlhf.distributed.world import World
-from rlhf.models.microbatch import Microbatch, ModelOutputs
-from rlhf.models.packing import Pack, added_tokens, split_by_tokens
+from rlhf.models.microbatch import ModelOutputs
+from rlhf.models.precision import Precision
+from rlhf.rollout.sources import Sample
 from rlhf.tracking.progress import Progress
+from rlhf.training.collator import Collator
 
-# Run by a rank that has no work left while others do, since sharded layers and DDP wait for every rank.
-_FILLER = Episode(tokens=[0, 0], actions=[False, True], logprobs=[0.0])
-
-
-def plan(
-    episodes: list[Episode], rows: list[int], ranks: int, budget: int
-) -> list[list[list[int]]]:
-    """For each rank, equally many lists of rows; an empty list is a filler. Ranks get about equally many tokens."""
-    sequences = [episode.tokens[:-1] for episode in episodes]
-    # Sorted, the responses to a prompt are neighbours and share it.
-    rows = sorted(rows, key=sequences.__getitem__)
-    return share_out(
-        rows,
-        added_tokens(sequences, rows),
-        ranks,
-        lambda share: split_by_tokens(sequences, share, budget),
-    )
+Forward = Callable[[Any], ModelOutputs]
 
 
-def share_out(
-    rows: list[int], costs: list[int], ranks: int, split: Callable[[list[int]], list[list[int]]]
-) -> list[list[list[int]]]:
-    total = sum(costs)
-    shares: list[list[int]] = [[] for _ in range(ranks)]
-    for row, cost, end in zip(rows, costs, itertools.accumulate(costs), strict=True):
-        shares[min((2 * end - cost) * ranks // (2 * total), ranks - 1)].append(row)
-    plans = [split(share) for share in shares]
-    return [runs + [[]] * (max(map(len, plans)) - len(runs)) for runs in plans]
+class LocalMicrobatch(NamedTuple):
+    """One of this rank's microbatches.
+
+    Attributes:
+        rows: The samples that it holds. A filler has none: a rank runs one when it has no work
+            left while others do, since DDP and sharded layers wait for every rank.
+        inputs: What the model is called with.
+        is_last: Whether no other follows.
+    """
+
+    rows: list[int]
+    inputs: Any
+    is_last: bool
+
+
+class TokenScores(NamedTuple):
+    """A model's outputs for a whole batch, (B, T) each. What it does not compute is 0."""
+
+    logprobs: Tensor
+    values: Tensor
+
+
+def deal_to_ranks(costs: dict[int, int], num_ranks: int) -> list[list[int]]:
+    """Give each rank consecutive rows of about the same total cost."""
+    # Lay the rows end to end, cut them into equal parts, and give each row to the part that holds
+    # its midpoint.
+    total = sum(costs.values())
+    shares: list[list[int]] = [[] for _ in range(num_ranks)]
+    start = 0
+    for row, cost in costs.items():
+        midpoint = start + cost / 2
+        rank = min(int(midpoint * num_ranks / total), num_ranks - 1)
+        shares[rank].append(row)
+        start += cost
+    return shares
 
 
 @dataclass
-class MicrobatchRunner:
+class MicrobatchRunner(Generic[Sample]):
+    """Runs models a microbatch at a time. Every rank must call each method, with the same samples.
+
+    A method that is `interruptible` stops the run between two microbatches if a signal asks for it.
+    """
+
+    collator: Collator[Sample]
+    precision: Precision
     world: World
     progress: Progress
-    token_budget: int  # 0 gives each episode a microbatch of its own
-    pack_class: type[Pack] = Pack
 
     def microbatches(
-        self, episodes: list[Episode], rows: list[int], interruptible: bool
-    ) -> Iterator[tuple[list[int], Any, bool]]:
-        """Collective: this rank's rows, their microbatch, and whether it is the last."""
-        runs = self._plan(episodes, rows)[self.world.rank]
-        for index, run in enumerate(runs):
+        self, samples: Sequence[Sample], rows: list[int] | None = None, interruptible: bool = True
+    ) -> Iterator[LocalMicrobatch]:
+        """Yield this rank's part of `rows`, or of all the samples. All ranks get equally many."""
+        if rows is None:
+            rows = list(range(len(samples)))
+        shares = deal_to_ranks(self.collator.costs(samples, rows), self.world.size)
+        parts_by_rank = [self.collator.split(samples, share) for share in shares]
+        count = max(map(len, parts_by_rank))
+        parts = parts_by_rank[self.world.rank]
+        fillers: list[list[int]] = [[]] * (count - len(parts))
+        for index, part in enumerate(parts + fillers):
             if interruptible:
                 self.world.stop_if_signalled()
-            self.progress.advance(index, len(runs))
-            yield run, self._microbatch(episodes, run), index == len(runs) - 1
-
-    def _plan(self, episodes: list[Episode], rows: list[int]) -> list[list[list[int]]]:
-        return plan(episodes, rows, self.world.size, self.token_budget)
-
-    def _microbatch(self, episodes: list[Episode], run: list[int]) -> Any:
-        return Microbatch(
-            [episodes[row] for row in run] or [_FILLER], self.world.device, self.pack_class
-        )
+            self.progress.advance(index, count)
+            yield LocalMicrobatch(part, self.collator.collate(samples, part), index == count - 1)
 
     @torch.no_grad()
-    def outputs(
+    def forward(
         self,
-        model: Callable[[Any], ModelOutputs],
-        episodes: Sequence[Episode],
-        rows: list[int],
-        interruptible: bool,
+        model: Forward,
+        samples: Sequence[Sample],
+        rows: list[int] | None = None,
+        interruptible: bool = True,
     ) -> list[tuple[list[int], ModelOutputs]]:
-        """Collective: this rank's rows and their scores, left on the device so that no microbatch waits for it."""
-        with self.world.autocast():
-            found = [
-                (run, model(part))
-                for run, part, _ in self.microbatches(list(episodes), rows, interruptible)
-            ]
-        return [(run, scores) for run, scores in found if run]
+        """Return this rank's rows with their outputs, which stay on the device."""
+        results = []
+        with self.precision.autocast():
+            for microbatch in self.microbatches(samples, rows, interruptible):
+                outputs = model(microbatch.inputs)
+                if microbatch.rows:
+                    results.append((microbatch.rows, outputs))
+        return results
 
     def score(
         self,
-        model: Callable[[Microbatch], ModelOutputs],
-        episodes: list[Episode],
-        rows: list[int],
+        model: Forward,
+        samples: Sequence[Sample],
+        rows: list[int] | None = None,
         interruptible: bool = True,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Collective: log-probabilities and values (B, T) on every rank's host; 0 outside `rows` or if not given."""
-        width = max(len(episode.tokens) - episode.start for episode in episodes)
-        grids = torch.zeros(2, len(episodes), width)
-        for run, scores in self.outputs(model, episodes, rows, interruptible):
-            for grid, found in zip(grids, (scores.logprobs, scores.values), strict=True):
-                if found is not None:
-                    grid[run, : found.shape[1]] = found.to(grid)
-        logprobs, values = self.world.sum(grids)
-        return logprobs, values
+    ) -> TokenScores:
+        """Return the outputs for all ranks' rows, on every host. They are 0 outside `rows`."""
+        width = max(map(self.collator.width, samples))
+        grids = torch.zeros(2, len(samples), width)
+        for part, outputs in self.forward(model, samples, rows, interruptible):
+            for grid, output in zip(grids, (outputs.logprobs, outputs.values), strict=True):
+                if output is not None:
+                    grid[part, : output.shape[1]] = output.to(grid)
+        # Each row is 0 on all ranks but one, so adding them up gathers them.
+        return TokenScores(*self.world.sum(grids))
+
+    def backward(
+        self,
+        model: nn.Module,
+        microbatch: LocalMicrobatch,
+        loss_of: Callable[[ModelOutputs], Tensor],
+        **options: Any,
+    ) -> ModelOutputs:
+        """Add one microbatch's gradient to a model's, and return the model's outputs.
+
+        `loss_of` gives the microbatch's part of a loss that spans all ranks. `options` go to the
+        model.
+        """
+        with accumulating(model, microbatch.is_last):
+            with self.precision.autocast():
+                outputs = model(microbatch.inputs, **options)
+            # The ranks' gradients are about to be averaged, and we want their sum.
+            (loss_of(outputs) * self.world.size).backward()
+        return outputs

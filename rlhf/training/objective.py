@@ -1,6 +1,7 @@
-"""An algorithm's four choices, checked against each other, and the loss that they make."""
+"""The total loss of a microbatch: the policy's loss, the entropy bonus, KL and the value loss."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -8,6 +9,7 @@ from rlhf.algorithms import (
     Advantage,
     Batch,
     Loss,
+    aggregation_weights,
     approx_kl,
     exact_kl,
     importance_ratio,
@@ -15,152 +17,154 @@ from rlhf.algorithms import (
     value_loss,
 )
 from rlhf.algorithms.aggregation import weighted_sum
-from rlhf.algorithms.regression import OptimalAdvantage
-from rlhf.config.schema import Config
+from rlhf.config.schema import AlgorithmConfig, CriticConfig, KLConfig
 from rlhf.distributed.metrics import MetricAccumulator
-from rlhf.errors import UserError, refuse_first
+from rlhf.errors import UserError
+from rlhf.models.head import Entropy
 from rlhf.models.microbatch import ModelOutputs
 
 
-def per_token(values: Tensor, batch: Batch, part: Advantage | Loss) -> Tensor:
-    """Refuse a shape that would broadcast the wrong way, such as one number a response along the positions."""
+class LossWeights(NamedTuple):
+    """How token losses add up to the loss of one optimiser step.
+
+    Attributes:
+        per_token: (B, T). They are worked out over the whole minibatch, so any split of its rows
+            gives parts that add up to the same loss.
+        num_tokens: The valid tokens of the whole minibatch.
+    """
+
+    per_token: Tensor
+    num_tokens: int
+
+
+def check_per_token(values: Tensor, batch: Batch, part: Advantage | Loss) -> None:
+    """Refuse a shape that would broadcast the wrong way, such as (B,) along the positions."""
     if values.shape not in (batch.mask.shape, (len(batch.mask), 1)):
         raise UserError(
-            f"{type(part).__name__} gave a tensor of shape {tuple(values.shape)}. It must be (responses, positions) "
-            f"= {tuple(batch.mask.shape)}; for one number a response, add [:, None]."
+            f"{type(part).__name__} gave a tensor of shape {tuple(values.shape)}. It must be "
+            f"(responses, positions) = {tuple(batch.mask.shape)}; for one number a response, add "
+            "[:, None]."
         )
-    return values
 
 
 @dataclass(frozen=True)
 class Objective:
-    advantage: Advantage
+    """What the update minimises.
+
+    Attributes:
+        loss: The algorithm's policy loss.
+        max_new_tokens: The longest response, by which some aggregations divide.
+        is_off_policy: Whether samples come from older weights, or from a server.
+    """
+
     loss: Loss
-    config: Config
+    algorithm: AlgorithmConfig
+    kl: KLConfig
+    critic: CriticConfig
+    max_new_tokens: int
+    is_off_policy: bool
 
     @property
-    def needs_reference(self) -> bool:
-        return self.loss.needs_reference or self.config.kl.coef > 0 or self.config.kl.measure
+    def entropy(self) -> Entropy:
+        """What the policy's forward pass must do about the entropy."""
+        return Entropy.TRAIN if self.algorithm.entropy_coef > 0 else Entropy.MEASURE
+
+    def weights(self, minibatch: Batch) -> LossWeights:
+        """Return the weight of each token of a minibatch."""
+        per_token = aggregation_weights(
+            minibatch.mask, self.algorithm.aggregation, self.max_new_tokens, minibatch.episode_shares
+        )
+        return LossWeights(per_token.float(), int(minibatch.mask.sum()))
 
     @property
-    def is_off_policy(self) -> bool:
-        return bool(self.config.rollout.max_staleness or self.config.vllm.urls)
+    def prepares(self) -> bool:
+        """Whether the loss must see the whole minibatch before any of its microbatches."""
+        return self.loss.prepares
 
-    def prepare(self, logprobs: Tensor, batch: Batch) -> Batch:
-        return replace(batch, prepared=self.loss.prepare(logprobs, self._corrected(batch)[0]))
-
-    def _corrected(self, batch: Batch) -> tuple[Batch, Tensor | None]:
-        """What the loss is given for samples of another policy, and each token's importance weight."""
-        algorithm = self.config.algorithm
-        if not (self.is_off_policy and self.loss.needs_correction):
-            return batch, None
-        if algorithm.correction == "none":
-            return replace(batch, old_logprobs=batch.sampler_logprobs), None
-        weights = importance_ratio(batch.old_logprobs, batch.sampler_logprobs, batch.mask)
-        return batch, weights.clamp(max=algorithm.correction_cap)
+    def prepare(self, logprobs: Tensor, minibatch: Batch) -> Batch:
+        """Show the loss the current log-probabilities (B, T) of the whole minibatch."""
+        prepared = self.loss.prepare(logprobs, self._as_seen_by_loss(minibatch))
+        return replace(minibatch, prepared=prepared)
 
     def __call__(
         self,
-        scores: ModelOutputs,
+        outputs: ModelOutputs,
         batch: Batch,
-        weights: Tensor,
-        tokens: int,
+        weights: LossWeights,
         kl_coef: float,
-        tally: MetricAccumulator,
+        metrics: MetricAccumulator,
     ) -> Tensor:
-        """A microbatch's part of the total loss, from whichever of the policy's and the critic's outputs it has.
-
-        `weights` (B, T) are its part of the minibatch's, and `tokens` counts the whole minibatch's valid tokens.
-        """
-        config, mask = self.config, batch.mask
-        total = weights.new_zeros(())
-        if scores.logprobs is not None and scores.entropy is not None:
-            seen, importance = self._corrected(batch)
-            policy = self.loss(scores.logprobs, seen)
-            losses = per_token(policy.values, batch, self.loss)
-            if importance is not None:
-                losses = losses * importance
-                tally.add_tokens(
-                    "policy/capped_fraction", importance == config.algorithm.correction_cap, mask
-                )
-            policy_loss = weighted_sum(losses, weights)
-            total = (
-                total
-                + policy_loss
-                - config.algorithm.entropy_coef * weighted_sum(scores.entropy, weights)
-            )
-            if config.kl.placement == "loss" and kl_coef:
-                total = total + kl_coef * weighted_sum(
-                    self._kl(scores.logprobs, scores.choices, batch), weights
-                )
-            drift = approx_kl(scores.logprobs.detach(), batch.old_logprobs, mask)
-            tally.add("policy/loss", policy_loss * tokens, mask.sum())
-            for name, values in (
-                {"entropy": scores.entropy, "approx_kl": drift} | policy.metrics
-            ).items():
-                tally.add_tokens(f"policy/{name}", values, mask)
-        if scores.values is not None:
-            critic = config.critic
-            value = value_loss(
-                scores.values,
-                batch.old_values,
-                batch.returns,
-                mask,
-                critic.clip,
-                critic.huber_delta,
-            )
-            critic_loss = weighted_sum(value.values, weights)
-            total = total + critic.coef * critic_loss
-            tally.add("critic/loss", critic_loss * tokens, mask.sum())
-            tally.add_tokens("critic/clip_fraction", value.metrics["clip_fraction"], mask)
+        """Return a microbatch's part of the loss, from whichever outputs the model gave."""
+        total = weights.per_token.new_zeros(())
+        if outputs.logprobs is not None:
+            assert outputs.entropy is not None
+            total = total + self._policy_loss(outputs.logprobs, batch, weights, metrics)
+            entropy = weighted_sum(outputs.entropy, weights.per_token)
+            total = total - self.algorithm.entropy_coef * entropy
+            metrics.add_tokens("policy/entropy", outputs.entropy, batch.mask)
+            if self.kl.placement == "loss" and kl_coef:
+                kl = self._kl_to_reference(outputs.logprobs, outputs.choices, batch)
+                total = total + kl_coef * weighted_sum(kl, weights.per_token)
+        if outputs.values is not None:
+            critic_loss = self._critic_loss(outputs.values, batch, weights, metrics)
+            total = total + self.critic.coef * critic_loss
         return total
 
-    def _kl(self, logprobs: Tensor, choices: Tensor | None, batch: Batch) -> Tensor:
-        estimator = self.config.kl.estimator
-        if choices is None:
-            return kl_estimate(
-                logprobs, batch.ref_logprobs, batch.mask, estimator, batch.old_logprobs
-            )
-        return exact_kl(choices, batch.ref_choices[..., : choices.shape[-1]], estimator)
+    def _policy_loss(
+        self, logprobs: Tensor, batch: Batch, weights: LossWeights, metrics: MetricAccumulator
+    ) -> Tensor:
+        result = self.loss(logprobs, self._as_seen_by_loss(batch))
+        token_losses = result.values
+        check_per_token(token_losses, batch, self.loss)
+        if self._needs_correction and self.algorithm.correction != "none":
+            token_losses = token_losses * self._importance_weights(batch, metrics)
+        loss = weighted_sum(token_losses, weights.per_token)
 
-    def _check(self) -> None:
-        config, name = self.config, f"algorithm={self.config.algorithm.name}"
-        faults = [
-            (
-                (self.advantage.needs_groups or self.loss.needs_groups)
-                and config.rollout.samples < 2,
-                f"{name} compares the responses to one prompt, so it needs rollout.samples of 2 or more.",
-            ),
-            (
-                self.loss.needs_groups and config.update.minibatches > config.rollout.prompts,
-                f"{name} keeps each group in one minibatch, so update.minibatches must not pass rollout.prompts.",
-            ),
-            (
-                not self.loss.allows_kl and config.kl.coef > 0,
-                f"{name} is anchored to the reference by its own loss, and a KL term would count that twice. "
-                "Set kl.coef=0; algorithm.loss.beta sets the anchor's strength.",
-            ),
-            (
-                config.algorithm.correction == "decoupled" and not self.loss.needs_correction,
-                f"The loss of {name} allows for stale samples itself. Set algorithm.correction=auto.",
-            ),
-            (
-                self.loss.aggregation not in (None, config.algorithm.aggregation),
-                f"The loss of {name} is one number a response. Set algorithm.aggregation={self.loss.aggregation}.",
-            ),
-            (
-                config.reward.normalize
-                and (
-                    self.advantage.needs_greedy_score
-                    or isinstance(self.advantage, OptimalAdvantage)
-                ),
-                f"The baselines of {name} are in the reward's own units. Set reward.normalize=false.",
-            ),
-            (
-                self.advantage.needs_critic
-                and config.critic.kind == "shared"
-                and config.critic.name is not None,
-                "critic.name is the start of a separate critic. Set critic.kind=separate too.",
-            ),
-        ]
-        refuse_first(faults)
+        metrics.add("policy/loss", loss * weights.num_tokens, batch.mask.sum())
+        drift = approx_kl(logprobs.detach(), batch.old_logprobs, batch.mask)
+        metrics.add_tokens("policy/approx_kl", drift, batch.mask)
+        for name, values in result.metrics.items():
+            metrics.add_tokens(f"policy/{name}", values, batch.mask)
+        return loss
+
+    def _critic_loss(
+        self, values: Tensor, batch: Batch, weights: LossWeights, metrics: MetricAccumulator
+    ) -> Tensor:
+        result = value_loss(
+            values,
+            batch.old_values,
+            batch.returns,
+            batch.mask,
+            self.critic.clip,
+            self.critic.huber_delta,
+        )
+        loss = weighted_sum(result.values, weights.per_token)
+        metrics.add("critic/loss", loss * weights.num_tokens, batch.mask.sum())
+        metrics.add_tokens("critic/clip_fraction", result.metrics["clip_fraction"], batch.mask)
+        return loss
+
+    def _kl_to_reference(self, logprobs: Tensor, choices: Tensor | None, batch: Batch) -> Tensor:
+        """Return the KL (B, T): exact over a choice policy's few choices, or else estimated."""
+        if choices is not None:
+            ref_choices = batch.ref_choices[..., : choices.shape[-1]]
+            return exact_kl(choices, ref_choices, self.kl.estimator)
+        return kl_estimate(
+            logprobs, batch.ref_logprobs, batch.mask, self.kl.estimator, batch.old_logprobs
+        )
+
+    @property
+    def _needs_correction(self) -> bool:
+        return self.is_off_policy and self.loss.needs_correction
+
+    def _as_seen_by_loss(self, batch: Batch) -> Batch:
+        """Without a correction, the loss takes its ratio against the policy that sampled."""
+        if self._needs_correction and self.algorithm.correction == "none":
+            return replace(batch, old_logprobs=batch.sampler_logprobs)
+        return batch
+
+    def _importance_weights(self, batch: Batch, metrics: MetricAccumulator) -> Tensor:
+        """Return the capped ratio (B, T) of the old policy to the one that sampled."""
+        cap = self.algorithm.correction_cap
+        ratio = importance_ratio(batch.old_logprobs, batch.sampler_logprobs, batch.mask)
+        metrics.add_tokens("policy/capped_fraction", ratio >= cap, batch.mask)
+        return ratio.clamp(max=cap)

@@ -2,110 +2,139 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from rlhf.config.schema import Config, OptimConfig
-from rlhf.distributed.world import local_shard, placed_like, total_norm
+from rlhf.config.schema import OptimConfig
+from rlhf.distributed.tensors import local_shard, placed_like, total_norm
 from rlhf.errors import UserError
+from rlhf.kernels.foreach import scale_all
 
-_DEFAULT_CRITIC_LR = {"shared": 1e-3, "separate": 1e-5}
+
+class ParameterGroup(NamedTuple):
+    """The parameters of the policy or of the critic, by name, and their peak learning rate."""
+
+    parameters: dict[str, nn.Parameter]
+    lr: float
 
 
-def schedule_factor(options: OptimConfig, step: int, steps: int) -> float:
-    """What the learning rates are multiplied by in `step`, counted from 1. It reaches 0 only after the last."""
-    if step <= options.warmup_steps:
-        return step / options.warmup_steps
-    done = (step - 1 - options.warmup_steps) / (steps - options.warmup_steps)
-    return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[
-        options.schedule
-    ]
+def schedule_factor(config: OptimConfig, step: int, total_steps: int) -> float:
+    """Return the learning rates' factor in `step`, counted from 1. It is 0 only after the last."""
+    if step <= config.warmup_steps:
+        return step / config.warmup_steps
+    fraction_done = (step - 1 - config.warmup_steps) / (total_steps - config.warmup_steps)
+    if config.schedule == "linear":
+        return 1 - fraction_done
+    if config.schedule == "cosine":
+        return (1 + math.cos(math.pi * fraction_done)) / 2
+    return 1.0
 
 
 class Optimizer:
-    def __init__(self, trained: dict[str, dict[str, nn.Parameter]], config: Config) -> None:
-        """`trained` holds the parameters by name, under `policy` and `critic`."""
-        self._options, self._steps = config.optim, config.run.steps
-        self._weights = {
-            f"{role}.{name}": weight
-            for role, part in trained.items()
-            for name, weight in part.items()
-        }
-        critic_lr = (
-            _DEFAULT_CRITIC_LR[config.critic.kind] if config.critic.lr is None else config.critic.lr
-        )
-        self._rates = {"policy": config.optim.lr, "critic": critic_lr}
+    """Updates each role's parameters at the role's own rate, and clips each role's gradient alone.
+
+    Args:
+        groups: The parameters by role, which is `policy` or `critic`.
+        config: The config's `optim` section.
+        total_steps: The length of the schedule.
+
+    Attributes:
+        skipped_in_a_row: How many of the latest gradients were not finite.
+    """
+
+    def __init__(
+        self, groups: dict[str, ParameterGroup], config: OptimConfig, total_steps: int
+    ) -> None:
         self.skipped_in_a_row = 0
-        self._adam = torch.optim.AdamW(
-            [{"params": list(part.values()), "role": role} for role, part in trained.items()],
-            betas=(config.optim.beta1, config.optim.beta2),
-            eps=config.optim.eps,
-            weight_decay=config.optim.weight_decay,
+        self._groups = groups
+        self._config = config
+        self._total_steps = total_steps
+        self._parameters = {
+            f"{role}.{name}": parameter
+            for role, group in groups.items()
+            for name, parameter in group.parameters.items()
+        }
+        self._adamw = torch.optim.AdamW(
+            [{"params": list(group.parameters.values())} for group in groups.values()],
+            betas=(config.beta1, config.beta2),
+            eps=config.eps,
+            weight_decay=config.weight_decay,
             fused=True,
         )
 
     def schedule(self, step: int) -> dict[str, float]:
-        """Set the rates for `step`, and return them as metrics."""
-        for group in self._adam.param_groups:
-            group["lr"] = self._rates[group["role"]] * schedule_factor(
-                self._options, step, self._steps
-            )
-        return {f"{group['role']}/lr": group["lr"] for group in self._adam.param_groups}
+        """Set the learning rates for `step`, and return them as metrics."""
+        factor = schedule_factor(self._config, step, self._total_steps)
+        metrics = {}
+        for role, torch_group in zip(self._groups, self._adamw.param_groups, strict=True):
+            torch_group["lr"] = self._groups[role].lr * factor
+            metrics[f"{role}/lr"] = torch_group["lr"]
+        return metrics
 
     def step(self) -> dict[str, float] | None:
-        """Collective: the gradient norms before clipping; None, with nothing changed, if one is not finite.
+        """Apply the gradients, and clear them. Every rank must call this.
 
-        Every rank has the same gradient, so all decide alike. A parameter without one does not even decay.
+        A parameter without a gradient does not even decay.
+
+        Returns:
+            Each role's gradient norm before clipping. If one is not finite, nothing changes and
+            the result is None. Every rank has the same gradient, so all decide alike.
         """
-        by_role = {
-            g["role"]: [p.grad for p in g["params"] if p.grad is not None]
-            for g in self._adam.param_groups
-        }
-        norms = {
-            role: total_norm(gradients).item() for role, gradients in by_role.items() if gradients
-        }
-        is_finite = all(map(math.isfinite, norms.values()))
-        self.skipped_in_a_row = 0 if is_finite else self.skipped_in_a_row + 1
-        if is_finite:
-            limit = self._options.max_grad_norm
-            for role, norm in norms.items():
-                if limit is not None and norm > limit:
-                    torch._foreach_mul_(
-                        [local_shard(gradient) for gradient in by_role[role]], limit / norm
-                    )
-            self._adam.step()
+        gradients = self._gradients_by_role()
+        norms = {role: total_norm(tensors).item() for role, tensors in gradients.items()}
+        if not all(map(math.isfinite, norms.values())):
+            self.skipped_in_a_row += 1
+            self.discard_gradients()
+            return None
+        self.skipped_in_a_row = 0
+        max_norm = self._config.max_grad_norm
+        for role, norm in norms.items():
+            if max_norm is not None and norm > max_norm:
+                scale_all([local_shard(gradient) for gradient in gradients[role]], max_norm / norm)
+        self._adamw.step()
         self.discard_gradients()
-        return norms if is_finite else None
+        return norms
 
     def discard_gradients(self) -> None:
-        self._adam.zero_grad()
+        """Free the gradients without applying them."""
+        self._adamw.zero_grad()
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """The trained weights and Adam's state."""
-        for name, weight in self._weights.items():
-            yield f"weight/{name}", weight
-            for kind, value in sorted(self._adam.state.get(weight, {}).items()):
+        """Yield what a checkpoint holds, as `weight/NAME`, `exp_avg/NAME` and so on."""
+        for name, parameter in self._parameters.items():
+            yield f"weight/{name}", parameter
+            for kind, value in sorted(self._adamw.state.get(parameter, {}).items()):
                 yield f"{kind}/{name}", value
 
     @torch.no_grad()
     def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        missing = set(self._weights)
+        """Take back what `tensors` gave. They must be whole, and on the host."""
+        missing = set(self._parameters)
         for key, value in tensors:
             kind, _, name = key.partition("/")
-            weight = self._weights.get(name)
-            if weight is None or (kind != "step" and value.shape != weight.shape):
+            parameter = self._parameters.get(name)
+            if parameter is None or (kind != "step" and value.shape != parameter.shape):
                 raise UserError(
                     f"The checkpoint's {name} does not fit this model. Choose a new run.dir."
                 )
             if kind == "weight":
-                weight.copy_(placed_like(value, weight))
+                parameter.copy_(placed_like(value, parameter))
                 missing.discard(name)
+            elif kind == "step":
+                self._adamw.state[parameter][kind] = value.to(parameter.device)
             else:
-                self._adam.state[weight][kind] = (
-                    value.to(weight.device) if kind == "step" else placed_like(value, weight)
-                )
+                self._adamw.state[parameter][kind] = placed_like(value, parameter)
         if missing:
             raise UserError(
                 f"The checkpoint has no weights for {min(missing)}. Choose a new run.dir."
             )
+
+    def _gradients_by_role(self) -> dict[str, list[Tensor]]:
+        by_role = {}
+        for role, group in self._groups.items():
+            gradients = [p.grad for p in group.parameters.values() if p.grad is not None]
+            if gradients:
+                by_role[role] = gradients
+        return by_role

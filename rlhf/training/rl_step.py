@@ -1,66 +1,75 @@
-"""The step of reinforcement learning."""
+"""One step of reinforcement learning, for every algorithm. Start reading here."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic
 
 from rlhf.algorithms import Batch, adapt_kl_coef
 from rlhf.algorithms.shaping import Moments
 from rlhf.checkpoint.manager import RunState
 from rlhf.config.schema import KLConfig
-from rlhf.data.episode import Episode
-from rlhf.rollout.sources import Publisher, RolloutSource
+from rlhf.rollout.sources import Publisher, RolloutSource, Sample
 from rlhf.tracking.rows import is_showcased, rollout_metrics, sample_rows
-from rlhf.training.experience import Annotation
+from rlhf.training.experience import ExperienceBuilder
 from rlhf.training.loop import StepResult
 from rlhf.training.updater import Updater
 
+_GAP = "policy/logprob_gap"
+
 
 @dataclass
-class RLStep:
-    kl: KLConfig
-    source: RolloutSource
+class RLStep(Generic[Sample]):
+    """Collects a rollout, turns it into experience, and updates the models on that.
+
+    Attributes:
+        trace: Gives log rows that show a few samples token by token, if samples have tokens.
+    """
+
+    source: RolloutSource[Sample]
     publisher: Publisher
-    annotator: Annotation
-    updater: Updater
-    trace: Callable[[list[Episode], Batch, int], list[dict[str, Any]]] | None = None
+    experience_builder: ExperienceBuilder[Sample]
+    updater: Updater[Sample]
+    kl: KLConfig
+    trace: Callable[[list[Sample], Batch, int], list[dict[str, Any]]] | None = None
 
     def run(self, step: int, state: RunState) -> StepResult:
-        kl = self.kl
+        """Take the step, counted from 1. See `TrainingStep.run`."""
         rollout = self.source.collect(state.position)
-        moments = Moments(*state.reward_moments).add(
-            [e.reward for e in rollout.sampled if e.reward is not None]
-        )
-        batch, scoring = self.annotator.annotate(rollout.episodes)
-        batch, critic = self.annotator.estimate(batch, rollout.episodes, state.kl_coef, moments)
-        update = self.updater.update(batch, rollout.episodes, step, state.kl_coef)
+        scores = [episode.reward for episode in rollout.episodes if episode.reward is not None]
+        reward_moments = Moments(*state.reward_moments).add(scores)
+        experience = self.experience_builder.build(rollout.samples, state.kl_coef, reward_moments)
+        update_metrics = self.updater.update(experience, step, state.kl_coef)
 
-        state.position, state.bookmarks, state.reward_moments = (
-            rollout.position,
-            rollout.bookmarks,
-            list(moments),
-        )
-        state.responses += len(rollout.sampled)
-        metrics = rollout_metrics(rollout.sampled) | rollout.metrics | scoring | critic | update
-        metrics["policy/logprob_gap"] = max(
-            scoring["policy/logprob_gap"], update["policy/logprob_gap"]
-        )
-        metrics["kl/coef"], metrics["rollout/responses"] = state.kl_coef, state.responses
-        metrics["rollout/staleness"] = (
-            step - 1 - min(episode.policy_version for episode in rollout.episodes)
-        )
-        if kl.target is not None:
+        metrics = rollout_metrics(rollout.episodes)
+        metrics |= rollout.metrics | experience.metrics | update_metrics
+        # Either of the two may have been the first to compare the policy with the sampler.
+        metrics[_GAP] = max(experience.metrics[_GAP], update_metrics[_GAP])
+        metrics["kl/coef"] = state.kl_coef
+        metrics["rollout/responses"] = state.responses + len(rollout.episodes)
+        metrics["rollout/staleness"] = step - 1 - rollout.policy_version
+        rows = sample_rows(rollout.episodes, step, "train")
+        if self.trace is not None and is_showcased(step):
+            rows += self.trace(experience.samples, experience.batch, step)
+
+        state.position = rollout.position
+        state.bookmarks = rollout.bookmarks
+        state.reward_moments = list(reward_moments)
+        state.responses += len(rollout.episodes)
+        if self.kl.target is not None:
             state.kl_coef = adapt_kl_coef(
-                state.kl_coef, scoring["kl/ref"], kl.target, len(rollout.episodes), kl.horizon
+                state.kl_coef,
+                kl=metrics["kl/ref"],
+                target=self.kl.target,
+                responses=len(rollout.samples),
+                horizon=self.kl.horizon,
             )
-        traces = (
-            self.trace(rollout.episodes, batch, step) if self.trace and is_showcased(step) else []
-        )
-        return StepResult(metrics, sample_rows(rollout.sampled, step, "train") + traces)
+        return StepResult(metrics, rows)
 
     def publish(self, version: int, exclusive: bool) -> None:
+        """Give the sampler the current weights. See `TrainingStep.publish`."""
         self.publisher.publish(version, exclusive)
 
     @property
     def is_half_done(self) -> bool:
+        """Whether an update has changed the weights and has not finished."""
         return self.updater.weights_updated

@@ -1,183 +1,206 @@
-"""Epochs x minibatches x microbatches over one rollout."""
+"""The update on one rollout: epochs of minibatches, each accumulated over microbatches."""
 
 import itertools
 import logging
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 from statistics import fmean
-from typing import Protocol
+from typing import Generic
 
 import torch
-from torch import Tensor, nn
+import torch.nn.functional as F
+from torch import Tensor
 
-from rlhf.algorithms import Batch, aggregation_weights
+from rlhf.algorithms import Batch
 from rlhf.algorithms.masked import select
-from rlhf.data.episode import Episode
+from rlhf.config.schema import UpdateConfig
 from rlhf.distributed.metrics import MetricAccumulator
-from rlhf.training.microbatches import MicrobatchRunner
-from rlhf.training.objective import Objective
+from rlhf.distributed.world import World
+from rlhf.models.actor_critic import Trainable
+from rlhf.models.microbatch import ModelOutputs
+from rlhf.rollout.sources import Sample
+from rlhf.tracking.progress import Progress
+from rlhf.training.experience import Experience
+from rlhf.training.microbatches import LocalMicrobatch, MicrobatchRunner
+from rlhf.training.objective import LossWeights, Objective
 from rlhf.training.optimizer import Optimizer
 from rlhf.utils.memory import memory_advice
 from rlhf.utils.seeding import derive_seed
 
 logger = logging.getLogger(__name__)
 
-_ADVICE = (
+_MEMORY_ADVICE = (
     "Lower update.microbatch_tokens, which does not change the result. If that is not enough, set "
     "model.activation_checkpointing=true, model.lora.rank or parallel.mode=fsdp2."
 )
-
-
-class Learners(Protocol):
-    @property
-    def policy(self) -> nn.Module: ...
-
-    @property
-    def policy_runner(self) -> nn.Module: ...
-
-    @property
-    def critic_runner(self) -> nn.Module | None: ...
+# The updates of a step end when `policy/approx_kl` passes this multiple of `update.target_kl`.
+_TARGET_KL_MARGIN = 1.5
 
 
 @dataclass
-class Updater:
-    models: Learners
-    optimizer: Optimizer
-    passes: MicrobatchRunner
-    objective: Objective
-    weights_updated: bool = False  # the weights have changed in an update that is not over yet
+class Updater(Generic[Sample]):
+    """Trains the policy, and the critic if there is one, on any kind of sample.
 
-    def update(
-        self, batch: Batch, episodes: list[Episode], step: int, kl_coef: float
-    ) -> dict[str, float]:
-        """Collective: train on the batch, and return the metrics."""
-        config, world = self.objective.config, self.passes.world
-        warms_up = self.objective.advantage.needs_critic and step <= config.critic.warmup_steps
+    Attributes:
+        critic: A separate critic. A shared one is part of the policy.
+        critic_warmup_steps: The first steps of the run, in which only the critic learns.
+        keeps_groups: Whether a minibatch must hold whole groups.
+        weights_updated: Whether the update that is in progress has changed the weights yet.
+    """
+
+    policy: Trainable
+    critic: Trainable | None
+    objective: Objective
+    optimizer: Optimizer
+    runner: MicrobatchRunner[Sample]
+    config: UpdateConfig
+    critic_warmup_steps: int
+    keeps_groups: bool
+    seed: int
+    world: World
+    progress: Progress
+    weights_updated: bool = False
+    _sampler_gaps: list[Tensor] = field(default_factory=list)
+
+    def update(self, experience: Experience[Sample], step: int, kl_coef: float) -> dict[str, float]:
+        """Train on the experience, and return the metrics. Every rank must call this."""
         metrics = self.optimizer.schedule(step) | {"update/steps": 0, "update/skipped": 0}
-        tally, norms, gaps = (
-            MetricAccumulator(),
-            defaultdict(list),
-            [torch.zeros((), device=world.device)],
-        )
-        with self.passes.progress.phase("update"), memory_advice(_ADVICE):
-            for rows in self._minibatches(batch, step):
-                seen = MetricAccumulator()
-                gaps += self._backward(
-                    batch.take(rows), [episodes[row] for row in rows], kl_coef, warms_up, seen
-                )
-                tally.extend(seen)
-                limit = config.update.target_kl
-                if (
-                    limit is not None
-                    and seen.means(world).get("policy/approx_kl", 0.0) > 1.5 * limit
-                ):
+        critic_only = step <= self.critic_warmup_steps
+        losses = MetricAccumulator()
+        grad_norms = defaultdict(list)
+        self._sampler_gaps = [torch.zeros((), device=self.world.device)]
+        with self.progress.phase("update"), memory_advice(_MEMORY_ADVICE):
+            for minibatch in self._minibatches(experience, step):
+                minibatch_losses = self._accumulate_gradients(minibatch, kl_coef, critic_only)
+                losses.extend(minibatch_losses)
+                if self._has_passed_target_kl(minibatch_losses):
                     self.optimizer.discard_gradients()
                     break
-                found = self.optimizer.step()
-                self.weights_updated |= found is not None
-                metrics["update/skipped" if found is None else "update/steps"] += 1
-                for role, norm in (found or {}).items():
-                    norms[f"{role}/grad_norm"].append(norm)
-                if found is None:
+                norms = self.optimizer.step()
+                if norms is None:
                     logger.warning(
                         "Step %d: a gradient was not finite, so that update was skipped.", step
                     )
-                if self.optimizer.skipped_in_a_row >= config.update.max_skipped:
-                    break
-            metrics["policy/logprob_gap"] = max(world.gather(torch.stack(gaps).max().item()))
-            metrics |= tally.means(world) | {name: fmean(values) for name, values in norms.items()}
+                    metrics["update/skipped"] += 1
+                    if self.optimizer.skipped_in_a_row >= self.config.max_skipped:
+                        break
+                    continue
+                self.weights_updated = True
+                metrics["update/steps"] += 1
+                for role, norm in norms.items():
+                    grad_norms[f"{role}/grad_norm"].append(norm)
+
+            local_gap = torch.stack(self._sampler_gaps).max().item()
+            metrics["policy/logprob_gap"] = max(self.world.gather(local_gap))
+            metrics |= losses.means(self.world)
+            metrics |= {name: fmean(norms) for name, norms in grad_norms.items()}
         self.weights_updated = False
         return metrics
 
-    def _minibatches(self, batch: Batch, step: int) -> Iterator[list[int]]:
-        """Groups are shuffled, not responses, so that a minibatch computes each of its prompts once."""
-        config = self.objective.config
-        groups = batch.groups.tolist()
-        members = [
-            list(rows) for _, rows in itertools.groupby(range(len(groups)), groups.__getitem__)
-        ]
-        for epoch in range(config.update.epochs):
-            generator = torch.Generator().manual_seed(
-                derive_seed(config.run.seed, "minibatches", step, epoch)
-            )
-            units = [
-                members[index]
-                for index in torch.randperm(len(members), generator=generator).tolist()
-            ]
-            if not self.objective.loss.needs_groups:
+    def _minibatches(
+        self, experience: Experience[Sample], step: int
+    ) -> Iterator[Experience[Sample]]:
+        """Shuffle groups, not responses, so that a minibatch computes each of its prompts once."""
+        group_of_row = experience.batch.groups.tolist()
+        all_rows = range(len(group_of_row))
+        groups = [list(rows) for _, rows in itertools.groupby(all_rows, group_of_row.__getitem__)]
+        for epoch in range(self.config.epochs):
+            seed = derive_seed(self.seed, "minibatches", step, epoch)
+            order = torch.randperm(len(groups), generator=torch.Generator().manual_seed(seed))
+            # A unit is a list of rows that must stay in one minibatch.
+            units = [groups[index] for index in order.tolist()]
+            if not self.keeps_groups:
                 units = [[row] for group in units for row in group]
-            for part in torch.arange(len(units)).tensor_split(config.update.minibatches):
-                rows = [row for index in part.tolist() for row in units[index]]
-                if batch.mask[rows].any():  # or Adam's momentum alone would move the weights
-                    yield rows
+            for indices in torch.arange(len(units)).tensor_split(self.config.minibatches):
+                rows = [row for index in indices.tolist() for row in units[index]]
+                # With nothing to learn from, Adam's momentum alone would move the weights.
+                if experience.batch.mask[rows].any():
+                    yield experience.take(rows)
+
+    def _accumulate_gradients(
+        self, minibatch: Experience[Sample], kl_coef: float, critic_only: bool
+    ) -> MetricAccumulator:
+        """Add up the gradient of one optimiser step, and return the metrics of its loss."""
+        batch = minibatch.batch
+        trained_rows = batch.mask.any(-1).nonzero()[:, 0].tolist()
+        if self.objective.prepares and not critic_only:
+            batch = self.objective.prepare(self._current_logprobs(minibatch, trained_rows), batch)
+        weights = self.objective.weights(batch)
+
+        metrics = MetricAccumulator()
+        # Once the weights have changed, the update must finish before the run can be saved.
+        interruptible = not self.weights_updated
+        for microbatch in self.runner.microbatches(minibatch.samples, trained_rows, interruptible):
+            self._backward(microbatch, batch, weights, kl_coef, critic_only, metrics)
+        return metrics
 
     def _backward(
         self,
+        microbatch: LocalMicrobatch,
         batch: Batch,
-        episodes: list[Episode],
+        weights: LossWeights,
         kl_coef: float,
-        warms_up: bool,
-        tally: MetricAccumulator,
-    ) -> list[Tensor]:
-        """Accumulate one minibatch's gradient. Returns gaps to the sampler, until the weights first move."""
-        config, world = self.objective.config, self.passes.world
-        rows = batch.mask.any(-1).nonzero()[:, 0].tolist()
-        if self.objective.loss.prepares and not warms_up:
-            logprobs = batch.old_logprobs
-            if self.weights_updated:
-                current, _ = self.passes.score(
-                    self.models.policy, episodes, rows, interruptible=False
-                )
-                logprobs = nn.functional.pad(current, (0, logprobs.shape[1] - current.shape[1]))
-            batch = self.objective.prepare(logprobs, batch)
-        weights = aggregation_weights(
-            batch.mask,
-            config.algorithm.aggregation,
-            config.rollout.max_new_tokens,
-            batch.episode_shares,
-        ).float()
-        tokens = int(batch.mask.sum())
+        critic_only: bool,
+        metrics: MetricAccumulator,
+    ) -> None:
+        """Run one model at a time, so that only one model's activations are held."""
+        local_batch, local_weights = _cut_to_microbatch(
+            batch, weights, microbatch, self.world.device
+        )
 
-        gaps = []
-        for run, microbatch, is_last in self.passes.microbatches(
-            episodes, rows, interruptible=not self.weights_updated
-        ):
-            part, part_weights = (
-                batch.take(run or [0], microbatch.width),
-                weights[run or [0], : microbatch.width],
-            )
-            if not run:
-                part, part_weights = (
-                    replace(part, mask=torch.zeros_like(part.mask)),
-                    torch.zeros_like(part_weights),
-                )
-            part, part_weights = (
-                part.to(world.device),
-                part_weights.to(world.device, non_blocking=True),
-            )
-            # One model at a time, so that only one's activations are held.
-            for model, forward in self._learners(warms_up):
-                with world.accumulating(model, is_last):
-                    with world.autocast():
-                        scores = forward(microbatch)
-                    if scores.logprobs is not None and not self.weights_updated:
-                        part = replace(part, old_logprobs=scores.logprobs.detach())
-                        gaps.append(
-                            select(part.old_logprobs - part.sampler_logprobs, part.mask).abs().max()
-                        )
-                    # The weights already span all ranks, whose gradients are about to be averaged.
-                    (
-                        self.objective(scores, part, part_weights, tokens, kl_coef, tally)
-                        * world.size
-                    ).backward()
-        return gaps
+        def loss_of(outputs: ModelOutputs) -> Tensor:
+            loss_batch = self._with_exact_old_logprobs(local_batch, outputs)
+            return self.objective(outputs, loss_batch, local_weights, kl_coef, metrics)
 
-    def _learners(self, warms_up: bool) -> Iterator[tuple[nn.Module, partial]]:
-        policy, critic = self.models.policy_runner, self.models.critic_runner
-        if not warms_up or critic is None:
-            rewards_entropy = self.objective.config.algorithm.entropy_coef > 0
-            yield policy, partial(policy, logprobs=not warms_up, entropy_gradient=rewards_entropy)
-        if critic is not None:
-            yield critic, partial(critic)
+        policy_holds_critic = self.critic is None
+        if policy_holds_critic or not critic_only:
+            self.runner.backward(
+                self.policy.wrapped,
+                microbatch,
+                loss_of,
+                values_only=critic_only,
+                entropy=self.objective.entropy,
+            )
+        if self.critic is not None:
+            self.runner.backward(self.critic.wrapped, microbatch, loss_of)
+
+    def _with_exact_old_logprobs(self, batch: Batch, outputs: ModelOutputs) -> Batch:
+        """Until the weights first change, this very pass gives the old log-probabilities.
+
+        The ratio is then exactly 1, and the pass shows how far the sampler was from the policy.
+        """
+        if outputs.logprobs is None or self.weights_updated:
+            return batch
+        logprobs = outputs.logprobs.detach()
+        gaps = select(logprobs - batch.sampler_logprobs, batch.mask).abs()
+        self._sampler_gaps.append(gaps.max())
+        return replace(batch, old_logprobs=logprobs)
+
+    def _current_logprobs(self, minibatch: Experience[Sample], rows: list[int]) -> Tensor:
+        """Return the policy's log-probabilities (B, T), without a gradient."""
+        old_logprobs = minibatch.batch.old_logprobs
+        if not self.weights_updated:
+            return old_logprobs
+        scores = self.runner.score(self.policy.module, minibatch.samples, rows, interruptible=False)
+        return F.pad(scores.logprobs, (0, old_logprobs.shape[1] - scores.logprobs.shape[1]))
+
+    def _has_passed_target_kl(self, losses: MetricAccumulator) -> bool:
+        if self.config.target_kl is None:
+            return False
+        drift = losses.means(self.world).get("policy/approx_kl", 0.0)
+        return drift > _TARGET_KL_MARGIN * self.config.target_kl
+
+
+def _cut_to_microbatch(
+    batch: Batch, weights: LossWeights, microbatch: LocalMicrobatch, device: torch.device
+) -> tuple[Batch, LossWeights]:
+    """Return a microbatch's rows and positions, on the device."""
+    is_filler = not microbatch.rows
+    rows = [0] if is_filler else microbatch.rows
+    batch = batch.take(rows, microbatch.inputs.width)
+    per_token = weights.per_token[rows, : microbatch.inputs.width]
+    if is_filler:  # it borrows a row for its shape, and must count for nothing
+        batch = replace(batch, mask=torch.zeros_like(batch.mask))
+        per_token = torch.zeros_like(per_token)
+    return batch.to(device), weights._replace(per_token=per_token.to(device, non_blocking=True))

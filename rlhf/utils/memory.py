@@ -1,7 +1,5 @@
-"""The process's memory: its peak, its allocator, and what to lower when it runs out."""
+"""The process's peak memory, and what to tell the user when memory runs out."""
 
-import ctypes
-import platform
 import resource
 import sys
 from collections.abc import Iterator
@@ -13,36 +11,25 @@ from rlhf.errors import RunError
 
 
 class OutOfMemory(RunError):
-    """Unlike other run errors, known only to the rank that it struck."""
+    """Memory ran out. Unlike other run errors, this is known only to the rank that it struck."""
 
 
 @contextmanager
 def memory_advice(advice: str) -> Iterator[None]:
+    """Turn an allocation that fails inside into an `OutOfMemory` that gives `advice`."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if isinstance(
-            error, torch.OutOfMemoryError | MemoryError
-        ) or "can't allocate memory" in str(error):
+        # On a CPU, torch raises a plain RuntimeError.
+        is_cpu_failure = "can't allocate memory" in str(error)
+        if is_cpu_failure or isinstance(error, torch.OutOfMemoryError | MemoryError):
             raise OutOfMemory(f"Out of memory. {advice}") from error
         raise
 
 
 def peak_bytes(device: torch.device) -> int:
+    """Return the most memory that this process has held on the device."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
-
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks. By default it unmaps each one, and the next tensor faults its pages in again."""
-    if platform.libc_ver()[0] == "glibc":
-        m_mxfast, m_trim_threshold, m_mmap_max = 1, -1, -4
-        libc = ctypes.CDLL(None)
-        libc.mallopt(m_trim_threshold, -1)
-        libc.mallopt(m_mmap_max, 0)
-        libc.mallopt(
-            m_mxfast, 0
-        )  # small scraps left unmerged would keep the gaps between them from joining
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024

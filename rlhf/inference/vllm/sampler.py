@@ -1,82 +1,84 @@
-"""One request for each response, to whichever server has the fewest."""
+"""Sample on vLLM servers, with one request for each response."""
 
 import math
 from collections import Counter, deque
-from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from rlhf.errors import RunError
-from rlhf.inference.sampling import FollowUps, Response, StopRule
+from rlhf.inference.sampling import FollowUps, OnProgress, Response, StopRule
 from rlhf.inference.vllm.client import Server
-from rlhf.inference.vllm.weight_sync import ServedWeights
+from rlhf.inference.vllm.weight_sync import VllmWeightSync
 from rlhf.utils.threads import in_background
 
 _POLL_SECONDS = 0.02
 
+# A response's token ids and their log-probabilities, as a server gave them.
+_Completion = tuple[list[int], list[float | None]]
 
-@dataclass
+
 class VllmSampler:
-    weights: ServedWeights
-    stop: StopRule
-    max_rows: int
+    """Sends each response to the server that has the fewest in flight."""
+
+    def __init__(self, weight_sync: VllmWeightSync, stop: StopRule, max_rows: int) -> None:
+        self._weight_sync = weight_sync
+        self._pool = weight_sync.pool
+        self._stop = stop
+        self._max_rows = max_rows
 
     def sample(
         self,
         responses: list[Response],
         temperature: float,
-        on_progress: Callable[[int], bool],
+        on_progress: OnProgress,
         follow_ups: FollowUps | None = None,
     ) -> None:
-        self.weights.confirm()
-        waiting, done = deque(responses), 0
-        flying: dict[Future[Any], tuple[Response, Server]] = {}
-        while on_progress(done):
-            waiting += follow_ups.poll(patience=not (waiting or flying)) if follow_ups else []
-            if not (waiting or flying):
+        """Fill in the responses. See `Sampler.sample`."""
+        self._weight_sync.confirm()
+        waiting = deque(responses)
+        in_flight: dict[Future[_Completion], tuple[Response, Server]] = {}
+        num_ended = 0
+        while on_progress(num_ended):
+            if follow_ups is not None:
+                is_idle = not (waiting or in_flight)
+                waiting += follow_ups.poll(is_idle)
+            if not (waiting or in_flight):
                 return
-            while waiting and len(flying) < self.max_rows:
-                load = Counter(server.url for _, server in flying.values())
-                server, response = (
-                    min(self.weights.servers, key=lambda server: load[server.url]),
-                    waiting.popleft(),
-                )
+            while waiting and len(in_flight) < self._max_rows:
+                load = Counter(server.url for _, server in in_flight.values())
+                server = min(self._pool.servers, key=lambda server: load[server.url])
+                response = waiting.popleft()
                 request = partial(self._request, server, response, temperature)
-                flying[in_background(partial(self.weights.with_retries, server, request))] = (
-                    response,
-                    server,
-                )
-            for outcome in wait(flying, _POLL_SECONDS, FIRST_COMPLETED).done:
-                self._fill(*flying.pop(outcome), *outcome.result())
-                done += 1
+                future = in_background(partial(self._pool.with_retries, server, request))
+                in_flight[future] = (response, server)
+            for future in wait(in_flight, _POLL_SECONDS, FIRST_COMPLETED).done:
+                response, server = in_flight.pop(future)
+                self._fill_in(response, server, future.result())
+                num_ended += 1
 
-    def _request(
-        self, server: Server, response: Response, temperature: float
-    ) -> tuple[list[int], list[float]]:
-        ((tokens, logprobs),) = server.complete(
-            self.weights.model_name(server),
+    def _request(self, server: Server, response: Response, temperature: float) -> _Completion:
+        completions = server.complete(
+            self._weight_sync.model_name(server),
             [response.prompt],
             temperature=temperature,
             seed=response.seed,
-            max_tokens=self.stop.limit(response),
-            stop_token_ids=sorted(self.stop.eos_ids),
-            stop=list(self.stop.strings),
+            max_tokens=self._stop.limit(response),
+            stop_token_ids=sorted(self._stop.eos_ids),
+            stop=list(self._stop.strings),
             logprobs=0,
         )
+        tokens, logprobs = completions[0]
         return tokens, logprobs["token_logprobs"]
 
-    def _fill(
-        self, response: Response, server: Server, tokens: list[int], logprobs: list[float]
-    ) -> None:
-        """Our own rule says where and why the response ends."""
+    def _fill_in(self, response: Response, server: Server, completion: _Completion) -> None:
+        """Copy the tokens. Our own rule says where and why the response ends."""
+        tokens, logprobs = completion
         for token, logprob in zip(tokens, logprobs, strict=True):
-            if response.ending is None:
-                self.stop.extend(response, token, math.nan if logprob is None else logprob)
+            self._stop.extend(response, token, math.nan if logprob is None else logprob)
         if response.ending is None:
-            needed = len(response.prompt) + self.stop.limit(response)
+            needed = len(response.prompt) + self._stop.limit(response)
             raise RunError(
-                f"{server.url} ended a response after {len(tokens)} tokens, for no reason of ours. Start it with "
-                f"--generation-config vllm and a --max-model-len of {needed} or more."
+                f"{server.url} ended a response after {len(tokens)} tokens, for no reason of "
+                f"ours. Start it with --generation-config vllm and a --max-model-len of {needed} "
+                "or more."
             )

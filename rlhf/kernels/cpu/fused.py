@@ -1,4 +1,4 @@
-"""RMSNorm, the gated MLP and a tied embedding, with backward passes that need less memory than autograd's own."""
+"""RMSNorm, the gated MLP and a tied embedding, with backward passes that need less memory."""
 
 import functools
 import inspect
@@ -10,86 +10,101 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from rlhf.kernels.cpu.linear import input_gradient, is_supported, multiply, weight_gradient
+from rlhf.kernels.cpu.linear import input_gradient, is_supported, linear, weight_gradient
+
+_GATED_MLP_PARTS = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 
 
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        scale = (
-            torch.linalg.vector_norm(rows, dim=-1, keepdim=True).square() / rows.shape[-1] + epsilon
-        ).rsqrt()
-        ctx.save_for_backward(rows, weight, scale)
-        return (rows * scale).mul_(weight)
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        norm = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True)
+        scale = (norm.square() / inputs.shape[-1] + epsilon).rsqrt()
+        ctx.save_for_backward(inputs, weight, scale)
+        return (inputs * scale).mul_(weight)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        rows, weight, scale = ctx.saved_tensors
-        normed = rows * scale
-        product = gradient * normed
-        along_normed = (product @ weight)[..., None] / rows.shape[-1]
-        return (
-            (gradient * weight).addcmul_(normed, along_normed, value=-1).mul_(scale),
-            product.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None,
-            None,
-        )
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight, scale = ctx.saved_tensors
+        normed = inputs * scale
+        product = grad_output * normed
+        # Normalising removes the part of the gradient that points along the input.
+        along_input = (product @ weight)[..., None] / inputs.shape[-1]
+        grad_inputs = (grad_output * weight).addcmul_(normed, along_input, value=-1).mul_(scale)
+        grad_weight = product.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
+        return grad_inputs, grad_weight, None
 
 
 class _GatedProjection(torch.autograd.Function):
-    """linear(silu(gate) * up, weight)"""
+    """Computes `linear(silu(gate) * up, weight)`, and keeps only `gate` and `up`."""
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up, weight)
-        return multiply(F.silu(gate).mul_(up), weight.float())
+        return linear(F.silu(gate).mul_(up), weight.float())
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         gate, up, weight = ctx.saved_tensors
-        opening, inner = F.silu(gate), input_gradient(gradient, weight)
-        of_weight = weight_gradient(gradient, opening * up) if ctx.needs_input_grad[2] else None
-        return torch.ops.aten.silu_backward(inner * up, gate), inner.mul_(opening), of_weight
+        activated = F.silu(gate)
+        grad_product = input_gradient(grad_output, weight)
+        grad_weight = None
+        if ctx.needs_input_grad[2]:
+            grad_weight = weight_gradient(grad_output, activated * up)
+        grad_gate = torch.ops.aten.silu_backward(grad_product * up, gate)
+        grad_up = grad_product.mul_(activated)
+        return grad_gate, grad_up, grad_weight
 
 
-def _norm(module: Any, rows: Tensor) -> Tensor:
-    return _RMSNorm.apply(rows, module.weight, module.variance_epsilon)
+def _rms_norm(module: Any, inputs: Tensor) -> Tensor:
+    return _RMSNorm.apply(inputs, module.weight, module.variance_epsilon)
 
 
-def _gated_mlp(module: Any, rows: Tensor) -> Tensor:
-    return _GatedProjection.apply(
-        module.gate_proj(rows), module.up_proj(rows), module.down_proj.weight
-    )
+def _gated_mlp(module: Any, inputs: Tensor) -> Tensor:
+    gate = module.gate_proj(inputs)
+    up = module.up_proj(inputs)
+    return _GatedProjection.apply(gate, up, module.down_proj.weight)
 
 
-def _tied_lookup(module: Any, tokens: Tensor) -> Tensor:
-    """Its sparse gradient is added into the head's dense one, where a second dense one would be nearly all zeros."""
+def _tied_embedding(module: Any, tokens: Tensor) -> Tensor:
+    """Look tokens up with a sparse gradient, which is added into the output head's dense one."""
     return F.embedding(tokens, module.weight, module.padding_idx, sparse=True)
 
 
 def fuse_layers(model: PreTrainedModel) -> None:
-    """For a float32 model that stays on the CPU. A module is known by its parts, then checked on a probe."""
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    """Replace layers of a float32 model that stays on the CPU.
+
+    A layer is recognised by its parts, and replaced only if it gives the same output on a probe.
+    """
+    embedding: Any = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     if type(embedding) is nn.Embedding and is_supported(head) and head.weight is embedding.weight:
-        embedding.forward = functools.partial(_tied_lookup, embedding)  # type: ignore[method-assign]
+        embedding.forward = functools.partial(_tied_embedding, embedding)  # type: ignore[method-assign]
     for module in model.modules():
-        if (
-            hasattr(module, "variance_epsilon")
-            and getattr(module, "weight", torch.empty(())).ndim == 1
-        ):
-            _replace_forward(module, _norm, len(module.get_parameter("weight")))
-        elif set(dict(module.named_children())) == {"gate_proj", "up_proj", "down_proj", "act_fn"}:
-            projection: Any = module.down_proj
-            if is_supported(projection) and projection.bias is None:
-                _replace_forward(module, _gated_mlp, projection.out_features)
+        if _looks_like_rms_norm(module):
+            _replace_if_equal(module, _rms_norm, len(module.weight))
+        elif _looks_like_gated_mlp(module):
+            _replace_if_equal(module, _gated_mlp, module.down_proj.out_features)
+
+
+def _looks_like_rms_norm(module: nn.Module) -> bool:
+    weight = getattr(module, "weight", None)
+    return hasattr(module, "variance_epsilon") and weight is not None and weight.ndim == 1
+
+
+def _looks_like_gated_mlp(module: Any) -> bool:
+    if {name for name, _ in module.named_children()} != _GATED_MLP_PARTS:
+        return False
+    return is_supported(module.down_proj) and module.down_proj.bias is None
 
 
 @torch.no_grad()
-def _replace_forward(
+def _replace_if_equal(
     module: nn.Module, forward: Callable[[Any, Tensor], Tensor], width: int
 ) -> None:
     if len(inspect.signature(module.forward).parameters) != 1:
         return
-    # From tiny to huge, so that an epsilon or a clamp shows.
+    # The probe goes from tiny to huge, so that another epsilon or a clamp shows.
     probe = torch.linspace(-1, 2, width) * torch.tensor([1e-3, 1.0, 1e3])[None, :, None]
     try:
         expected = module(probe)

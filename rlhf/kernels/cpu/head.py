@@ -1,72 +1,92 @@
-"""The output head on a CPU, one slice of the vocabulary at a time, so that the logits stay in the processor's cache."""
+"""The output head, one slice of the vocabulary at a time, so that the logits stay in the cache."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rlhf.kernels.cpu.linear import input_gradient, multiply, weight_gradient
+from rlhf.kernels.cpu.linear import input_gradient, linear, weight_gradient
 
 _SLICE = 2048
 
 
 def sliced_logprobs(
-    weight: Tensor,
-    hidden: Tensor,
-    targets: Tensor,
-    temperature: float,
-    entropy_gradient: bool | None,
+    hidden: Tensor, weight: Tensor, targets: Tensor, with_entropy: bool, entropy_has_gradient: bool
 ) -> tuple[Tensor, Tensor]:
-    """`chunked_logprobs` for a head that is a plain product with `weight` (vocabulary, hidden)."""
-    return _Head.apply(hidden / temperature, weight, targets, entropy_gradient)
+    """Score tokens under the logits `hidden @ weight.T`, which never exist as a whole.
+
+    Args:
+        hidden: (N, hidden) states, already divided by the temperature.
+        weight: (vocabulary, hidden).
+        targets: (N,) token ids.
+        with_entropy: Whether to compute the entropies. Otherwise they are 0.
+        entropy_has_gradient: Whether the backward pass differentiates the entropies too.
+
+    Returns:
+        The targets' log-probabilities (N,) and the entropies (N,).
+    """
+    return _SlicedHead.apply(hidden, weight, targets, with_entropy, entropy_has_gradient)
 
 
-def _place(targets: Tensor, start: int, width: int) -> tuple[Tensor, Tensor]:
-    """Each target's column (N, 1) in a slice, and whether it lies in that slice."""
+def _locate(targets: Tensor, start: int, width: int) -> tuple[Tensor, Tensor]:
+    """Return each target's column (N, 1) in a slice, and whether (N, 1) it lies in that slice."""
     columns = (targets - start)[:, None]
-    return columns.clamp(0, width - 1), (columns >= 0) & (columns < width)
+    is_inside = (columns >= 0) & (columns < width)
+    return columns.clamp(0, width - 1), is_inside
 
 
-class _Head(torch.autograd.Function):
+class _SlicedHead(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, entropy_gradient: bool | None
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        with_entropy: bool,
+        entropy_has_gradient: bool,
     ) -> tuple[Tensor, Tensor]:
-        picked = hidden.new_zeros(len(hidden), 1)
-        totals, entropies = hidden.new_zeros(2, -(-len(weight) // _SLICE), len(hidden), 1)
-        for index, part in enumerate(weight.split(_SLICE)):
-            logits = multiply(hidden, part.float())
-            columns, inside = _place(targets, index * _SLICE, len(part))
-            picked += logits.gather(1, columns) * inside
-            within = logits.log_softmax(1)
-            totals[index] = logits.amax(1, keepdim=True) - within.amax(1, keepdim=True)
-            if entropy_gradient is not None:
-                entropies[index] = within.exp().mul_(within).sum(1, keepdim=True).neg_()
-        total = totals.logsumexp(0)
-        # The entropy of the choice of a slice, plus the mean entropy within one.
-        shares = totals - total
-        entropy = (shares.exp() * (entropies - shares)).sum(0) * (entropy_gradient is not None)
-        ctx.save_for_backward(hidden, weight, targets, total, entropy)
-        ctx.entropy_gradient = entropy_gradient
-        return (picked - total)[:, 0], entropy[:, 0].clone()
+        num_slices = math.ceil(len(weight) / _SLICE)
+        target_logits = hidden.new_zeros(len(hidden), 1)
+        slice_logsumexps = hidden.new_zeros(num_slices, len(hidden), 1)
+        slice_entropies = torch.zeros_like(slice_logsumexps)
+        for index, weight_slice in enumerate(weight.split(_SLICE)):
+            logits = linear(hidden, weight_slice.float())
+            columns, is_inside = _locate(targets, index * _SLICE, len(weight_slice))
+            target_logits += logits.gather(1, columns).where(is_inside, 0.0)
+            logprobs = logits.log_softmax(1)
+            slice_logsumexps[index] = logits.amax(1, keepdim=True) - logprobs.amax(1, keepdim=True)
+            if with_entropy:
+                slice_entropies[index] = logprobs.exp().mul_(logprobs).sum(1, keepdim=True).neg_()
+        logsumexp = slice_logsumexps.logsumexp(0)
+
+        entropy = torch.zeros_like(logsumexp)
+        if with_entropy:
+            # It is the entropy of the choice of a slice, plus the mean entropy within a slice.
+            slice_logprobs = slice_logsumexps - logsumexp
+            entropy = (slice_logprobs.exp() * (slice_entropies - slice_logprobs)).sum(0)
+        ctx.save_for_backward(hidden, weight, targets, logsumexp, entropy)
+        ctx.entropy_has_gradient = entropy_has_gradient
+        return (target_logits - logsumexp)[:, 0], entropy[:, 0].clone()
 
     @staticmethod
-    def backward(ctx: Any, of_picked: Tensor, of_entropy: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, targets, total, entropy = ctx.saved_tensors
-        of_hidden = torch.zeros_like(hidden)
-        # A gradient that earlier microbatches left is added to in place: it is the model's largest tensor.
+    def backward(ctx: Any, grad_logprobs: Tensor, grad_entropy: Tensor) -> tuple[Any, ...]:
+        hidden, weight, targets, logsumexp, entropy = ctx.saved_tensors
+        grad_logprobs = grad_logprobs[:, None]
+        grad_hidden = torch.zeros_like(hidden)
+        # This is the model's largest gradient, so what earlier microbatches left grows in place.
         is_first = ctx.needs_input_grad[1] and weight.grad is None
-        of_weight = torch.zeros_like(weight) if is_first else weight.grad
-        for index, part in enumerate(weight.split(_SLICE)):
-            logprobs = multiply(hidden, part).sub_(total)
-            factor = of_picked[:, None]
-            if ctx.entropy_gradient:
-                factor = factor + of_entropy[:, None] * (logprobs + entropy)
-            columns, inside = _place(targets, index * _SLICE, len(part))
-            of_logits = (
-                logprobs.exp_().mul_(-factor).scatter_add_(1, columns, of_picked[:, None] * inside)
-            )
-            of_hidden += input_gradient(of_logits, part)
-            if of_weight is not None:
-                of_weight[index * _SLICE :][:_SLICE] += weight_gradient(of_logits, hidden)
-        return of_hidden, of_weight if is_first else None, None, None
+        grad_weight = torch.zeros_like(weight) if is_first else weight.grad
+        for index, weight_slice in enumerate(weight.split(_SLICE)):
+            start = index * _SLICE
+            logprobs = linear(hidden, weight_slice).sub_(logsumexp)
+            factor = grad_logprobs
+            if ctx.entropy_has_gradient:
+                factor = factor + grad_entropy[:, None] * (logprobs + entropy)
+            grad_logits = logprobs.exp_().mul_(-factor)
+            columns, is_inside = _locate(targets, start, len(weight_slice))
+            grad_logits.scatter_add_(1, columns, grad_logprobs.where(is_inside, 0.0))
+            grad_hidden += input_gradient(grad_logits, weight_slice)
+            if grad_weight is not None:
+                grad_weight[start : start + _SLICE] += weight_gradient(grad_logits, hidden)
+        return grad_hidden, grad_weight if is_first else None, None, None, None

@@ -1,4 +1,7 @@
-"""Float32 linear layers through oneDNN. torch's default library leaves half of an AMD core's vector width unused."""
+"""Float32 linear layers through oneDNN.
+
+torch's default library leaves half of an AMD core's vector width unused.
+"""
 
 import functools
 from collections.abc import Callable
@@ -12,23 +15,25 @@ from transformers.pytorch_utils import Conv1D
 LINEAR_LAYERS = (nn.Linear, Conv1D)
 # oneDNN compiles a kernel for each shape, which a smaller matrix does not repay.
 _MIN_WEIGHTS = 2**16
-# With narrower vectors, the default library is the faster one on the transposed matrices of a backward pass.
+# With narrower vectors, the default library is faster on a backward pass's transposed matrices.
 _HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
-def multiply(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, without gradient."""
-    return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Compute `F.linear`, without recording a gradient."""
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
 
 
-def input_gradient(gradient: Tensor, weight: Tensor) -> Tensor:
-    """Of a linear layer's input, from that of its output."""
-    return multiply(gradient, weight.T) if _HAS_AVX512 else gradient @ weight
+def input_gradient(grad_output: Tensor, weight: Tensor) -> Tensor:
+    """Return the gradient (..., in) of a linear layer's input, from that of its output."""
+    if _HAS_AVX512:
+        return linear(grad_output, weight.T)
+    return grad_output @ weight
 
 
-def weight_gradient(gradient: Tensor, rows: Tensor) -> Tensor:
-    """(out, in), from a linear layer's input and the gradient of its output."""
-    return input_gradient(gradient.flatten(0, -2).T, rows.flatten(0, -2))
+def weight_gradient(grad_output: Tensor, inputs: Tensor) -> Tensor:
+    """Return the gradient (out, in) of a linear layer's weight."""
+    return input_gradient(grad_output.flatten(0, -2).T, inputs.flatten(0, -2))
 
 
 def _prepack(weight: Tensor) -> Tensor:
@@ -37,78 +42,77 @@ def _prepack(weight: Tensor) -> Tensor:
 
 @functools.cache
 def is_available() -> bool:
-    """The operators are private to torch, so they are used only where they exist and give the right answer."""
+    """Whether the operators, which are private to torch, exist here and give the right answer."""
     if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         return False
-    weight, bias, rows = (
-        torch.arange(12.0).view(4, 3).T,
-        torch.ones(3),
-        torch.arange(8.0).view(2, 1, 4),
-    )
+    weight = torch.arange(12.0).view(4, 3).T
+    bias = torch.ones(3)
+    inputs = torch.arange(8.0).view(2, 1, 4)
     try:
         with torch.autocast("cpu", enabled=False):
-            return all(
-                multiply(rows, w, bias).equal(rows @ weight.T + bias)
-                for w in (weight, _prepack(weight))
-            )
+            expected = inputs @ weight.T + bias
+            plain = linear(inputs, weight, bias)
+            prepacked = linear(inputs, _prepack(weight), bias)
     except (AttributeError, RuntimeError):
         return False
+    return plain.equal(expected) and prepacked.equal(expected)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)
-        return multiply(rows, weight.float(), bias)
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        weight_is_trained = ctx.needs_input_grad[1]
+        ctx.save_for_backward(inputs if weight_is_trained else None, weight)
+        return linear(inputs, weight.float(), bias)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
-        return (
-            input_gradient(gradient, weight) if wanted[0] else None,
-            weight_gradient(gradient, rows) if wanted[1] else None,
-            gradient.flatten(0, -2).sum(0) if wanted[2] else None,
-        )
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight = ctx.saved_tensors
+        grad_inputs = grad_weight = grad_bias = None
+        if ctx.needs_input_grad[0]:
+            grad_inputs = input_gradient(grad_output, weight)
+        if ctx.needs_input_grad[1]:
+            grad_weight = weight_gradient(grad_output, inputs)
+        if ctx.needs_input_grad[2]:
+            grad_bias = grad_output.flatten(0, -2).sum(0)
+        return grad_inputs, grad_weight, grad_bias
 
 
-def _matrix(layer: Any) -> Tensor:
-    """(out, in)"""
+def _weight_matrix(layer: Any) -> Tensor:
+    """Return the layer's weight as (out, in). GPT-2's `Conv1D` stores it transposed."""
     return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
 
 
 def is_supported(layer: Any) -> bool:
+    """Whether a module is a plain float32 linear layer on the CPU, and large enough to gain."""
     if type(layer) not in LINEAR_LAYERS or layer.weight.numel() < _MIN_WEIGHTS:
         return False
     return layer.weight.is_cpu and layer.weight.dtype == torch.float32 and is_available()
 
 
-def _forward(layer: Any, rows: Tensor) -> Tensor:
-    return _Linear.apply(rows, _matrix(layer), layer.bias)
+def _forward(layer: Any, inputs: Tensor) -> Tensor:
+    return _Linear.apply(inputs, _weight_matrix(layer), layer.bias)
 
 
 def speed_up_linears(model: PreTrainedModel) -> None:
-    """For a model that stays on the CPU in float32."""
+    """Route the linear layers of a float32 model that stays on the CPU through oneDNN."""
     is_frozen = not any(weight.requires_grad for weight in model.parameters())
     embedding = model.get_input_embeddings().weight
     for layer in filter(is_supported, model.modules()):
         layer.forward = functools.partial(_forward, layer)
-        # Weights that were published in bf16 and never change are held so, and widened for each product.
-        if (
-            is_frozen
-            and layer.weight is not embedding
-            and layer.weight.bfloat16().float().equal(layer.weight)
-        ):
-            layer.weight.data = layer.weight.bfloat16()
+        if not is_frozen or layer.weight is embedding:
+            continue
+        # A frozen weight that was published in bf16 is stored so, and widened for each product.
+        rounded = layer.weight.bfloat16()
+        if rounded.float().equal(layer.weight):
+            layer.weight.data = rounded
 
 
 def is_sped_up(layer: nn.Module) -> bool:
+    """Whether `speed_up_linears` has replaced this layer's forward pass."""
     return getattr(layer.forward, "func", None) is _forward
 
 
-def prepacked_forward(layer: Any) -> Callable[[Tensor], Tensor] | None:
-    """The layer's function, without gradient, on a copy of its weight laid out for few rows, or None."""
-    return (
-        functools.partial(multiply, weight=_prepack(_matrix(layer)), bias=layer.bias)
-        if is_supported(layer)
-        else None
-    )
+def prepacked_forward(layer: Any) -> Callable[[Tensor], Tensor]:
+    """Return a supported layer's function on a copy of its weight that is laid out for decoding."""
+    return functools.partial(linear, weight=_prepack(_weight_matrix(layer)), bias=layer.bias)

@@ -1,17 +1,11 @@
-"""The step and the evaluation of SFT, reward-model training and DPO."""
+"""One step of SFT, of reward-model training or of DPO."""
 
 import logging
-import math
 from dataclasses import dataclass
-from typing import Any
-
-import torch
+from typing import Any, ClassVar
 
 from rlhf.checkpoint.manager import RunState
-from rlhf.data.episode import Episode
-from rlhf.data.examples import Example
 from rlhf.data.sets import EncodedSet
-from rlhf.training.evaluator import Evaluator, set_prefix
 from rlhf.training.loop import StepResult
 from rlhf.training.optimizer import Optimizer
 from rlhf.training.supervised.learner import Learner
@@ -21,64 +15,39 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class SupervisedStep:
+    """Makes one update on the next `batch_size` examples."""
+
+    examples: EncodedSet[Any]
+    learner: Learner[Any]
     optimizer: Optimizer
+    batch_size: int
     seed: int
-    examples: EncodedSet[Any]  # of `Example`
-    learner: Learner
 
-    is_half_done = False
-
-    def publish(self, version: int, exclusive: bool) -> None:
-        """Nothing samples ahead of a supervised step."""
+    # Nothing can interrupt the step after its only update.
+    is_half_done: ClassVar[bool] = False
 
     def run(self, step: int, state: RunState) -> StepResult:
-        size = self.learner.options.batch_size
-        positions = range(state.position, state.position + size)
-        examples = [
-            self.examples[self.examples.index_at(position, self.seed)] for position in positions
-        ]
-        found = self.learner.backward(examples)
-        metrics = {f"train/{name}": values.mean().item() for name, values in found.items()}
-        metrics["train/lr"] = self.optimizer.schedule(step)["policy/lr"]
-        if (norms := self.optimizer.step()) is None:
+        """Take the step, counted from 1. See `TrainingStep.run`."""
+        positions = range(state.position, state.position + self.batch_size)
+        indices = [self.examples.index_at(position, self.seed) for position in positions]
+        batch = [self.examples[index] for index in indices]
+        per_example = self.learner.backward(batch)
+        rates = self.optimizer.schedule(step)
+        norms = self.optimizer.step()
+        state.position += self.batch_size
+
+        metrics = {f"train/{name}": values.mean().item() for name, values in per_example.items()}
+        metrics["train/lr"] = rates["policy/lr"]
+        if norms is None:
             logger.warning("Step %d: a gradient was not finite, so that update was skipped.", step)
         else:
             metrics["train/grad_norm"] = norms["policy"]
-        state.position += size
         metrics["train/epochs"] = state.position / len(self.examples)
         metrics["perf/response_tokens"] = sum(
-            e.length for example in examples for e in example.episodes
+            response.length for example in batch for response in example.responses
         )
-        return StepResult(metrics | {"update/skipped": int(norms is None)}, [])
+        metrics["update/skipped"] = int(norms is None)
+        return StepResult(metrics, [])
 
-
-@dataclass
-class SupervisedEvaluator:
-    sets: dict[str, EncodedSet[Example]]
-    learner: Learner
-    limit: int | None
-    sampling: Evaluator | None  # if the recipe has a reward
-
-    def evaluate(self) -> tuple[dict[str, float], list[Episode]]:
-        """Collective. Where both report an accuracy, that of the sampled responses becomes `sampled_accuracy`."""
-        sampled, episodes = self.sampling.evaluate() if self.sampling else ({}, [])
-        chosen = {
-            name: [rows[index] for index in rows.first(self.limit)]
-            for name, rows in self.sets.items()
-        }
-        chosen.setdefault("", [example for examples in chosen.values() for example in examples])
-        metrics: dict[str, float] = {}
-        with self.learner.passes.progress.phase("eval"):
-            for name, examples in chosen.items():
-                metrics[f"{set_prefix(name)}examples"] = len(examples)
-                for metric, values in self.learner.measure(examples).items():
-                    metrics[set_prefix(name) + metric] = values.mean().item()
-                    if metric.endswith("accuracy") and len(values) > 1:
-                        metrics[f"{set_prefix(name)}{metric}_stderr"] = torch.std(
-                            values
-                        ).item() / math.sqrt(len(values))
-        renamed = {
-            k.replace("/accuracy", "/sampled_accuracy") if k in metrics else k: v
-            for k, v in sampled.items()
-        }
-        return metrics | renamed, episodes
+    def publish(self, version: int, exclusive: bool) -> None:
+        """Do nothing: if the evaluation samples, it reads the weights when it starts."""

@@ -1,0 +1,124 @@
+"""Build what samples and scores responses to prompts, for training and for evaluation."""
+
+from dataclasses import replace
+from functools import partial
+
+from rlhf.builders.environments import conversation_host, load_tools
+from rlhf.builders.rewards import check_reward
+from rlhf.builders.task import TaskData
+from rlhf.config.schema import Config
+from rlhf.data.prompts import encode_prompts
+from rlhf.distributed.world import World
+from rlhf.errors import UserError
+from rlhf.inference.sampling import Sampler, StopRule
+from rlhf.inference.weight_sync import WeightSync
+from rlhf.models.loading import Pretrained
+from rlhf.rollout.collector import RolloutCollector
+from rlhf.rollout.multi_turn import MultiTurnSettings
+from rlhf.tracking.progress import Progress
+from rlhf.training.evaluator import Evaluator
+
+
+class RolloutSetup:
+    """The prompts, the reward and the environment, checked. Making one loads no weights.
+
+    Attributes:
+        prompts: The encoded prompts.
+        stop: Says when a response ends.
+        load_reward: Loads any reward models, and returns the reward. Every rank must call it.
+        multi_turn: The rules of a conversation, if episodes have several turns.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        task: TaskData,
+        world: World,
+        for_training: bool,
+        critic: Pretrained | None = None,
+    ) -> None:
+        self._config = config
+        self._world = world
+        self._tokenizer = task.tokenizer
+        self.stop = StopRule(
+            config.rollout.max_new_tokens, task.eos_ids, config.rollout.stop, task.tokenizer.decode
+        )
+        models = [task.policy]
+        if critic is not None:
+            _check_same_vocabulary(critic, task)
+            models.append(critic)
+        prompt_limit = _prompt_limit(config, models)
+        self.prompts = task.encode(
+            partial(encode_prompts, task.tokenizer),
+            "prompts",
+            prompt_limit,
+            "Raise data.max_prompt_tokens, or lower rollout.max_new_tokens.",
+            for_training,
+        )
+        columns = {column for prompts in self.prompts.all() for column in prompts.columns}
+        self.load_reward = check_reward(config, columns, task.tokenizer, world)
+        self.multi_turn = None
+        if (env_runner := conversation_host(config.env)) is not None:
+            self.multi_turn = MultiTurnSettings(
+                env_runner, replace(config, data=task.data), task.tokenizer, task.eos_ids, prompt_limit
+            )
+        if config.env.tools:
+            first_prompt = self.prompts.all()[0][0]
+            _check_tools_are_shown(config, task.tokenizer.decode(first_prompt.tokens))
+
+    def build_collector(
+        self, sampler: Sampler, weight_sync: WeightSync, progress: Progress
+    ) -> RolloutCollector:
+        """Return the collector, with its reward loaded. Every rank must call this."""
+        return RolloutCollector(
+            sampler=sampler,
+            weight_sync=weight_sync,
+            tokenizer=self._tokenizer,
+            reward=self.load_reward(),
+            world=self._world,
+            progress=progress,
+            multi_turn=self.multi_turn,
+        )
+
+    def build_evaluator(self, collector: RolloutCollector, progress: Progress) -> Evaluator | None:
+        """Return the evaluator, or None if the run has nothing to evaluate on."""
+        if not self.prompts.eval:
+            return None
+        config = self._config
+        return Evaluator(collector, self.prompts.eval, config.eval, config.run.seed, progress)
+
+
+def _check_same_vocabulary(critic: Pretrained, task: TaskData) -> None:
+    if critic.tokenizer().get_vocab() != task.tokenizer.get_vocab():
+        raise UserError(
+            f"critic.name={critic.name} has another vocabulary than the policy, and a critic "
+            "reads the policy's tokens. Choose a critic with the same tokenizer, or leave "
+            "critic.name null."
+        )
+
+
+def _check_tools_are_shown(config: Config, prompt: str) -> None:
+    for name in load_tools(config.env):
+        if name not in prompt:
+            raise UserError(
+                f"The chat template of {config.model.name} does not show the model its tools. "
+                f"Describe {name}, and how to call it, in data.system_prompt."
+            )
+
+
+def _prompt_limit(config: Config, models: list[Pretrained]) -> int | None:
+    """Return the longest prompt that leaves room for a whole response in each of the models."""
+    limit = config.data.max_prompt_tokens
+    max_new_tokens = config.rollout.max_new_tokens
+    contexts = [(model.context, model.name) for model in models if model.context]
+    if not contexts:
+        return limit
+    context, name = min(contexts)
+    if (limit or 1) + max_new_tokens > context:
+        culprit = "them" if limit else "rollout.max_new_tokens"
+        raise UserError(
+            f"A prompt (data.max_prompt_tokens={limit}) and a response (rollout.max_new_tokens="
+            f"{max_new_tokens}) do not fit in the {context}-token context of {name}. "
+            f"Lower {culprit}."
+        )
+    return limit or context - max_new_tokens

@@ -1,0 +1,77 @@
+"""Build the optimiser, the microbatch runner and the updater."""
+
+from torch import nn
+
+from rlhf.builders.algorithm import Algorithm
+from rlhf.config.schema import Config
+from rlhf.data.episode import Episode
+from rlhf.distributed.world import World
+from rlhf.errors import UserError
+from rlhf.models.actor_critic import Trainable
+from rlhf.models.flex import FlexPack
+from rlhf.models.packing import Pack
+from rlhf.models.precision import Precision
+from rlhf.rollout.sources import Sample
+from rlhf.tracking.progress import Progress
+from rlhf.training.collator import EpisodeCollator
+from rlhf.training.microbatches import MicrobatchRunner
+from rlhf.training.optimizer import Optimizer, ParameterGroup
+from rlhf.training.updater import Updater
+
+_DEFAULT_CRITIC_LR = {"shared": 1e-3, "separate": 1e-5}
+_PACK_CLASSES = {"sdpa": Pack, "flex": FlexPack}
+
+
+def build_optimizer(
+    config: Config,
+    policy: dict[str, nn.Parameter],
+    critic: dict[str, nn.Parameter] | None = None,
+) -> Optimizer:
+    """Return the optimiser of the given parameters. Their names go into checkpoints."""
+    groups = {"policy": ParameterGroup(policy, config.optim.lr)}
+    if critic is not None:
+        critic_lr = config.critic.lr
+        if critic_lr is None:
+            critic_lr = _DEFAULT_CRITIC_LR[config.critic.kind]
+        groups["critic"] = ParameterGroup(critic, critic_lr)
+    return Optimizer(groups, config.optim, config.run.steps)
+
+
+def build_episode_runner(
+    config: Config, can_pack: bool, precision: Precision, world: World, progress: Progress
+) -> MicrobatchRunner[Episode]:
+    """Return the runner of a language model. `can_pack` must hold for every model that it runs."""
+    if config.model.attention == "flex" and not can_pack:
+        raise UserError(
+            "model.attention=flex needs the fast path, which cannot serve this model. "
+            "Set it to sdpa."
+        )
+    pack_class = _PACK_CLASSES[config.model.attention] if can_pack else None
+    collator = EpisodeCollator(config.update.microbatch_tokens, world.device, pack_class)
+    return MicrobatchRunner(collator, precision, world, progress)
+
+
+def build_updater(
+    config: Config,
+    algorithm: Algorithm,
+    policy: Trainable,
+    critic: Trainable | None,
+    optimizer: Optimizer,
+    runner: MicrobatchRunner[Sample],
+    world: World,
+    progress: Progress,
+) -> Updater[Sample]:
+    """Return the updater. `critic` is a separate one, or None."""
+    return Updater(
+        policy=policy,
+        critic=critic,
+        objective=algorithm.objective,
+        optimizer=optimizer,
+        runner=runner,
+        config=config.update,
+        critic_warmup_steps=config.critic.warmup_steps if algorithm.advantage.needs_critic else 0,
+        keeps_groups=algorithm.loss.needs_groups,
+        seed=config.run.seed,
+        world=world,
+        progress=progress,
+    )

@@ -1,0 +1,61 @@
+"""Run a choice policy over situations, with the work shared among the ranks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rlhf.classic.networks import ChoicePolicy
+from rlhf.classic.situation import Decision, Situation
+from rlhf.distributed.world import World
+from rlhf.errors import RunError
+from rlhf.inference.sampling import choose_tokens
+from rlhf.training.microbatches import MicrobatchRunner
+
+
+@dataclass
+class Actor:
+    """Every rank must call each method with the same situations, and gets all the results."""
+
+    policy: ChoicePolicy
+    runner: MicrobatchRunner[Decision]
+    world: World
+
+    def act(
+        self, situations: list[Situation], seed: int, temperature: float | None = None
+    ) -> list[Decision]:
+        """Choose an action in each situation, by default at the policy's own temperature."""
+        distributions, values = self.score(situations)
+        if distributions.isnan().any():
+            raise RunError(
+                "The policy's scores are not finite. "
+                "Resume from an earlier checkpoint at a lower optim.lr."
+            )
+        # The distributions are at the policy's own temperature already.
+        further = 1.0 if temperature is None else temperature / self.policy.temperature
+        uniforms = torch.rand(len(situations), generator=torch.Generator().manual_seed(seed))
+        actions, logprobs = choose_tokens(distributions, uniforms, further)
+        columns = (actions.tolist(), logprobs.tolist(), distributions.tolist(), values.tolist())
+        return [Decision(*fields) for fields in zip(situations, *columns, strict=True)]
+
+    def score(
+        self, situations: Sequence[Situation], model: nn.Module | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Return log-probabilities (N, K), which are -inf at invalid choices, and values (N,).
+
+        They are the policy's, unless another `model` is given.
+        """
+        # A forward pass wants an action for each situation, and any valid one will do.
+        decisions = [Decision(situation, situation.valid.index(True)) for situation in situations]
+        width = max(len(situation.valid) for situation in situations)
+        table = torch.zeros(len(situations), 1 + width)
+        for rows, outputs in self.runner.forward(model or self.policy, decisions):
+            assert outputs.choices is not None
+            assert outputs.values is not None
+            missing_choices = width - outputs.choices.shape[-1]
+            logprobs = F.pad(outputs.choices[:, 0], (0, missing_choices), value=-torch.inf)
+            table[rows] = torch.cat([outputs.values, logprobs], 1).to(table)
+        table = self.world.sum(table)
+        return table[:, 1:], table[:, 0]

@@ -1,0 +1,1 @@
+"""Code that only matters on a CUDA device."""

@@ -1,0 +1,66 @@
+"""How samples are grouped into microbatches and turned into a model's input."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+import torch
+
+from rlhf.data.episode import Episode
+from rlhf.models.microbatch import Microbatch
+from rlhf.models.packing import Pack, added_tokens, split_by_tokens
+
+Sample_contra = TypeVar("Sample_contra", contravariant=True)
+
+_FILLER = Episode(tokens=[0, 0], actions=[False, True], logprobs=[0.0])
+
+
+class Collator(Protocol[Sample_contra]):
+    """All that the training code needs to know about a kind of sample."""
+
+    def costs(self, samples: Sequence[Sample_contra], rows: list[int]) -> dict[int, int]:
+        """Return the tokens that each of `rows` costs, in the order in which to run them."""
+
+    def split(self, samples: Sequence[Sample_contra], rows: list[int]) -> list[list[int]]:
+        """Cut `rows`, which are in that order, into microbatches."""
+
+    def collate(self, samples: Sequence[Sample_contra], rows: list[int]) -> Any:
+        """Return the model's input, which has a `width`. For no rows, return one cheap row."""
+
+    def width(self, sample: Sample_contra) -> int:
+        """Return the number of positions in a sample's row of the batch."""
+
+
+@dataclass(frozen=True)
+class EpisodeCollator:
+    """Packs episodes up to a number of tokens. Without a `pack_class`, each episode runs alone."""
+
+    token_budget: int
+    device: torch.device
+    pack_class: type[Pack] | None = Pack
+
+    def costs(self, samples: Sequence[Episode], rows: list[int]) -> dict[int, int]:
+        sequences = _model_inputs(samples, rows)
+        # Sorting makes neighbours of the responses to one prompt, which then share it.
+        order = sorted(range(len(rows)), key=sequences.__getitem__)
+        costs = added_tokens(sequences, order)
+        return {rows[index]: cost for index, cost in zip(order, costs, strict=True)}
+
+    def split(self, samples: Sequence[Episode], rows: list[int]) -> list[list[int]]:
+        if self.pack_class is None:
+            return [[row] for row in rows]
+        sequences = _model_inputs(samples, rows)
+        parts = split_by_tokens(sequences, list(range(len(rows))), self.token_budget)
+        return [[rows[index] for index in part] for part in parts]
+
+    def collate(self, samples: Sequence[Episode], rows: list[int]) -> Microbatch:
+        episodes = [samples[row] for row in rows]
+        return Microbatch(episodes or [_FILLER], self.device, self.pack_class)
+
+    def width(self, sample: Episode) -> int:
+        return sample.response_width
+
+
+def _model_inputs(episodes: Sequence[Episode], rows: list[int]) -> list[list[int]]:
+    """Return the tokens that a model is fed, which are all but an episode's last."""
+    return [episodes[row].tokens[:-1] for row in rows]
