@@ -47,8 +47,8 @@ class Result:
         if self._config.model.kind == "choice":
             return load_choice_policy(self.path / "final", self._config.model.trust_remote_code)
         if self._config.stage == "reward_model":
-            return self._final().load(AutoModelForSequenceClassification, "model")
-        return self._final().load(AutoModelForCausalLM, "model")
+            return self._final().load(AutoModelForSequenceClassification, "model").model
+        return self._final().load(AutoModelForCausalLM, "model").model
 
     @cached_property
     def tokenizer(self) -> Any:

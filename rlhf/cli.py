@@ -12,7 +12,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from rlhf.arguments import requested_description
-from rlhf.config.keys import with_changes
 from rlhf.config.loader import load_config
 from rlhf.config.schema import Config
 from rlhf.config.secrets import redact
@@ -85,14 +84,11 @@ def run(job: Callable[[Config, "World"], T], config: Config) -> T:
     """Set up the libraries, the ranks and logging, and call `job`. Every rank must call this."""
     config = apply_launcher(config)
     _import_libraries()
-    from rlhf.distributed.world import World
-    from rlhf.utils.memory import OutOfMemory, keep_freed_memory
+    from rlhf.builders.settle import join_ranks
+    from rlhf.utils.memory import OutOfMemory
 
-    world = World(config)
-    if world.device.type == "cpu":
-        keep_freed_memory()
+    config, world = join_ranks(config)
     _set_up_logging(world.is_main)
-    config = with_changes(config, {"model.precision": "bf16" if world.bf16 else "fp32"})
     _log_hardware(config, world)
     try:
         result = job(config, world)
@@ -134,7 +130,7 @@ def _log_hardware(config: Config, world: "World") -> None:
     else:
         details = [f"{torch.get_num_threads()} threads"]
     details.append(config.model.precision)
-    if world.size > 1 or world.sharded:
+    if world.size > 1 or config.parallel.mode == "fsdp2":
         details.append(f"{world.size} ranks with {config.parallel.mode}")
     logger.info(
         "Hardware: %s (%s). Model: %s", config.hardware, ", ".join(details), config.model.name

@@ -39,7 +39,12 @@ def build_algorithm(config: Config) -> Algorithm:
     _check_fit(config, advantage, loss)
     is_off_policy = bool(config.rollout.max_staleness or config.vllm.urls)
     objective = Objective(
-        loss, config.algorithm, config.kl, config.critic, config.rollout.max_new_tokens, is_off_policy
+        loss,
+        config.algorithm,
+        config.kl,
+        config.critic,
+        config.rollout.max_new_tokens,
+        is_off_policy,
     )
     needs_reference = loss.needs_reference or config.kl.coef > 0 or config.kl.measure
     return Algorithm(advantage, loss, objective, needs_reference, is_off_policy)
@@ -153,5 +158,3 @@ def _has_type(value: Any, annotation: Any) -> bool:
     if isinstance(value, float) and not math.isfinite(value):
         return False
     return type(value) in types or (type(value) is int and float in types)
-
-

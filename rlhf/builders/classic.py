@@ -141,14 +141,14 @@ class ChoiceSetup:
         raise UserError(f"model.name={name} does not read the state, which is {advice}.")
 
 
-def choice_evaluator(config: Config, world: World, progress: Progress) -> ChoiceEvaluator:
+def build_choice_evaluator(config: Config, world: World, progress: Progress) -> ChoiceEvaluator:
     """Return the evaluator of a policy alone. Every rank must call this."""
     setup = ChoiceSetup(config, world, for_training=False)
     policy, _ = setup.load_policy()
     return setup.build_evaluator(setup.build_actor(policy.to(world.device), progress), progress)
 
 
-def choice_trainer(config: Config, world: World, resources: ExitStack) -> TrainingLoop:
+def build_choice_loop(config: Config, world: World, resources: ExitStack) -> TrainingLoop:
     """Return the loop of a choice policy. Every rank must call this."""
     setup = ChoiceSetup(config, world)
     if config.stage == "sft":
@@ -171,7 +171,9 @@ def _build_supervised(
 
     model = setup.place_policy(policy)
     actor = setup.build_actor(policy, progress)
-    learner = Learner(model, "logprobs", None, sft, config.supervised, actor.runner, world, progress)
+    learner = Learner(
+        model, "logprobs", None, sft, config.supervised, actor.runner, world, progress
+    )
     policy_parameters, _ = _split_parameters(policy)
     optimizer = build_optimizer(config, policy_parameters)
     step = SupervisedStep(labels, learner, optimizer, config.supervised.batch_size, config.run.seed)
@@ -219,7 +221,9 @@ def _build_ppo(
         progress=progress,
     )
     optimizer = build_optimizer(config, *_split_parameters(policy))
-    updater = build_updater(config, algorithm, model, None, optimizer, actor.runner, world, progress)
+    updater = build_updater(
+        config, algorithm, model, None, optimizer, actor.runner, world, progress
+    )
     return context.build_loop(
         RLStep(source, source, experience_builder, updater, config.kl),
         optimizer,

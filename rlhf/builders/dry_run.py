@@ -62,7 +62,9 @@ def _describe_rl(
     logger.info("The first prompt, as the model sees it:\n\n%s\n", first_prompt)
     if setup.rollout.multi_turn is not None:
         with world.propagate_errors():
-            setup.rollout.multi_turn.host.reset(prompts[0].columns, config.run.seed)
+            env_runner = setup.rollout.multi_turn.host
+            environment, _ = env_runner.reset(prompts[0].columns, config.run.seed)
+            env_runner.close(environment)
     if config.reward.is_set:
         _try_reward(setup.rollout, prompts[0], tokenizer)
 

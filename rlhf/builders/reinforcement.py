@@ -61,7 +61,7 @@ class RLSetup:
                 check_column(self.prompts, self.algorithm.advantage)
 
 
-def reinforcement_trainer(config: Config, world: World, resources: ExitStack) -> TrainingLoop:
+def build_rl_loop(config: Config, world: World, resources: ExitStack) -> TrainingLoop:
     """Return the loop of an RL run. Every rank must call this."""
     return _RLBuilder(config, world, resources).build()
 
@@ -232,7 +232,7 @@ def _separate_critic(config: Config, algorithm: Algorithm) -> Pretrained | None:
     return Pretrained(config.model.name, "model.name", config.model.trust_remote_code)
 
 
-def reinforcement_evaluator(config: Config, world: World, progress: Progress) -> Evaluator:
+def build_rl_evaluator(config: Config, world: World, progress: Progress) -> Evaluator:
     """Return the evaluator of a model alone. Every rank must call this, and holds all of it."""
     if config.vllm.urls:
         raise UserError("rlhf.evaluate samples with the built-in sampler only. Set 'vllm.urls=[]'.")

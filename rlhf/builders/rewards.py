@@ -7,9 +7,11 @@ from transformers import PreTrainedTokenizerBase
 
 from rlhf.config.entries import reward_entries
 from rlhf.config.schema import Config, RewardSource
+from rlhf.distributed.parallelize import Parallelizer
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
 from rlhf.models.loading import Pretrained
+from rlhf.models.precision import Precision
 from rlhf.models.reward_model import RewardModel, label_index
 from rlhf.rewards.base import Scorer
 from rlhf.rewards.calls import RewardCaller
@@ -57,7 +59,7 @@ def check_reward(
 
 
 def _check_reward_model(source: RewardSource, config: Config, world: World) -> Callable[[], Scorer]:
-    if world.sharded and config.rollout.max_staleness:
+    if config.parallel.mode == "fsdp2" and config.rollout.max_staleness:
         raise UserError(
             "A sharded reward.model cannot score while the policy trains. Serve it at reward.url, "
             "or set parallel.mode=ddp or rollout.max_staleness=0."
@@ -66,7 +68,9 @@ def _check_reward_model(source: RewardSource, config: Config, world: World) -> C
     label = label_index(pretrained, source.label)
 
     def load_scorer() -> Scorer:
-        model = RewardModel(pretrained, label, config.update.microbatch_tokens, world)
+        parallel = Parallelizer(world, config.parallel)
+        precision = Precision.resolve(config.model.precision, world.device)
+        model = RewardModel(pretrained, label, config.update.microbatch_tokens, parallel, precision)
         return ModelScorer(model, world)
 
     return load_scorer

@@ -60,7 +60,11 @@ class RolloutSetup:
         self.multi_turn = None
         if (env_runner := conversation_host(config.env)) is not None:
             self.multi_turn = MultiTurnSettings(
-                env_runner, replace(config, data=task.data), task.tokenizer, task.eos_ids, prompt_limit
+                env_runner,
+                replace(config, data=task.data),
+                task.tokenizer,
+                task.eos_ids,
+                prompt_limit,
             )
         if config.env.tools:
             first_prompt = self.prompts.all()[0][0]

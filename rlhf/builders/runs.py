@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from types import ModuleType
 
-from rlhf.builders.reinforcement import reinforcement_evaluator, reinforcement_trainer
+from rlhf.builders.reinforcement import build_rl_evaluator, build_rl_loop
 from rlhf.builders.settle import settle_training
-from rlhf.builders.supervised import supervised_evaluator, supervised_trainer
+from rlhf.builders.supervised import build_supervised_evaluator, build_supervised_loop
 from rlhf.config.schema import Config
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
@@ -23,11 +23,11 @@ def open_evaluator(config: Config, world: World) -> Iterator[Evaluation]:
     """Yield an evaluator of the config's model. Every rank must call this."""
     with closing(Progress(world.is_main)) as progress:
         if config.model.kind == "choice":
-            yield choice_builders().choice_evaluator(config, world, progress)
+            yield choice_builders().build_choice_evaluator(config, world, progress)
         elif config.stage == "rl":
-            yield reinforcement_evaluator(config, world, progress)
+            yield build_rl_evaluator(config, world, progress)
         else:
-            yield supervised_evaluator(config, world, progress)
+            yield build_supervised_evaluator(config, world, progress)
 
 
 @contextmanager
@@ -43,11 +43,11 @@ def open_trainer(config: Config, world: World) -> Iterator[TrainingLoop]:
     config = settle_training(config, world)
     with ExitStack() as resources:
         if config.model.kind == "choice":
-            yield choice_builders().choice_trainer(config, world, resources)
+            yield choice_builders().build_choice_loop(config, world, resources)
         elif config.stage == "rl":
-            yield reinforcement_trainer(config, world, resources)
+            yield build_rl_loop(config, world, resources)
         else:
-            yield supervised_trainer(config, world, resources)
+            yield build_supervised_loop(config, world, resources)
 
 
 def choice_builders() -> ModuleType:

@@ -13,6 +13,7 @@ from rlhf.distributed.world import World
 from rlhf.models.precision import Precision
 from rlhf.rollout import optimal_values
 from rlhf.rollout.collector import RolloutCollector
+from rlhf.rollout.failures import StopWhenAllFail
 from rlhf.rollout.optimal_values import OptimalBaselines, VStarEstimator
 from rlhf.rollout.reward_shaping import RewardShaper
 from rlhf.rollout.sources import DynamicSampling, GreedyBaselines, PromptSource, RolloutSource
@@ -52,7 +53,7 @@ class SourceBuilder:
             source = DynamicSampling(source, config.rollout, config.algorithm.resample_rounds)
         if advantage.needs_greedy_score:
             source = GreedyBaselines(source, self.collector, self.shaper)
-        return source
+        return StopWhenAllFail(source, steps_left=config.run.steps - self.start.step)
 
     def _with_optimal_values(
         self, source: PromptSource, advantage: OptimalAdvantage

@@ -130,7 +130,7 @@ def _max_tokens(limit: int | None, context: int | None) -> int | None:
     return limit or context
 
 
-def supervised_trainer(config: Config, world: World, resources: ExitStack) -> TrainingLoop:
+def build_supervised_loop(config: Config, world: World, resources: ExitStack) -> TrainingLoop:
     """Return the loop of a supervised stage. Every rank must call this."""
     setup = SupervisedSetup(config, world, for_training=True)
     config = setup.config
@@ -156,7 +156,9 @@ def supervised_trainer(config: Config, world: World, resources: ExitStack) -> Tr
     return context.build_loop(step, optimizer, evaluator, export)
 
 
-def supervised_evaluator(config: Config, world: World, progress: Progress) -> SupervisedEvaluator:
+def build_supervised_evaluator(
+    config: Config, world: World, progress: Progress
+) -> SupervisedEvaluator:
     """Return the evaluator of a model alone. Every rank must call this."""
     setup = SupervisedSetup(config, world, for_training=False)
     if config.stage == "reward_model" and not setup.task.policy.is_classifier:

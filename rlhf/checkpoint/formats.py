@@ -16,7 +16,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from rlhf.distributed.world import World, full_tensor
+from rlhf.distributed.tensors import full_tensor
+from rlhf.distributed.world import World
 from rlhf.errors import RunError, UserError
 from rlhf.utils.files import discard, partial_name, publish, writing
 

@@ -94,7 +94,9 @@ class DecisionExperienceBuilder:
     def _mean_kl(self, decisions: list[Decision], ref_choices: Tensor) -> float:
         distributions = torch.full_like(ref_choices, -torch.inf)
         for row, decision in enumerate(decisions):
-            distributions[row, 0, : len(decision.distribution)] = torch.tensor(decision.distribution)
+            distributions[row, 0, : len(decision.distribution)] = torch.tensor(
+                decision.distribution
+            )
         return exact_kl(distributions, ref_choices, self.kl_direction).mean().item()
 
 

@@ -72,7 +72,9 @@ class ChoicePolicy(nn.Module, ABC):
             return ModelOutputs(values=values[:, None])
         logits = logits.masked_fill(~batch.valid, -torch.inf)
         distribution = tempered_logprobs(logits, self.temperature)
-        entropies = exact_entropy(distribution if entropy is Entropy.TRAIN else distribution.detach())
+        entropies = exact_entropy(
+            distribution if entropy is Entropy.TRAIN else distribution.detach()
+        )
         return ModelOutputs(
             logprobs=distribution.gather(1, batch.actions[:, None]),
             entropy=entropies[:, None],
@@ -193,7 +195,9 @@ class EncoderPolicy(ChoicePolicy):
             state, *its_pairs = _tokenize(self.tokenizer, situation)
             states.append(state)
             pairs += its_pairs
-        padded = self.tokenizer.pad(states + pairs, padding_side="right", return_attention_mask=True)
+        padded = self.tokenizer.pad(
+            states + pairs, padding_side="right", return_attention_mask=True
+        )
         return {name: to_device(rows, device) for name, rows in padded.items()}
 
     def _logits_and_values(

@@ -1,47 +1,65 @@
-"""What a rollout produces."""
+"""One sequence of tokens to learn from, whether it was sampled or written."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+# A response ends at an EOS token, at a stop string or its environment's word, or at its limit.
 Ending = Literal["eos", "stop", "length"]
 
 
 def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """Of the start that two sequences share."""
-    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
+    """Return the length of the prefix that two sequences share."""
+    for index, (left, right) in enumerate(zip(first, second, strict=False)):
+        if left != right:
+            return index
+    return min(len(first), len(second))
 
 
 @dataclass
 class Episode:
-    """One sampled sequence. `actions[i]` says whether the policy chose `tokens[i]`; the first token is never chosen."""
+    """A prompt and all that followed it.
+
+    Attributes:
+        tokens: The token ids, the prompt's included.
+        actions: For each token, whether the policy chose it. The first token is never chosen.
+        logprobs: The sampler's log-probability of each action.
+        ending: Why the episode ended.
+        group: A number that the episodes which answer the same draw of a prompt share.
+        policy_version: The number of steps that the policy had taken when it sampled this.
+        reward: The score, or None if the reward does not apply or failed.
+        filter_score: What resampling compares. It is the reward, unless that names another score.
+        failures: How many reward terms, or calls of the environment, gave no answer.
+        failure_cause: The cause of the last such failure.
+        baseline: ReMax's greedy score, or A*-PO's V*.
+        prompt: The prompt as text.
+        response: The response as text. In a conversation it is the last reply.
+        extras: Whatever else the reward reported, by name.
+        transcript: In a conversation, all the messages after the prompt.
+        turn_rewards: In a conversation, the reward of each turn with the position of the turn's
+            last token, counted from `start`.
+    """
 
     tokens: list[int]
     actions: list[bool]
-    logprobs: list[float]  # the sampler's, one for each action
+    logprobs: list[float]
     ending: Ending = "eos"
-    group: int = 0  # episodes that answer the same draw of a prompt share it
+    group: int = 0
     policy_version: int = 0
-    reward: float | None = None  # None when the reward function does not apply, or failed
-    filter_score: float | None = (
-        None  # what resampling compares: the reward, unless that names another score
-    )
-    failures: int = 0  # reward terms that gave no answer
-    baseline: float | None = None  # ReMax's greedy score, or A*-PO's V*
+    reward: float | None = None
+    filter_score: float | None = None
+    failures: int = 0
+    failure_cause: str = ""
+    baseline: float | None = None
     prompt: str = ""
-    failure_cause: str = ""  # of the last failure of a reward term or of the environment
     response: str = ""
-    extras: dict[str, Any] = field(default_factory=dict)  # whatever else the reward reported
-    # In a conversation, `response` is the last reply, and these hold the rest.
+    extras: dict[str, Any] = field(default_factory=dict)
     transcript: list[dict[str, Any]] = field(default_factory=list)
-    turn_rewards: list[tuple[int, float]] = field(
-        default_factory=list
-    )  # each at its turn's last token, from `start`
+    turn_rewards: list[tuple[int, float]] = field(default_factory=list)
 
     @property
     def messages(self) -> list[dict[str, Any]]:
-        """All that follows the prompt."""
+        """All that follows the prompt, as chat messages."""
         return self.transcript or [{"role": "assistant", "content": self.response}]
 
     @property
@@ -51,8 +69,15 @@ class Episode:
 
     @property
     def length(self) -> int:
+        """The number of actions."""
         return len(self.logprobs)
 
     @property
+    def response_width(self) -> int:
+        """The number of tokens from the first action on, with any observations among them."""
+        return len(self.tokens) - self.start
+
+    @property
     def finished(self) -> bool:
+        """Whether it ended by itself, and was not cut off."""
         return self.ending != "length"

@@ -20,20 +20,20 @@ from rlhf.data.turns import RenderedChat
 class Example:
     """One row of a supervised stage."""
 
-    episodes: list[Episode]  # one demonstration, or the chosen and the rejected response
+    responses: list[Episode]  # one demonstration, or the chosen and the rejected response
     margin: float = 0.0
     columns: dict[str, Any] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
-        longest = max(len(episode.tokens) for episode in self.episodes)
+        longest = max(len(episode.tokens) for episode in self.responses)
         return longest - 1  # the last token is never fed
 
     @property
     def identity(self) -> list[Any]:
-        first = self.episodes[0]
+        first = self.responses[0]
         prompt = first.tokens[: first.start] if first.start > 1 else first.tokens
-        episodes = [(episode.tokens, episode.actions) for episode in self.episodes]
+        episodes = [(episode.tokens, episode.actions) for episode in self.responses]
         return [prompt, episodes, self.margin]
 
 

@@ -68,7 +68,13 @@ def attention(
     if not layer.softcap:
         is_grouped = query.shape[1] != key.shape[1]
         return F.scaled_dot_product_attention(
-            query, key, value, bias, is_causal=bias is None, scale=layer.scale, enable_gqa=is_grouped
+            query,
+            key,
+            value,
+            bias,
+            is_causal=bias is None,
+            scale=layer.scale,
+            enable_gqa=is_grouped,
         )
     assert bias is not None
     scores = torch.tanh(query @ key.mT * (layer.scale / layer.softcap)) * layer.softcap + bias

@@ -1,6 +1,7 @@
 """Sample and score responses to given prompts."""
 
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -120,15 +121,15 @@ class RolloutCollector:
     def _sample_conversations(
         self, settings: MultiTurnSettings, requests: list[_Request], temperature: float
     ) -> list[tuple[Prompt, Episode]]:
-        conversations = Conversations(settings, self._is_stopping)
+        starts = [(group.prompt, group.seed, seed) for group, seed in requests]
         first_turns: list[Response] = []
-        try:
-            starts = [(group.prompt, group.seed, seed) for group, seed in requests]
-            first_turns = conversations.begin(starts)
-        finally:
-            # Sampling begins with a collective, which a rank whose environment failed must join.
-            self._run_sampler(first_turns, temperature, conversations if first_turns else None)
-        return conversations.results()
+        with closing(Conversations(settings, self._is_stopping)) as conversations:
+            try:
+                first_turns = conversations.begin(starts)
+            finally:
+                # Sampling begins with a collective, so a rank whose environment failed joins too.
+                self._run_sampler(first_turns, temperature, conversations if first_turns else None)
+            return conversations.results()
 
     def _run_sampler(
         self, responses: list[Response], temperature: float, follow_ups: FollowUps | None = None

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from rlhf.data.episode import Episode
 from rlhf.errors import UserError
 from rlhf.rollout.sources import Rollout, RolloutSource
 
@@ -16,14 +17,14 @@ class StopWhenAllFail:
     for a finished one without having made an update.
     """
 
-    source: RolloutSource
+    source: RolloutSource[Episode]
     steps_left: int
     lost_steps: int = 0
 
-    def collect(self, position: int) -> Rollout:
+    def collect(self, position: int) -> Rollout[Episode]:
         rollout = self.source.collect(position)
-        causes = [episode.failure_cause for episode in rollout.sampled if episode.failures]
-        has_a_reward = any(episode.reward is not None for episode in rollout.sampled)
+        causes = [episode.failure_cause for episode in rollout.episodes if episode.failures]
+        has_a_reward = any(episode.reward is not None for episode in rollout.episodes)
         if has_a_reward or not causes:
             self.lost_steps = 0
             return rollout

@@ -11,41 +11,45 @@ from rlhf.config.schema import EvalConfig
 from rlhf.data.episode import Episode
 from rlhf.data.prompts import PromptSet
 from rlhf.rollout.collector import PromptGroup, RolloutCollector
+from rlhf.tracking.progress import Progress
 from rlhf.tracking.rows import safe_mean, unreserved_name
 from rlhf.utils.seeding import derive_seed
 
 
 def pass_at(k: int, samples: int, correct: int) -> float:
-    """The chance that k of a prompt's samples, drawn without replacement, include a correct one."""
+    """Return the chance that k samples, drawn without replacement, include a correct one."""
     return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
 
 
 @dataclass
 class Evaluator:
-    generator: RolloutCollector
+    """Samples and scores the prompts of each evaluation set. The main set has no name."""
+
+    collector: RolloutCollector
     sets: dict[str, PromptSet]
-    options: EvalConfig
+    config: EvalConfig
     seed: int
+    progress: Progress
 
     def evaluate(self) -> tuple[dict[str, float], list[Episode]]:
-        """Sample and score the held-out prompts. Every rank must call this.
-
-        Every evaluation of a run uses the same random streams, so a change is the policy's.
-        """
-        options, groups, by_set = self.options, itertools.count(), {}
+        """Return the metrics and the episodes. Every rank must call this."""
+        group_numbers = itertools.count()
+        episodes_by_set = {}
         for name, prompts in sorted(self.sets.items()):
-            indices = prompts.first(options.limit)
-            draws = [
-                PromptGroup(prompts[i], i, next(groups), derive_seed(self.seed, "eval", i))
-                for i in indices
+            # Every evaluation uses the same random streams, so a change is the policy's.
+            groups = [
+                PromptGroup(prompts[i], i, next(group_numbers), derive_seed(self.seed, "eval", i))
+                for i in prompts.first(self.config.limit)
             ]
-            with self.generator.progress.phase("eval"):
-                by_set[name] = self.generator.run(draws, options.samples, options.temperature)
-        episodes = [episode for found in by_set.values() for episode in found]
+            with self.progress.phase("eval"):
+                episodes_by_set[name] = self.collector.collect(
+                    groups, self.config.samples, self.config.temperature
+                )
+        all_episodes = list(itertools.chain.from_iterable(episodes_by_set.values()))
         metrics: dict[str, float] = {}
-        for name, found in ({"": episodes} | by_set).items():
-            metrics |= summarize(found, options.samples, set_prefix(name))
-        return metrics, episodes
+        for name, episodes in ({"": all_episodes} | episodes_by_set).items():
+            metrics |= summarize(episodes, self.config.samples, set_prefix(name))
+        return metrics, all_episodes
 
 
 def set_prefix(name: str) -> str:

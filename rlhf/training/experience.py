@@ -19,6 +19,7 @@ from rlhf.rollout.sources import Sample
 from rlhf.tracking.progress import Progress
 from rlhf.training.microbatches import MicrobatchRunner
 from rlhf.training.objective import check_per_token
+from rlhf.usercode.failures import call_inline
 from rlhf.utils.memory import memory_advice
 
 
@@ -124,11 +125,12 @@ class EpisodeExperienceBuilder:
             return self.runner.score(reference, episodes).logprobs
 
     def _with_advantages(self, batch: Batch) -> Batch:
-        advantages = self.advantage(batch)
+        advantages = call_inline("algorithm.advantage", self.advantage, batch)
         check_per_token(advantages, batch, self.advantage)
         batch = replace(batch, advantages=select(advantages, batch.mask))
         if self.advantage.needs_critic:
-            batch = replace(batch, returns=self.advantage.returns(batch))
+            returns = call_inline("algorithm.advantage", self.advantage.returns, batch)
+            batch = replace(batch, returns=returns)
         return batch
 
     def _metrics(self, batch: Batch, action_mask: Tensor) -> dict[str, float]:

@@ -22,6 +22,7 @@ from rlhf.distributed.metrics import MetricAccumulator
 from rlhf.errors import UserError
 from rlhf.models.head import Entropy
 from rlhf.models.microbatch import ModelOutputs
+from rlhf.usercode.failures import call_inline
 
 
 class LossWeights(NamedTuple):
@@ -72,7 +73,10 @@ class Objective:
     def weights(self, minibatch: Batch) -> LossWeights:
         """Return the weight of each token of a minibatch."""
         per_token = aggregation_weights(
-            minibatch.mask, self.algorithm.aggregation, self.max_new_tokens, minibatch.episode_shares
+            minibatch.mask,
+            self.algorithm.aggregation,
+            self.max_new_tokens,
+            minibatch.episode_shares,
         )
         return LossWeights(per_token.float(), int(minibatch.mask.sum()))
 
@@ -83,7 +87,8 @@ class Objective:
 
     def prepare(self, logprobs: Tensor, minibatch: Batch) -> Batch:
         """Show the loss the current log-probabilities (B, T) of the whole minibatch."""
-        prepared = self.loss.prepare(logprobs, self._as_seen_by_loss(minibatch))
+        loss_batch = self._as_seen_by_loss(minibatch)
+        prepared = call_inline("algorithm.loss", self.loss.prepare, logprobs, loss_batch)
         return replace(minibatch, prepared=prepared)
 
     def __call__(
@@ -113,7 +118,7 @@ class Objective:
     def _policy_loss(
         self, logprobs: Tensor, batch: Batch, weights: LossWeights, metrics: MetricAccumulator
     ) -> Tensor:
-        result = self.loss(logprobs, self._as_seen_by_loss(batch))
+        result = call_inline("algorithm.loss", self.loss, logprobs, self._as_seen_by_loss(batch))
         token_losses = result.values
         check_per_token(token_losses, batch, self.loss)
         if self._needs_correction and self.algorithm.correction != "none":

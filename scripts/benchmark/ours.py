@@ -10,12 +10,11 @@ from typing import Any
 from unittest.mock import patch
 
 from rlhf.builders.runs import open_trainer
+from rlhf.builders.settle import join_ranks
 from rlhf.config.loader import load_config
 from rlhf.data.order import ShuffledOrder
 from rlhf.distributed.launch import apply_launcher
-from rlhf.distributed.world import World
 from rlhf.inference.sampling import Response
-from rlhf.utils.memory import keep_freed_memory
 from scripts.benchmark.workload import Recorder, Result, Workload, run_worker
 
 _PHASES = {
@@ -64,9 +63,7 @@ def trainer_for(workload: Workload) -> Iterator[Any]:
         )
         config = load_config([*overrides(workload), f"data.path={data}", f"run.dir={folder}/run"])
         config = apply_launcher(config)
-        if workload.device == "cpu":
-            keep_freed_memory()
-        with open_trainer(config, World(config)) as trainer:
+        with open_trainer(*join_ranks(config)) as trainer:
             yield trainer
 
 

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 from rlhf.config.recipes import algorithm_files
-from rlhf.data.episode import Episode
-from rlhf.training.microbatches import plan
+from rlhf.kernels.cpu import linear
+from rlhf.training.microbatches import deal_to_ranks
 from tests.helpers import choosing, launching, tiny
 from tests.helpers.launching import TRAIN, torchrun
 from tests.helpers.rank_worker import run_scenario
@@ -224,6 +224,14 @@ def test_fsdp_shards_every_model_and_the_optimizer(results, scenario, ranks, mod
 
 
 @pytest.mark.parametrize("mode", ["ddp", "fsdp2"])
+@pytest.mark.skipif(not linear.is_available(), reason="oneDNN does not serve this processor")
+@pytest.mark.parametrize("mode", ["ddp", "fsdp2"])
+def test_the_gradients_that_were_compared_came_through_the_cpu_kernels(results, mode):
+    for rank in (0, 1):
+        replaced = json.loads((results / f"shared-2-{mode}" / f"kernels-{rank}.json").read_text())
+        assert {"q_proj", "mlp", "norm", "embed_tokens", "lm_head"} <= set(replaced)
+
+
 def test_ranks_sample_ahead_within_the_bound_on_the_same_prompts(results, mode):
     runs = Run(results / f"ahead-{mode}"), Run(results / "shared-yardstick")
     assert 0 < max(runs[0].column("rollout/staleness")) <= 2
@@ -257,13 +265,10 @@ def test_a_resume_on_the_same_ranks_is_bit_identical(results, mode):
 
 def test_ranks_get_about_equal_tokens_however_the_lengths_fall():
     lengths = [400, 390, *[20] * 40]
-    episodes = [
-        Episode([i] * n, [False] + [True] * (n - 1), [0.0] * (n - 1)) for i, n in enumerate(lengths)
-    ]
-    plans = plan(episodes, list(range(len(episodes))), 2, 400)
-    tokens = [sum(lengths[row] for run in runs for row in run) for runs in plans]
-    assert abs(tokens[0] - tokens[1]) <= 20
-    assert len(plans[0]) == len(plans[1])
+    shares = deal_to_ranks(dict(enumerate(lengths)), 2)
+    first, second = (sum(lengths[row] for row in share) for share in shares)
+    assert abs(first - second) <= 20
+    assert shares[0] + shares[1] == list(range(len(lengths)))
 
 
 def test_two_launchers_train_together_as_two_nodes(runs):

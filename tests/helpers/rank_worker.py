@@ -9,30 +9,31 @@ import torch
 from safetensors.torch import save_file
 from torch.distributed.tensor import DTensor
 
-from rlhf.distributed.world import local_shard
-from tests.helpers.running import record_gradients, trainer_for
+from rlhf.distributed.tensors import local_shard
+from tests.helpers.running import critic_of, policy_of, record_gradients, reference_of, trainer_for
 
 
-@patch(
-    "rlhf.kernels.cpu.linear._MIN_WEIGHTS", 1
-)  # so that the CPU's own layers meet DDP and FSDP too
+@patch("rlhf.kernels.cpu.linear._MIN_WEIGHTS", 1)  # so that our CPU kernels serve tiny layers
 def run_scenario(arguments):
     """Train, and leave the gradients and what this rank held in the run folder."""
     with trainer_for(arguments) as trainer:
         recorded = record_gradients(trainer)
         trainer.run()
-        path, world, networks = trainer.checkpoints.path, trainer.world, {}
-        if hasattr(getattr(trainer.training_step, "publisher", None), "reward"):
-            models, scorer = (
-                trainer.training_step.updater.models,
-                trainer.training_step.publisher.reward.terms[0].scorer,
-            )
-            networks = {
-                "policy": models.policy,
-                "critic": models.critic,
-                "reference": models.frozen_reference,
+        path = trainer.checkpoints.path
+        world = trainer.world
+        networks = {}
+        collector = getattr(trainer.training_step, "publisher", None)
+        if hasattr(collector, "reward"):
+            networks["policy"] = policy_of(trainer)
+            networks["critic"] = critic_of(trainer)
+            networks["reference"] = reference_of(trainer)
+            if collector.reward.terms and hasattr(collector.reward.terms[0].scorer, "model"):
+                networks["reward"] = collector.reward.terms[0].scorer.model.model
+            layers = networks["policy"].named_modules()
+            replaced = {
+                name.rpartition(".")[2] for name, layer in layers if "forward" in vars(layer)
             }
-            networks["reward"] = scorer.model.model if hasattr(scorer, "model") else None
+            (path / f"kernels-{world.rank}.json").write_text(json.dumps(sorted(replaced)))
         held = {
             name: list(network.parameters())
             for name, network in networks.items()

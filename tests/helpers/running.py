@@ -9,11 +9,13 @@ import torch
 from safetensors.torch import load_file
 
 from rlhf import train
+from rlhf.algorithms.shaping import Moments
 from rlhf.builders.runs import open_trainer
+from rlhf.builders.settle import join_ranks
 from rlhf.checkpoint.run_folder import read_log
 from rlhf.config.loader import load_config
 from rlhf.distributed.launch import apply_launcher
-from rlhf.distributed.world import World, full_tensor
+from rlhf.distributed.tensors import full_tensor
 
 ROOT = Path(__file__).parents[2]
 
@@ -85,8 +87,36 @@ class Runs:
 def trainer_for(arguments):
     config = load_config(arguments)
     config = apply_launcher(config)
-    with open_trainer(config, World(config)) as trainer:
+    with open_trainer(*join_ranks(config)) as trainer:
         yield trainer
+
+
+def policy_of(trainer):
+    return trainer.training_step.updater.policy.module
+
+
+def critic_of(trainer):
+    """Return the separate critic, or None."""
+    critic = trainer.training_step.updater.critic
+    return critic and critic.module
+
+
+def reference_of(trainer):
+    """Return the frozen copy of the policy, or None if the run has none."""
+    reference = trainer.training_step.experience_builder.reference
+    if reference is None:
+        return None
+    with reference() as model:
+        return None if model is policy_of(trainer) else model
+
+
+def experience_of(trainer, position=0, kl_coef=0.0):
+    """Sample a rollout, and return its samples and its batch."""
+    step = trainer.training_step
+    experience = step.experience_builder.build(
+        step.source.collect(position).samples, kl_coef, Moments()
+    )
+    return experience.samples, experience.batch
 
 
 def record_gradients(trainer):

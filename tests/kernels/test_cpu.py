@@ -10,9 +10,9 @@ from rlhf.inference import engine as fast_sampler
 from rlhf.inference.cache import DecodeCache
 from rlhf.kernels.cpu import head as cpu_head
 from rlhf.kernels.cpu import linear as cpu_linear
+from rlhf.models.actor_critic import Policy
 from rlhf.models.loading import suit_to_device
 from rlhf.models.microbatch import Microbatch
-from rlhf.models.actor_critic import Policy
 from tests.helpers import tiny
 from tests.helpers.running import record_gradients, relative_error
 from tests.models.test_fast_path import (

@@ -154,7 +154,9 @@ class VllmWeightSync:
         sends_adapter = self._transport.sends_adapter
         temperature = self._probe.temperature
         untempered = "They are untempered. Start it with --logprobs-mode processed_logprobs."
-        stale = "It still serves old weights: it accepted the new ones, but they did not take effect. "
+        stale = (
+            "It still serves old weights: it accepted the new ones, but they did not take effect. "
+        )
         stale += "Check vllm.folder." if sends_adapter else "Train an adapter with model.lora.rank."
         gap, cause = min(
             (logprob_gap(served, self._current.probe_logits, 1.0), untempered),
