@@ -68,17 +68,24 @@ def trainer_for(workload: Workload) -> Iterator[Any]:
 
 
 def least_flops(trainer: Any, workload: Workload, step: int, response_tokens: int) -> float:
-    """Of the linear layers, with each prompt computed once in a pass, and a backward pass as two forward ones."""
-    models = trainer.training_step.updater.models
-    head = models.policy.model.get_output_embeddings().weight.numel()
-    trunk = sum(weight.numel() for weight in models.policy.model.base_model.parameters()) - head
-    tokens = response_tokens + sum(
-        map(len, workload.prompt_ids(trainer.training_step.publisher.tokenizer, step))
-    )
-    with_head = 1 if workload.name == "sampling" else 1 + 1 + 3  # sampling, reference, update
-    without_head = (
-        0 if workload.name != "ppo" else 1 + (4 if models.critic else 0)
-    )  # reward model, critic
+    """Count the linear layers' work, with each prompt computed once in a pass.
+
+    A backward pass counts as two forward ones.
+    """
+    updater = trainer.training_step.updater
+    model = updater.policy.module.model
+    head = model.get_output_embeddings().weight.numel()
+    trunk = sum(weight.numel() for weight in model.base_model.parameters()) - head
+    prompts = workload.prompt_ids(trainer.training_step.publisher.tokenizer, step)
+    tokens = response_tokens + sum(map(len, prompts))
+    with_head = 1  # sampling
+    without_head = 0
+    if workload.name != "sampling":
+        with_head += 1 + 3  # the reference, and the update
+    if workload.name == "ppo":
+        without_head += 1  # the reward model
+    if updater.critic is not None:
+        without_head += 1 + 3  # the critic's old values, and its update
     return 2 * ((with_head + without_head) * trunk * tokens + with_head * head * response_tokens)
 
 

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import pytest
 import torch
 import transformers
-from rlhf.models.networks import Policy
 
 from rlhf.inference import engine
+from rlhf.models.actor_critic import Policy
 from rlhf.training.optimizer import Optimizer
 
 

@@ -10,9 +10,16 @@ import rlhf
 from rlhf import evaluate
 from rlhf.algorithms import aggregation_weights, exact_entropy, exact_kl, vector_gae
 from rlhf.classic.evaluator import calibration_error
+from rlhf.training.experience import Experience
 from tests.helpers import choosing
 from tests.helpers.choosing import CARTPOLE
-from tests.helpers.running import Runs, record_gradients, relative_error
+from tests.helpers.running import (
+    Runs,
+    experience_of,
+    policy_of,
+    record_gradients,
+    relative_error,
+)
 
 COUNTER = [*CARTPOLE, "env.name=tests.helpers.choosing:Counter", "env.count=2", "env.steps=7"]
 
@@ -81,16 +88,12 @@ def test_a_rollout_has_no_reset_step_and_bootstraps_from_the_true_successor(runs
         *COUNTER, f"env.kwargs.end={end}", "algorithm.advantage.whiten=false"
     ) as trainer:
         rollout = trainer.training_step.source.collect(0)
-        batch, _ = trainer.training_step.annotator.estimate(
-            trainer.training_step.annotator.annotate(rollout.episodes)[0], rollout.episodes, 0.0
-        )
-        value = trainer.training_step.updater.models.policy.value_head(torch.arange(4.0)[:, None])[
-            :, 0
-        ].tolist()
+        _, batch = experience_of(trainer, samples=rollout.samples)
+        value = policy_of(trainer).value_head(torch.arange(4.0)[:, None])[:, 0].tolist()
     states = [0, 1, 2, 0, 1, 2, 0]
-    assert [decision.situation.state[0] for decision in rollout.episodes[::2]] == states
-    assert [decision.episode_length for decision in rollout.episodes[::2]] == [3] * 7
-    assert [episode.reward for episode in rollout.sampled] == [3] * 4
+    assert [decision.situation.state[0] for decision in rollout.samples[::2]] == states
+    assert [decision.episode_length for decision in rollout.samples[::2]] == [3] * 7
+    assert [episode.reward for episode in rollout.episodes] == [3] * 4
     expected, running = [], 0
     for state in reversed(states):
         successor = 0 if (state, end) == (2, "terminated") else value[state + 1]
@@ -111,13 +114,8 @@ def test_an_updates_gradient_is_that_of_a_plain_loop(runs, shopping, direction):
         *shopping, *options, "update.microbatch_tokens=150", "critic.huber_delta=0.1"
     ) as trainer:
         trainer.step()
-        policy, decisions = (
-            trainer.training_step.updater.models.policy,
-            trainer.training_step.source.collect(4).episodes,
-        )
-        batch, _ = trainer.training_step.annotator.estimate(
-            trainer.training_step.annotator.annotate(decisions)[0], decisions, 0.2
-        )
+        policy = policy_of(trainer)
+        decisions, batch = experience_of(trainer, trainer.training_step.source.collect(4).samples)
         start = rlhf.load_choice_policy(trainer.checkpoints.path / "start/final")
 
         def first_token(*texts):
@@ -154,7 +152,7 @@ def test_an_updates_gradient_is_that_of_a_plain_loop(runs, shopping, direction):
         expected = {name: weight.grad.clone() for name, weight in named.items()}
         trainer.optimizer.discard_gradients()
         recorded = record_gradients(trainer)
-        trainer.training_step.updater.update(batch, decisions, 2, 0.2)
+        trainer.training_step.updater.update(Experience(decisions, batch), 2, 0.2)
     assert relative_error(recorded[0], expected) < 1e-4
 
 

@@ -40,7 +40,7 @@ def trained(rows, template=CHAT_TEMPLATE, special=(), eos=(END,), kind="demonstr
     """Return the text of each episode, with its trained tokens between [[ and ]]."""
     tokenizer = byte_tokenizer(template, special)
     examples = encode(getattr(ExampleEncoder(tokenizer, frozenset(eos)), kind), rows, **options)
-    return [mark_trained(tokenizer, episode) for item in examples for episode in item.episodes]
+    return [mark_trained(tokenizer, episode) for item in examples for episode in item.responses]
 
 
 def prompts(rows, template=CHAT_TEMPLATE, **options):

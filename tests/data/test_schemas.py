@@ -87,14 +87,14 @@ def test_a_rows_tools_reach_the_chat_template():
     )
     row = {"messages": [user("a"), assistant("b")], "tools": '[{"name": "j"}]'}
     assert tokenizer.decode(encode_prompts(tokenizer, *fields(row))[0].tokens).startswith("j <bos>")
-    assert shown(examples("demonstrations", row, tokenizer).episodes[0]).startswith("j <bos>")
+    assert shown(examples("demonstrations", row, tokenizer).responses[0]).startswith("j <bos>")
 
 
 def test_sft_teaches_an_eos_even_if_the_template_has_none():
     tokenizer = tiny.make_tokenizer(chat=True)
     tokenizer.chat_template = tiny.CHAT_TEMPLATE.replace("{{ eos_token }}", "j ")
     assert shown(
-        examples("demonstrations", {"prompt": "a", "completion": "b"}, tokenizer).episodes[0]
+        examples("demonstrations", {"prompt": "a", "completion": "b"}, tokenizer).responses[0]
     ).endswith("> B J <EOS>")
 
 
@@ -123,7 +123,7 @@ def test_braces_in_the_text_stay_text():
     ],
 )
 def test_sft_trains_on_the_assistants_tokens_and_their_end_only(row, tokenizer, expected):
-    assert shown(examples("demonstrations", row, tokenizer).episodes[0]) == expected
+    assert shown(examples("demonstrations", row, tokenizer).responses[0]) == expected
 
 
 @pytest.mark.parametrize("kind", ["pairs", "scored_pairs"])

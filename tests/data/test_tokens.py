@@ -6,6 +6,7 @@ from transformers import AutoModelForSequenceClassification, GenerationConfig
 
 from rlhf.data.chat import encode_chats
 from tests.helpers import tiny
+from tests.helpers.running import experience_of
 from tests.helpers.tiny import BOS, EOS
 
 
@@ -56,10 +57,7 @@ def test_only_the_response_decides_whether_it_finished(runs, chat_model):
         "data.system_prompt=e",
     ]
     with runs.trainer(f"model.name={chat_model}", *options) as trainer:
-        episodes = trainer.training_step.source.collect(0).episodes
-        batch, _ = trainer.training_step.annotator.estimate(
-            trainer.training_step.annotator.annotate(episodes)[0], episodes, 0.0
-        )
+        episodes, batch = experience_of(trainer)
     assert {e.finished for e in episodes if e.length == 3} == {True, False}
     assert (batch.rewards.sum(-1) == -5).tolist() == [
         episode.tokens[-1] != EOS for episode in episodes

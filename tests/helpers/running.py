@@ -110,13 +110,11 @@ def reference_of(trainer):
         return None if model is policy_of(trainer) else model
 
 
-def experience_of(trainer, position=0, kl_coef=0.0):
-    """Sample a rollout, and return its samples and its batch."""
+def experience_of(trainer, samples=None):
+    """Return the given samples, or those of a new rollout, with their batch at no KL penalty."""
     step = trainer.training_step
-    experience = step.experience_builder.build(
-        step.source.collect(position).samples, kl_coef, Moments()
-    )
-    return experience.samples, experience.batch
+    samples = samples or step.source.collect(0).samples
+    return samples, step.experience_builder.build(samples, 0.0, Moments()).batch
 
 
 def record_gradients(trainer):

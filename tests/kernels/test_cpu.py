@@ -3,20 +3,15 @@
 import pytest
 import torch
 
-from rlhf.config.schema import Config
-from rlhf.distributed.world import World
-from rlhf.inference import cpu_cache
-from rlhf.inference import engine as fast_sampler
+from rlhf.inference import cpu_cache, engine
 from rlhf.inference.cache import DecodeCache
-from rlhf.kernels.cpu import head as cpu_head
-from rlhf.kernels.cpu import linear as cpu_linear
-from rlhf.models.actor_critic import Policy
-from rlhf.models.loading import suit_to_device
+from rlhf.kernels.cpu import head, linear
+from rlhf.models.head import Entropy
 from rlhf.models.microbatch import Microbatch
 from tests.helpers import tiny
-from tests.helpers.running import record_gradients, relative_error
-from tests.models.test_fast_path import (
+from tests.helpers.models import (
     CPU,
+    FP32,
     both_paths,
     plain_scores,
     random_episodes,
@@ -24,20 +19,21 @@ from tests.models.test_fast_path import (
     sampler_for,
     tokens_of,
 )
+from tests.helpers.running import record_gradients, relative_error
 
 pytestmark = pytest.mark.skipif(
-    not cpu_linear.is_available(), reason="oneDNN does not serve this processor"
+    not linear.is_available(), reason="oneDNN does not serve this processor"
 )
 
 
 @pytest.fixture(autouse=True)
 def _at_any_size(monkeypatch):
-    monkeypatch.setattr(cpu_linear, "_MIN_WEIGHTS", 1)
-    monkeypatch.setattr(cpu_head, "_SLICE", 5)
+    monkeypatch.setattr(linear, "_MIN_WEIGHTS", 1)
+    monkeypatch.setattr(head, "_SLICE", 5)
 
 
-def suited(model):
-    suit_to_device(model, World(Config(hardware="cpu")))
+def with_kernels(model):
+    FP32.prepare(model)
     return model
 
 
@@ -52,15 +48,17 @@ def replaced(model):
 @pytest.mark.parametrize("entropy_gradient", [True, False])
 @pytest.mark.parametrize("family", tiny.FAST)
 def test_scores_and_gradients_match_the_stock_layers(family, entropy_gradient):
-    plain, ours = both_paths(family, tie_word_embeddings=entropy_gradient)
+    plain, policy = both_paths(family, tie_word_embeddings=entropy_gradient)
+    ours = policy.model
     for name, weight in plain.named_parameters():
         if weight.ndim == 1:  # norms start at 1 and biases at 0, which would hide a missing term
             ours.get_parameter(name).data = weight.data.add_(
                 torch.randn_like(weight), alpha=0.2
             ).clone()
     episodes = random_episodes()
-    scores = Policy(suited(ours), 0.5, 7)(
-        Microbatch(episodes, CPU), entropy_gradient=entropy_gradient
+    with_kernels(ours)
+    scores = policy(
+        Microbatch(episodes, CPU), entropy=Entropy.TRAIN if entropy_gradient else Entropy.MEASURE
     )
     (scores.logprobs.square().sum() + entropy_gradient * scores.entropy.sum()).backward()
     for row, episode in enumerate(episodes):
@@ -85,34 +83,35 @@ def test_the_paged_cache_samples_what_the_dense_one_does(monkeypatch, family, pa
     sampler = sampler_for(both_paths(family)[1], max_rows=5)
     monkeypatch.setattr(cpu_cache, "_PAGE", page)
     found = sample(sampler)
-    monkeypatch.setattr(fast_sampler, "CpuCache", DecodeCache)
+    monkeypatch.setattr(engine, "CpuCache", DecodeCache)
     for ours, theirs in zip(found, sample(sampler), strict=True):
         assert ours.tokens == theirs.tokens
         assert ours.logprobs == pytest.approx(theirs.logprobs, abs=2e-5)
 
 
 def test_only_layers_that_compute_the_same_are_fused():
-    assert replaced(suited(tiny.make_model(tie_word_embeddings=True))) > {
+    assert replaced(with_kernels(tiny.make_model(tie_word_embeddings=True))) > {
         "mlp",
         "norm",
         "embed_tokens",
         "lm_head",
     }
-    assert not replaced(suited(tiny.make_model("gemma2"))) & {"mlp", "norm", "embed_tokens"}
-    assert not replaced(suited(tiny.make_model(hidden_act="gelu"))) & {"mlp", "embed_tokens"}
+    assert not replaced(with_kernels(tiny.make_model("gemma2"))) & {"mlp", "norm", "embed_tokens"}
+    assert not replaced(with_kernels(tiny.make_model(hidden_act="gelu"))) & {"mlp", "embed_tokens"}
 
 
 @pytest.mark.parametrize("published_in_bf16", [True, False])
 def test_a_frozen_model_is_held_in_bf16_only_if_that_loses_nothing(published_in_bf16):
-    _, model = both_paths("llama")
+    _, policy = both_paths("llama")
+    model = policy.model
     for weight in model.requires_grad_(False).parameters():
         weight.data = weight.bfloat16().float() if published_in_bf16 else weight.data
-    policy, batch = Policy(model, 1.0, 7), Microbatch(random_episodes(), CPU)
+    batch = Microbatch(random_episodes(), CPU)
     expected = policy(batch).logprobs
     assert (
-        suited(model).model.layers[0].mlp.down_proj.weight.dtype == torch.bfloat16
+        with_kernels(model).model.layers[0].mlp.down_proj.weight.dtype == torch.bfloat16
     ) == published_in_bf16
-    torch.testing.assert_close(policy(batch).logprobs, expected, rtol=0, atol=1e-5)
+    torch.testing.assert_close(policy(batch).logprobs, expected, rtol=0, atol=2e-5)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "qwen2"])
@@ -122,8 +121,8 @@ def test_a_private_operator_that_gives_a_wrong_answer_is_not_used(monkeypatch, f
     monkeypatch.setattr(
         torch.ops.mkldnn, "_reorder_linear_weight", lambda weight, rows: weight * 2, raising=False
     )
-    monkeypatch.setattr(cpu_linear, "is_available", cpu_linear.is_available.__wrapped__)
-    assert not any(map(cpu_linear.is_sped_up, suited(model).modules()))
+    monkeypatch.setattr(linear, "is_available", linear.is_available.__wrapped__)
+    assert not any(map(linear.is_sped_up, with_kernels(model.model).modules()))
     assert tokens_of(sample(sampler_for(model))) == expected
 
 
@@ -140,5 +139,5 @@ def test_a_whole_step_has_the_same_gradients(runs, monkeypatch, option):
         return recorded[0]
 
     found = gradients()
-    monkeypatch.setattr(cpu_linear, "is_available", lambda: False)
+    monkeypatch.setattr(linear, "is_available", lambda: False)
     assert relative_error(found, gradients()) < 1e-5

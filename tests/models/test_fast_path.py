@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from rlhf.models.actor_critic import Policy, ValueHead
+from rlhf.models.capabilities import Capabilities, enable_fast_paths
 from rlhf.models.flex import FlexPack
+from rlhf.models.head import Entropy
 from rlhf.models.microbatch import Microbatch
 from rlhf.models.packing import Pack
 from tests.helpers import tiny
@@ -16,13 +18,17 @@ from tests.helpers.running import relative_error
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_scores_and_gradients_match_an_unpadded_forward_pass(family):
-    plain, ours = both_paths(family)
-    assert is_fast(ours) == (family in tiny.FAST)
-    head = ValueHead(32)
+    plain, policy = both_paths(family)
+    ours = policy.model
+    can_pack = policy.capabilities.packing
+    assert can_pack == (family in tiny.FAST)
+    assert policy.capabilities.chunked_head
+    policy.value_head = head = ValueHead(32)
+    policy.critic_trains_trunk = True
     torch.nn.init.normal_(head.weight, std=0.2)
-    policy, episodes = Policy(ours, 0.5, 7, head, critic_trains_trunk=True), random_episodes()
-    for part in [episodes] if is_fast(ours) else [[episode] for episode in episodes]:
-        scores = policy(Microbatch(part, CPU), entropy_gradient=True)
+    episodes = random_episodes()
+    for part in [episodes] if can_pack else [[episode] for episode in episodes]:
+        scores = policy(Microbatch(part, CPU, Pack if can_pack else None), entropy=Entropy.TRAIN)
         (
             scores.logprobs.sum() + 0.3 * scores.entropy.sum() + scores.values.square().sum()
         ).backward()
@@ -52,15 +58,19 @@ def test_the_probe_catches_a_change_to_the_logits_that_no_config_key_declares():
     model.register_forward_hook(
         lambda _, __, output: setattr(output, "logits", output.logits * 1.01)
     )
-    enable_fast_path(model, "policy")
-    assert not is_fast(model)
+    capabilities = enable_fast_paths(model, "policy")
+    assert capabilities == Capabilities(packing=False, chunked_head=False, decode_engine=False)
+    episode = random_episodes()[2]
+    found = Policy(model, capabilities, 0.5, 7)(Microbatch([episode], CPU, None)).logprobs[0]
+    torch.testing.assert_close(found, plain_scores(model, episode, 0.5)[0])
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 @torch.no_grad()
 def test_flex_attention_gives_the_same_scores(family):
-    policy, episodes = Policy(both_paths(family)[1], 1.0, 16), random_episodes()
+    _, policy = both_paths(family)
+    episodes = random_episodes()
     found, expected = (
         policy(Microbatch(episodes, CPU, kind)).logprobs for kind in (FlexPack, Pack)
     )

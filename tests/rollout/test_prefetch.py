@@ -11,12 +11,13 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rlhf.algorithms import Batch
-from rlhf.builders.algorithm import build_objective
+from rlhf.builders.algorithm import build_algorithm
 from rlhf.config.loader import load_config
 from rlhf.distributed.metrics import MetricAccumulator
 from rlhf.kernels.cpu.openmp import release_workers
 from rlhf.models.microbatch import ModelOutputs
-from tests.models.test_fast_path import plain_scores
+from rlhf.training.objective import LossWeights
+from tests.helpers.models import plain_scores
 
 AHEAD = ["rollout.max_staleness=2", "run.steps=6", "optim.lr=1e-2"]
 
@@ -32,10 +33,10 @@ def test_an_episode_carries_the_version_that_sampled_it_and_the_bound_holds(runs
     versions, ages = [], []
     model_name = load_config(runs.toy).model.name
     with runs.trainer(*AHEAD, weights, "eval.every=0") as trainer:
-        inference = trainer.training_step.updater.models.inference
+        policy_weights = trainer.training_step.source._collector.weight_sync._weights
         for step in range(6):
             versions.append(AutoModelForCausalLM.from_pretrained(model_name))
-            versions[-1].load_state_dict(dict(inference.weights()))
+            versions[-1].load_state_dict(dict(policy_weights.merged()))
             trainer.publish("train")
             rollout = trainer.training_step.source.collect(trainer.state.position)
             trainer.training_step.source.wait_until_full()
@@ -84,7 +85,9 @@ def test_a_failure_in_the_background_stops_the_run_with_its_error(runs, tmp_path
 
 @pytest.mark.parametrize("correction", ["decoupled", "none"])
 def test_the_corrected_loss_and_its_gradient_are_those_of_the_formula(toy, correction):
-    objective = build_objective(load_config([*toy, *AHEAD, f"algorithm.correction={correction}"]))
+    objective = build_algorithm(
+        load_config([*toy, *AHEAD, f"algorithm.correction={correction}"])
+    ).objective
     torch.manual_seed(0)
     sampler, old, now = (
         -2 + torch.randn(1, 40, dtype=torch.float64) * spread for spread in (0.7, 0.15, 0.15)
@@ -96,8 +99,7 @@ def test_the_corrected_loss_and_its_gradient_are_those_of_the_formula(toy, corre
     found = objective(
         ModelOutputs(now, now * 0),
         batch,
-        torch.full((1, 40), 1 / 40).double(),
-        40,
+        LossWeights(torch.full((1, 40), 1 / 40).double(), 40),
         0.0,
         MetricAccumulator(),
     )

@@ -1,5 +1,6 @@
 """The twelve algorithms in whole runs, and parts that users bring."""
 
+import json
 import math
 import re
 from statistics import fmean
@@ -7,9 +8,9 @@ from statistics import fmean
 import pytest
 
 from rlhf.config.recipes import algorithm_files
-from rlhf.rollout.optimal_values import OptimalValues
+from rlhf.rollout.optimal_values import VStarEstimator
 from tests.helpers import tiny
-from tests.helpers.running import ROOT
+from tests.helpers.running import ROOT, critic_of, policy_of, reference_of
 
 LEARN = [
     "reward.function=tests.helpers.tiny:share_of_a",
@@ -91,9 +92,9 @@ class Constant(Advantage):
 )
 def test_only_the_models_that_are_needed_are_loaded(runs, options, critic, reference):
     with runs.trainer(*options.split()) as trainer:
-        models = trainer.training_step.updater.models
-    assert (models.critic is not None, models.frozen_reference is not None) == (critic, reference)
-    assert models.policy.value_head is None
+        assert (critic_of(trainer) is not None) == critic
+        assert (reference_of(trainer) is not None) == reference
+        assert policy_of(trainer).value_head is None
 
 
 def test_dapo_trains_on_full_groups_that_differ_and_reports_on_all(runs):
@@ -105,11 +106,11 @@ def test_dapo_trains_on_full_groups_that_differ_and_reports_on_all(runs):
     with runs.trainer(*options) as trainer:
         rollout = trainer.training_step.source.collect(0)
         trainer.step()
-    assert len(rollout.episodes) == 10 < len(rollout.sampled)
-    pairs = zip(rollout.episodes[::2], rollout.episodes[1::2], strict=True)
+    assert len(rollout.samples) == 10 < len(rollout.episodes)
+    pairs = zip(rollout.samples[::2], rollout.samples[1::2], strict=True)
     assert all(a.group == b.group and a.reward != b.reward for a, b in pairs)
     assert trainer.state.unreported["metrics"]["reward/mean"] == fmean(
-        episode.reward for episode in rollout.sampled
+        episode.reward for episode in rollout.episodes
     )
     assert (
         "Raise algorithm.resample_rounds"
@@ -120,8 +121,8 @@ def test_dapo_trains_on_full_groups_that_differ_and_reports_on_all(runs):
 def test_remaxs_baseline_is_the_greedy_score(runs):
     with runs.trainer("algorithm=remax") as trainer:
         rollout = trainer.training_step.source.collect(0)
-        greedy = trainer.training_step.publisher.run(rollout.draws, 1, 0.0)
-    assert [episode.baseline for episode in rollout.episodes] == [
+        greedy = trainer.training_step.publisher.collect(rollout.groups, 1, 0.0)
+    assert [episode.baseline for episode in rollout.samples] == [
         episode.reward for episode in greedy
     ]
 
@@ -129,9 +130,9 @@ def test_remaxs_baseline_is_the_greedy_score(runs):
 @pytest.fixture
 def estimated(monkeypatch):
     """The prompts that stage 1 samples."""
-    sample, indices = OptimalValues._sample, []
+    sample, indices = VStarEstimator._sample, []
     monkeypatch.setattr(
-        OptimalValues, "_sample", lambda self, part: indices.extend(part) or sample(self, part)
+        VStarEstimator, "_sample", lambda self, part: indices.extend(part) or sample(self, part)
     )
     return indices
 
@@ -174,12 +175,12 @@ def test_stage_one_resumes_from_a_cache_that_was_cut_off(runs, tmp_path, estimat
 
 def test_vstar_is_the_soft_maximum_and_unsolved_prompts_can_be_left_out(runs):
     with runs.trainer(*APO, "algorithm.advantage.filter_unsolved=true") as trainer:
-        rollout, scores = (
-            trainer.training_step.source.collect(0),
-            trainer.training_step.source._scores,
-        )
-    assert rollout.position > len(rollout.draws) == 5
-    for draw, episode in zip(rollout.draws, rollout.episodes, strict=True):
+        rollout = trainer.training_step.source.collect(0)
+    (cache,) = runs.folder.glob("cache/vstar/*")
+    entries = map(json.loads, cache.read_text().strip().splitlines())
+    scores = {entry["index"]: entry["scores"] for entry in entries}
+    assert rollout.position > len(rollout.groups) == 5
+    for draw, episode in zip(rollout.groups, rollout.samples, strict=True):
         own = scores[draw.index]
         assert max(own) == 1
         assert episode.baseline == pytest.approx(

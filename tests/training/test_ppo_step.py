@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from rlhf.config.loader import load_config
 from tests.helpers import slow_math, tiny
 from tests.helpers.running import record_gradients, relative_error
 
@@ -158,15 +159,16 @@ class SlowPPO:
     ("kind", "placement"), [("shared", "reward"), ("separate", "reward"), ("shared", "loss")]
 )
 def test_two_steps_give_the_gradients_weights_and_metrics_of_the_slow_loop(runs, kind, placement):
+    model_folder = load_config(runs.toy).model.name
     estimator = "k1" if placement == "reward" else "k3"
     with runs.trainer(
         *OPTIONS, f"critic.kind={kind}", f"kl.placement={placement}", f"kl.estimator={estimator}"
     ) as ours:
-        slow, recorded = SlowPPO(ours.config.model.name, kind, placement), record_gradients(ours)
+        slow, recorded = SlowPPO(model_folder, kind, placement), record_gradients(ours)
         for _ in range(
             2
         ):  # in the second, the policy has left the reference and the values are not 0
-            episodes = ours.source.collect(ours.state.position).episodes
+            episodes = ours.training_step.source.collect(ours.state.position).episodes
             assert {episode.ending for episode in episodes} == {"eos", "length"}
             ours.step()
             gradients, metrics = slow.step(episodes)
@@ -179,7 +181,7 @@ def test_two_steps_give_the_gradients_weights_and_metrics_of_the_slow_loop(runs,
             assert all(metrics[name] > 0 for name in metrics if name.endswith("fraction"))
         weights = {
             k.removeprefix("weight/"): w
-            for k, w in ours.updater.optimizer.tensors()
+            for k, w in ours.optimizer.tensors()
             if k.startswith("weight/")
         }
         assert relative_error(weights, slow.weights()) < 1e-6

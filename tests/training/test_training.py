@@ -13,8 +13,16 @@ from rlhf.models.microbatch import Microbatch
 from rlhf.tracking.console import printable
 from rlhf.training.optimizer import schedule_factor
 from tests.helpers import tiny
-from tests.helpers.running import record_gradients, relative_error
-from tests.models.test_fast_path import CPU, plain_scores
+from tests.helpers.models import CPU, plain_scores
+from tests.helpers.running import (
+    Run,
+    critic_of,
+    experience_of,
+    policy_of,
+    record_gradients,
+    reference_of,
+    relative_error,
+)
 
 METRICS = """step reward/mean reward/std kl/ref kl/coef policy/approx_kl policy/dual_clip_fraction critic/clip_fraction
 policy/loss policy/entropy policy/clip_fraction policy/grad_norm policy/logprob_gap critic/loss response/length
@@ -93,26 +101,33 @@ def test_the_microbatch_size_does_not_change_the_gradients(runs, aggregation):
         )
 
 
-def test_activation_checkpointing_changes_nothing(runs):
+def test_activation_checkpointing_keeps_less_for_the_backward_pass_and_changes_nothing(runs):
+    def bytes_kept(*overrides):
+        sizes = []
+        with runs.trainer(*overrides) as trainer:
+            batch = Microbatch(trainer.training_step.source.collect(0).samples, CPU)
+            with torch.autograd.graph.saved_tensors_hooks(
+                lambda tensor: sizes.append(tensor.nbytes), lambda _: None
+            ):
+                policy_of(trainer)(batch)
+        return sum(sizes)
+
+    assert bytes_kept("model.activation_checkpointing=true") < bytes_kept() / 4
     runs.train("model.activation_checkpointing=true").assert_identical(runs.train())
 
 
-def test_kl_in_the_loss_pulls_towards_the_reference(runs, tmp_path):
-    (tmp_path / "flat.py").write_text(
-        "def score(completions):\n    return [1.0] * len(completions)\n"
-    )
-    gradients = []
-    for seed in (1, 2):
-        with runs.trainer(
-            "algorithm=grpo", "kl.coef=1", f"reward.function={tmp_path}/flat.py:score"
-        ) as trainer:
-            trainer.training_step.updater.models.frozen_reference.model.load_state_dict(
-                tiny.make_model(seed=seed).state_dict()
-            )
-            recorded = record_gradients(trainer)
-            trainer.step()
-        gradients += recorded
-    assert relative_error(*gradients) > 0.5
+def flat(completions):
+    return [1.0] * len(completions)
+
+
+def test_kl_in_the_loss_pulls_towards_the_reference(runs):
+    options = ["algorithm=grpo", "kl.coef=1", f"reward.function={__name__}:flat", "optim.lr=3e-3"]
+    with runs.trainer(*options, "kl.estimator=k2", "run.steps=8", "eval.every=0") as trainer:
+        reference = reference_of(trainer).model
+        reference.load_state_dict(tiny.make_model(seed=1).state_dict())
+        trainer.run()
+    kl = Run(trainer.checkpoints.path).column("kl/ref")
+    assert kl[-1] < kl[0] / 2
 
 
 @pytest.mark.parametrize("kind", ["shared", "separate"])
@@ -124,22 +139,22 @@ def test_warm_up_moves_the_critic_and_nothing_of_the_policy(runs, kind):
         "critic.train_trunk=true",
     ]
     with runs.trainer(f"critic.kind={kind}", *options) as trainer:
-        models = trainer.training_step.updater.models
-        critic = models.critic or models.policy.value_head
-        policy_before, critic_before = snapshot(models.policy.model), snapshot(critic)
+        policy = policy_of(trainer)
+        critic = critic_of(trainer) or policy.value_head
+        policy_before, critic_before = snapshot(policy.model), snapshot(critic)
         trainer.step()
         assert moved(critic, critic_before)
-        assert not moved(models.policy.model, policy_before)
+        assert not moved(policy.model, policy_before)
         trainer.step()
-        assert moved(models.policy.model, policy_before)
+        assert moved(policy.model, policy_before)
 
 
 def test_lora_moves_both_adapters_and_the_value_head_and_no_base_weight(runs):
     with runs.trainer("model.lora.rank=2", "critic.kind=separate", "run.steps=3") as trainer:
-        models = trainer.training_step.updater.models
-        before = [(network, snapshot(network)) for network in (models.policy, models.critic)]
+        networks = (policy_of(trainer), critic_of(trainer))
+        before = [(network, snapshot(network)) for network in networks]
         trainer.run()
-    assert models.frozen_reference is None
+    assert reference_of(trainer) is None
     for network, weights in before:
         assert moved(network, weights) == {
             name for name in weights if "lora_" in name or "value_head" in name
@@ -150,8 +165,7 @@ def test_a_critic_starts_from_a_reward_model(runs, tmp_path):
     folder = tiny.save_classifier(tmp_path / "rm", "gpt2")
     scorer = AutoModelForSequenceClassification.from_pretrained(folder)
     with runs.trainer("critic.kind=separate", f"critic.name={folder}") as trainer:
-        episodes = trainer.training_step.source.collect(0).episodes
-        batch, _ = trainer.training_step.annotator.annotate(episodes)
+        episodes, batch = experience_of(trainer)
     for row, episode in enumerate(episodes):
         expected = scorer(torch.tensor([episode.tokens[: episode.start]])).logits[0, 0]
         torch.testing.assert_close(batch.old_values[row, 0], expected)
@@ -173,8 +187,7 @@ def test_the_reference_of_a_run_from_an_sft_adapter_is_that_adapter_also_after_a
         AutoModelForCausalLM.from_pretrained(sft_adapter.parent / "base"), sft_adapter
     )
     with runs.trainer(*options, name="run") as trainer:
-        episodes = trainer.training_step.source.collect(0).episodes
-        batch, _ = trainer.training_step.annotator.annotate(episodes)
+        episodes, batch = experience_of(trainer)
     for row, episode in enumerate(episodes):
         expected = plain_scores(start, episode, 0.5)[0]
         torch.testing.assert_close(
@@ -191,9 +204,7 @@ def test_the_export_gives_the_trained_scores_in_stock_transformers_and_peft(
     with runs.trainer(f"model.name={base}", "optim.lr=1e-2", *lora) as trainer:
         trainer.run()
         episode = trainer.training_step.source.collect(0).episodes[0]
-        expected = trainer.training_step.updater.models.policy(Microbatch([episode], CPU)).logprobs[
-            0
-        ]
+        expected = policy_of(trainer)(Microbatch([episode], CPU)).logprobs[0]
     final = trainer.checkpoints.path / "final"
     assert not plain_scores(AutoModelForCausalLM.from_pretrained(base), episode, 1.0)[0].allclose(
         expected, atol=1e-2
@@ -212,10 +223,8 @@ def test_the_export_gives_the_trained_scores_in_stock_transformers_and_peft(
 
 def test_small_updates_add_up_in_bf16_mode(runs):
     with runs.trainer("model.precision=bf16", "optim.lr=1e-6") as trainer:
-        optimizer, weight = (
-            trainer.training_step.updater.optimizer,
-            trainer.training_step.updater.models.policy.model.model.norm.weight,
-        )
+        optimizer = trainer.optimizer
+        weight = policy_of(trainer).model.model.norm.weight
         optimizer.schedule(1)
         for _ in range(100):
             weight.grad = torch.ones_like(weight)
@@ -227,13 +236,14 @@ def test_small_updates_add_up_in_bf16_mode(runs):
 
 def test_an_adapter_too_small_for_a_bf16_weight_still_reaches_the_sampler(runs):
     with runs.trainer("model.precision=bf16", "model.lora.rank=2") as trainer:
-        models, name = trainer.training_step.updater.models, "model.layers.0.mlp.up_proj"
-        layer = models.policy.model.get_submodule(name)
+        policy = policy_of(trainer)
+        name = "model.layers.0.mlp.up_proj"
+        layer = policy.model.get_submodule(name)
         for change in (1e-5, 2e-5):
             with torch.no_grad():
                 layer.weight.fill_(1), layer.lora_A.default.weight.zero_()[:, 0].fill_(1)
                 layer.lora_B.default.weight.fill_(change)
-            with models.inference.current() as model:
+            with trainer.training_step.publisher.sampler.model.loaded() as model:
                 found = model.get_submodule(name)(torch.tensor([[1.0, -1] * 16]))
             assert found[0].tolist() == pytest.approx([4 * change] * 48, rel=0.01)
 
