@@ -100,7 +100,7 @@ def _shows_arguments(tokenizer: PreTrainedTokenizerBase, template: str, is_text:
     arguments = {"key": MARKER}
     function = {"name": "probe", "arguments": json.dumps(arguments) if is_text else arguments}
     call = {"type": "function", "id": "call00001", "function": function}
-    messages = [
+    messages: Messages = [
         {"role": "user", "content": "?"},
         {"role": "assistant", "content": "", "tool_calls": [call]},
     ]

@@ -104,9 +104,9 @@ def _normalize_calls(value: Any) -> list[dict[str, Any]]:
     calls = []
     for call in value if isinstance(value, list) else [value]:
         if isinstance(call, dict) and "function" not in call:
-            function = {key: item for key, item in call.items() if key not in ("id", "type")}
+            bare = {key: item for key, item in call.items() if key not in ("id", "type")}
             identifier = {"id": call["id"]} if "id" in call else {}
-            call = {"type": "function", "function": function} | identifier
+            call = {"type": "function", "function": bare} | identifier
         function = call["function"] if isinstance(call, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise MessageError('has a call that is not like {"name": ..., "arguments": {...}}.')
