@@ -1,6 +1,9 @@
-"""Reinforcement learning for language models. Start with `python -m rlhf.train --help`, or with `rlhf.fit`."""
+"""Reinforcement learning for language models.
+
+Start with `python -m rlhf.train --help`, or with `rlhf.fit`.
+"""
 
 from rlhf.api import Result, fit, load_choice_policy
-from rlhf.errors import RunError, UserError
+from rlhf.errors import RunError, StopTraining, UserError
 
-__all__ = ["Result", "RunError", "UserError", "fit", "load_choice_policy"]
+__all__ = ["Result", "RunError", "StopTraining", "UserError", "fit", "load_choice_policy"]

@@ -32,6 +32,7 @@ from rlhf.distributed.world import World
 from rlhf.errors import UserError
 from rlhf.models.actor_critic import Trainable, trained_parameters
 from rlhf.models.layers import transformer_layers
+from rlhf.models.trained import check_base, load_weights, named_checkpoint
 from rlhf.tasks.shopping_env import Shopping
 from rlhf.tracking.progress import Progress
 from rlhf.training.loop import TrainingLoop
@@ -144,7 +145,11 @@ class ChoiceSetup:
 def build_choice_evaluator(config: Config, world: World, progress: Progress) -> ChoiceEvaluator:
     """Return the evaluator of a policy alone. Every rank must call this."""
     setup = ChoiceSetup(config, world, for_training=False)
-    policy, _ = setup.load_policy()
+    policy, fingerprint = setup.load_policy()
+    with world.propagate_errors():
+        if checkpoint := named_checkpoint(config.run.resume):
+            check_base(checkpoint, config.model.name, fingerprint)
+            load_weights(policy, checkpoint, roles=("policy", "critic"))
     return setup.build_evaluator(setup.build_actor(policy.to(world.device), progress), progress)
 
 

@@ -13,7 +13,7 @@ from rlhf.data.sets import EncodedSet, T
 from rlhf.data.splits import load_sources
 from rlhf.data.tables import check_available
 from rlhf.envs.tools import describe_tools
-from rlhf.models.loading import Pretrained
+from rlhf.models.trained import named_checkpoint, open_policy
 
 
 class EncodedSplits(NamedTuple, Generic[T]):
@@ -39,7 +39,9 @@ class TaskData:
     def __init__(self, config: Config, for_training: bool) -> None:
         if config.data.path:
             check_available(config.data.path, "data.path")
-        self.policy = Pretrained(config.model.name, "model.name", config.model.trust_remote_code)
+        # Training loads a checkpoint later, with its optimiser, and keeps the base as reference.
+        checkpoint = None if for_training else named_checkpoint(config.run.resume)
+        self.policy = open_policy(config.model, checkpoint)
         self.tokenizer: PreTrainedTokenizerBase = self.policy.tokenizer()
         self.eos_ids = self.policy.eos_ids(self.tokenizer)
         self.data = config.data

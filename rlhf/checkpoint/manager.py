@@ -74,7 +74,7 @@ class CheckpointManager:
         self._hidden_value_digests = hidden_value_digests(config)
         self._fingerprints: dict[str, str] = {}
         self._last_saved: tuple[int, bool] | None = None
-        self._folder: RunFolder | None = None
+        self._opened_folder: RunFolder | None = None
         self._checkpoint: Checkpoint | None = None
         self._changes: dict[str, str] = {}
         self.start = RunState(config.kl.coef)
@@ -90,12 +90,6 @@ class CheckpointManager:
         except BaseException:
             self.close()
             raise
-
-    @property
-    def folder(self) -> RunFolder:
-        """The locked folder, which only rank 0 has."""
-        assert self._folder is not None
-        return self._folder
 
     def expect(self, fingerprints: dict[str, str]) -> None:
         """Record what the run is made of, by config key, and refuse to resume if that differs."""
@@ -126,7 +120,7 @@ class CheckpointManager:
         def append() -> None:
             for name, rows in rows_by_log.items():
                 if rows:
-                    self.folder.append(f"{name}.jsonl", rows)
+                    self._folder.append(f"{name}.jsonl", rows)
 
         self._world.on_main(append)
 
@@ -146,22 +140,28 @@ class CheckpointManager:
         formats.save(path, content, tensors, self._world)
         self._last_saved = _save_point(state)
         self._world.on_main(
-            lambda: self.folder.prune(self._config.checkpoint.keep, state.best_step)
+            lambda: self._folder.prune(self._config.checkpoint.keep, state.best_step)
         )
         logger.info("Saved %s", path)
 
     def export(self, step: int, write_final: Callable[[], None]) -> None:
         """Have `write_final` replace `final/`, and record which step that holds."""
-        self._world.on_main(lambda: self.folder.record_export(step))
+        self._world.on_main(lambda: self._folder.record_export(step))
         write_final()
 
     def close(self) -> None:
-        if self._folder is not None:
-            self._folder.close()
+        if self._opened_folder is not None:
+            self._opened_folder.close()
+
+    @property
+    def _folder(self) -> RunFolder:
+        """The locked folder, which only rank 0 has."""
+        assert self._opened_folder is not None
+        return self._opened_folder
 
     def _open_folder(self) -> str:
-        self._folder = RunFolder(self.path)
-        return self._folder.id
+        self._opened_folder = RunFolder(self.path)
+        return self._opened_folder.id
 
     def _find_checkpoint(self) -> list[Any]:
         """Return the checkpoint's fields in a form that can be sent to the other ranks."""
@@ -181,8 +181,8 @@ class CheckpointManager:
                     "The logs that led to %s were not found, so these begin after it.",
                     checkpoint.path,
                 )
-        self.folder.rewind(checkpoint, history)
-        self.folder.save_config(stored_form(self._config))
+        self._folder.rewind(checkpoint, history)
+        self._folder.save_config(stored_form(self._config))
         return formats.saved_steps(self.path)
 
     def _apply_changes(self, checkpoint: Checkpoint, state: RunState, saved: list[int]) -> None:
@@ -219,7 +219,7 @@ class CheckpointManager:
     def _describe_origin(self, state: RunState) -> dict[str, Any]:
         """Describe the run well enough to find its logs from a copy of the checkpoint."""
         # Otherwise a power cut could keep the checkpoint and lose the rows that it points to.
-        self.folder.sync_logs()
+        self._folder.sync_logs()
         logged_step = state.step if state.unreported is None else state.step - 1
         return {
             "format": formats.ORIGIN_VERSION,

@@ -6,12 +6,13 @@ on the algorithm.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Generic, Protocol, TypeVar
+from statistics import fmean
+from typing import Any, Generic, NoReturn, Protocol, TypeVar
 
 from rlhf.config.schema import RolloutConfig
 from rlhf.data.episode import Episode
 from rlhf.data.prompts import PromptSet
-from rlhf.errors import RunError
+from rlhf.errors import RunError, StopTraining
 from rlhf.rollout.collector import PromptGroup, RolloutCollector
 from rlhf.rollout.reward_shaping import RewardShaper
 from rlhf.utils.seeding import derive_seed
@@ -84,7 +85,10 @@ class PromptSource:
 
 @dataclass
 class DynamicSampling:
-    """DAPO's filter: a group whose scores are all equal teaches nothing, so another replaces it."""
+    """DAPO's filter: a group whose scores are all equal teaches nothing, so another replaces it.
+
+    If `max_rounds` rounds of sampling do not fill the step, it trains on the groups it has.
+    """
 
     source: RolloutSource[Episode]
     config: RolloutConfig
@@ -95,22 +99,31 @@ class DynamicSampling:
         kept: list[Episode] = []
         sampled: list[Episode] = []
         groups: list[PromptGroup] = []
-        for rounds in range(1, self.max_rounds + 1):
+        rounds = 0
+        while len(kept) < num_wanted and rounds < self.max_rounds:
+            rounds += 1
             rollout = self.source.collect(position)
             position = rollout.position
             sampled += rollout.episodes
             groups += rollout.groups
             kept += self._with_differing_scores(rollout.samples)
-            if len(kept) >= num_wanted:
-                metrics: dict[str, float] = {"rollout/rounds": rounds}
-                return Rollout(
-                    kept[:num_wanted], sampled, position, rollout.policy_version, groups, metrics
-                )
+        if not kept:
+            self._end_training(sampled)
+        metrics = {"rollout/rounds": float(rounds)}
+        return Rollout(
+            kept[:num_wanted], sampled, position, rollout.policy_version, groups, metrics
+        )
+
+    def _end_training(self, sampled: list[Episode]) -> NoReturn:
+        """Nothing is left to learn from. That is a success, unless the policy solves nothing."""
+        scores = [episode.filter_score for episode in sampled if episode.filter_score is not None]
+        finding = f"In {self.max_rounds} rounds of sampling, no group had scores that differ"
+        if any(score > 0 for score in scores):
+            raise StopTraining(f"{finding}. The mean score is {fmean(scores):.3g}.")
         raise RunError(
-            f"After {self.max_rounds} rounds of sampling, only {len(kept) // self.config.samples} "
-            f"of {self.config.prompts} groups had scores that differ: the prompts are too hard or "
-            "too easy for the policy. Raise algorithm.resample_rounds or rollout.samples, or "
-            "lower rollout.prompts."
+            f"{finding}, and no response scored above 0: the prompts are too hard for the policy, "
+            "or the reward never pays. Check the reward, or raise algorithm.resample_rounds or "
+            "rollout.samples."
         )
 
     def _with_differing_scores(self, episodes: list[Episode]) -> list[Episode]:

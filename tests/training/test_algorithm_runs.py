@@ -112,10 +112,6 @@ def test_dapo_trains_on_full_groups_that_differ_and_reports_on_all(runs):
     assert trainer.state.unreported["metrics"]["reward/mean"] == fmean(
         episode.reward for episode in rollout.episodes
     )
-    assert (
-        "Raise algorithm.resample_rounds"
-        in runs.train(*options, "algorithm.resample_rounds=1", status=1).output
-    )
 
 
 def test_remaxs_baseline_is_the_greedy_score(runs):
