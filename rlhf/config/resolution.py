@@ -28,7 +28,17 @@ _PATH_KEYS = (
     "data.eval_path",
 )
 # Messages need the values of these keys in order to be of use.
-_PUBLIC_KEYS = (*_PATH_KEYS, "vllm.folder", "wandb.project", "wandb.entity")
+_PUBLIC_KEYS = (
+    *_PATH_KEYS,
+    *(key for key in OPTIONS if key.startswith("data.") and key.endswith(("_column", "split"))),
+    "checkpoint.best",
+    "data.subset",
+    "env.name",
+    "reward.function",
+    "vllm.folder",
+    "wandb.entity",
+    "wandb.project",
+)
 _SECRET_VARIABLE = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD|AUTH)(_|$)", re.IGNORECASE)
 
 OmegaConf.register_new_resolver("floor_divide", lambda a, b: int(a) // int(b), replace=True)
