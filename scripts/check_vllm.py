@@ -1,16 +1,14 @@
 """Train through a real vLLM server on loopback, first with LoRA and then with full weights.
 
-python -m scripts.check_vllm. It installs vLLM into an environment of its own.
+Run `python -m scripts.check_vllm`. It installs vLLM into an environment of its own.
 """
 
 import sys
 import tempfile
 from pathlib import Path
 
-import torch
-
 import rlhf
-from scripts.benchmark.environments import python_for
+from scripts.benchmark.environments import default_device, python_for
 from scripts.benchmark.vllm_sampling import serving
 from scripts.benchmark.workload import Workload
 
@@ -21,10 +19,11 @@ FULL = {"run.steps": 2, "rollout.prompts": 8, "eval.every": 0}
 
 
 def main(folder: Path) -> bool:
-    workload = Workload(
-        "sampling", [], steps=0, device="cuda" if torch.cuda.is_available() else "cpu"
-    )
-    flags = FLAGS + ["--gpu-memory-utilization=0.3"] * (workload.device == "cuda")
+    """Run both checks, and return whether the run with LoRA learnt."""
+    workload = Workload("sampling", [], steps=0, device=default_device())
+    flags = list(FLAGS)
+    if workload.device == "cuda":
+        flags.append("--gpu-memory-utilization=0.3")
     with serving(workload, 512, python_for("vllm"), flags, VARIABLES) as (port, _):
         common = {
             "vllm.urls": [f"http://127.0.0.1:{port}"],
@@ -32,7 +31,8 @@ def main(folder: Path) -> bool:
             "wandb.mode": "disabled",
         }
         metrics = rlhf.fit("quickstart", common | LORA | {"run.dir": folder / "lora"}).metrics
-        before, after = metrics[0]["eval/accuracy"], metrics[-1]["eval/accuracy"]
+        before = metrics[0]["eval/accuracy"]
+        after = metrics[-1]["eval/accuracy"]
         gap = max(row["policy/logprob_gap"] for row in metrics[1:])
         print(
             f"LoRA: accuracy from {before:.2f} to {after:.2f}; log-probs within {gap:.1e} of ours"
@@ -47,4 +47,5 @@ def main(folder: Path) -> bool:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
-        sys.exit(0 if main(Path(name)) else "The run with LoRA did not learn.")
+        if not main(Path(name)):
+            sys.exit("The run with LoRA did not learn.")

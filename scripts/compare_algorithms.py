@@ -1,6 +1,7 @@
-"""Train every algorithm on the quickstart task with equally many sampled responses, then tabulate and plot.
+"""Train every algorithm on the quickstart with equally many responses, and compare the results.
 
-python -m scripts.compare_algorithms [--seeds N] [key=value ...]. Repeating it goes on where it stopped.
+Run `python -m scripts.compare_algorithms [--seeds N] [key=value ...]`. Repeating the command goes
+on where it stopped.
 """
 
 import argparse
@@ -14,7 +15,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from rlhf.checkpoint.run_folder import read_log
+from rlhf.checkpoint.logs import read_log
 from rlhf.config.loader import load_config
 from rlhf.config.recipes import algorithm_files
 
@@ -23,6 +24,7 @@ RESPONSES_A_STEP = 32
 
 
 def train(name: str, seed: int, folder: Path, responses: int, overrides: list[str]) -> Rows:
+    """Train in a process of its own, unless the run has finished, and return its metrics."""
     arguments = ["+recipe=quickstart", f"algorithm={name}", *overrides]
     arguments += [
         f"rollout.prompts={RESPONSES_A_STEP // load_config(arguments).rollout.samples}",
@@ -42,6 +44,7 @@ def train(name: str, seed: int, folder: Path, responses: int, overrides: list[st
 
 
 def summary(rows: Rows) -> dict[str, float]:
+    """Return one run's row of the table. The first of `rows` is the evaluation at step 0."""
     return {
         "Accuracy at step 0": rows[0]["eval/accuracy"],
         "Accuracy at the end": rows[-1]["eval/accuracy"],
@@ -57,10 +60,9 @@ def summary(rows: Rows) -> dict[str, float]:
 def table(means: dict[str, dict[str, float]]) -> str:
     columns = list(next(iter(means.values())))
     lines = [["Algorithm", *columns], ["---"] * (len(columns) + 1)]
-    lines += [
-        [f"`{name}`", *(f"{x:.0f}" if x >= 20 else f"{x:.2f}" for x in row.values())]
-        for name, row in means.items()
-    ]
+    for name, row in means.items():
+        cells = [f"{value:.0f}" if value >= 20 else f"{value:.2f}" for value in row.values()]
+        lines.append([f"`{name}`", *cells])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
@@ -68,9 +70,8 @@ def plot(means: dict[str, dict[str, float]], path: Path) -> None:
     names = sorted(means, key=lambda name: means[name]["Accuracy at the end"])
     figure = Figure(figsize=(10, 3.6), layout="constrained")
     panels = figure.subplots(1, 4, sharey=True)
-    for panel, column in zip(
-        panels, ("Accuracy at the end", "KL (nats)", "Seconds", "Peak memory (GB)"), strict=True
-    ):
+    columns = ("Accuracy at the end", "KL (nats)", "Seconds", "Peak memory (GB)")
+    for panel, column in zip(panels, columns, strict=True):
         panel.barh(names, [means[name][column] for name in names], color="#4c78a8")
         panel.set_title(column, fontsize=10)
         panel.spines[["top", "right"]].set_visible(False)
@@ -88,23 +89,15 @@ def main() -> None:
     options = parser.parse_args()
     means = {}
     for name in algorithm_files():
-        seeds = [
-            summary(
-                train(
-                    name,
-                    seed,
-                    options.output / f"{name}-{seed}",
-                    options.responses,
-                    options.overrides,
-                )
-            )
-            for seed in range(options.seeds)
-        ]
-        means[name] = {column: fmean(row[column] for row in seeds) for column in seeds[0]}
-    plot(means, options.output / "comparison.png")
-    print(
-        f"\n{table(means)}\n\nMeans of {options.seeds} seed(s). The plot is {options.output / 'comparison.png'}"
-    )
+        summaries = []
+        for seed in range(options.seeds):
+            folder = options.output / f"{name}-{seed}"
+            metrics = train(name, seed, folder, options.responses, options.overrides)
+            summaries.append(summary(metrics))
+        means[name] = {column: fmean(row[column] for row in summaries) for column in summaries[0]}
+    picture = options.output / "comparison.png"
+    plot(means, picture)
+    print(f"\n{table(means)}\n\nMeans of {options.seeds} seed(s). The plot is {picture}")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
-"""SFT, a reward model and PPO in a row on a CPU, with DPO beside them: python -m scripts.pipeline [FOLDER]
+"""Run SFT, a reward model and PPO in a row on a CPU, with DPO beside them.
 
-The SST-2 classifier stands in for people. It labels pairs of the SFT model's samples, and afterwards only watches: PPO
-is trained on the reward model alone. Repeating the command goes on where it stopped.
+Run `python -m scripts.pipeline [FOLDER]`. Repeating the command goes on where it stopped.
+
+The SST-2 classifier stands in for people. It labels pairs of the SFT model's samples, and
+afterwards only watches: PPO is trained on the reward model alone.
 """
 
 import itertools
@@ -13,7 +15,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from rlhf.checkpoint.run_folder import read_log
+from rlhf.checkpoint.logs import read_log
 from rlhf.tasks.datasets import review_openings
 
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -21,6 +23,7 @@ CLEAR_GAP = 0.5  # between the classifier's probabilities; a closer pair says li
 
 
 def train(folder: Path, *overrides: str) -> list[dict[str, Any]]:
+    """Train in a process of its own, unless the run has finished, and return its metrics."""
     if not (folder / "final").exists():
         subprocess.run(
             [sys.executable, "-m", "rlhf.train", *overrides, f"run.dir={folder}"], check=True
@@ -35,7 +38,10 @@ def write_rows(path: Path, rows: list[dict[str, Any]]) -> Path:
 
 
 def label_pairs(root: Path, model: Path) -> Path:
-    """Sample four responses to each opening, and pair them off. Held-out openings give the held-out pairs."""
+    """Sample four responses to each opening, pair them off, and return the folder of the pairs.
+
+    The held-out openings give the held-out pairs.
+    """
     openings = review_openings()
     prompts = write_rows(root / "openings.jsonl", openings["train"] + openings["test"])
     sampling = ["run.steps=0", "kl.coef=0", "eval.samples=4", f"data.eval_path={prompts}"]
@@ -44,11 +50,8 @@ def label_pairs(root: Path, model: Path) -> Path:
     pairs = []
     for first, second in zip(samples[::2], samples[1::2], strict=True):
         worse, better = sorted((first, second), key=lambda sample: sample["reward"])
-        if (
-            better["reward"] - worse["reward"] > CLEAR_GAP
-            and better["response"].strip()
-            and worse["response"].strip()
-        ):
+        is_clear = better["reward"] - worse["reward"] > CLEAR_GAP
+        if is_clear and better["response"].strip() and worse["response"].strip():
             pairs.append(
                 {
                     "prompt": first["prompt"],
@@ -57,14 +60,14 @@ def label_pairs(root: Path, model: Path) -> Path:
                 }
             )
     for split, rows in openings.items():
-        write_rows(
-            root / "pairs" / f"{split}.jsonl",
-            [pair for pair in pairs if {"prompt": pair["prompt"]} in rows],
-        )
+        prompts_of_split = {row["prompt"] for row in rows}
+        pairs_of_split = [pair for pair in pairs if pair["prompt"] in prompts_of_split]
+        write_rows(root / "pairs" / f"{split}.jsonl", pairs_of_split)
     return root / "pairs"
 
 
 def plot(rows: list[dict[str, Any]], path: Path) -> None:
+    """Plot the score that PPO trains on, and the one that is only watched, against KL."""
     figure = Figure(figsize=(8, 3), layout="constrained")
     steps = rows[1:]
     # A step's KL is measured before its update, so it is that of the evaluation before it.
@@ -96,10 +99,11 @@ def main(root: Path) -> None:
     start = f"model.name={root}/sft/final"
     pairs = f"data.path={label_pairs(root, root / 'sft/final')}"
     scorer = train(root / "reward_model", "+recipe=sentiment_rm", start, pairs)
-    terms = [f"reward.terms.learnt.model={root}/reward_model/final"]
-    terms += [
-        f"reward.terms.classifier.{setting}"
-        for setting in (f"model={CLASSIFIER}", "label=POSITIVE", "weight=0")
+    terms = [
+        f"reward.terms.learnt.model={root}/reward_model/final",
+        f"reward.terms.classifier.model={CLASSIFIER}",
+        "reward.terms.classifier.label=POSITIVE",
+        "reward.terms.classifier.weight=0",
     ]
     ppo = train(
         root / "ppo",
@@ -120,9 +124,9 @@ def main(root: Path) -> None:
         ("PPO", ppo, "classifier", "The classifier's score"),
         ("DPO", dpo, "accuracy", "Accuracy of the implicit reward"),
     ):
-        print(
-            f"| {stage} | {measure} | {rows[0][f'eval/{metric}']:.2f} | {rows[-1][f'eval/{metric}']:.2f} |"
-        )
+        before = rows[0][f"eval/{metric}"]
+        after = rows[-1][f"eval/{metric}"]
+        print(f"| {stage} | {measure} | {before:.2f} | {after:.2f} |")
     print(f"\nThe plot is {root / 'pipeline.png'}")
 
 

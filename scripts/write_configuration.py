@@ -1,4 +1,7 @@
-"""Rewrite the table in docs/configuration.md from the schema: python -m scripts.write_configuration"""
+"""Rewrite the table in docs/configuration.md from the schema.
+
+Run `python -m scripts.write_configuration`.
+"""
 
 import json
 from operator import attrgetter
@@ -16,8 +19,11 @@ def page() -> str:
     for key, option in OPTIONS.items():
         default = json.dumps(attrgetter(key)(Config())).strip('"')
         choices = ", ".join(f"`{choice}`" for choice in option.metadata["choices"])
-        meaning = option.metadata["meaning"] + (f" It is one of {choices}." if choices else "")
-        lines.append(f"| `{key}` | {f'`{default}`' if default else ''} | {meaning} |")
+        meaning = option.metadata["meaning"]
+        if choices:
+            meaning += f" It is one of {choices}."
+        default_cell = f"`{default}`" if default else ""
+        lines.append(f"| `{key}` | {default_cell} | {meaning} |")
     return "\n".join(lines) + "\n"
 
 

@@ -1,4 +1,7 @@
-"""Run this trainer and its peers in alternation on the same work: python -m scripts.benchmark [WORKLOAD ...]"""
+"""Run this trainer and its peers in turn on the same work, and print their speed and memory.
+
+Run `python -m scripts.benchmark [WORKLOAD ...]`.
+"""
 
 import argparse
 import os
@@ -8,10 +11,8 @@ import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import torch
-
 from scripts.benchmark import random_inputs
-from scripts.benchmark.environments import python_for
+from scripts.benchmark.environments import default_device, python_for
 from scripts.benchmark.tables import matmul_rate, print_comparison, print_scaling
 from scripts.benchmark.workload import Result, Workload, gsm8k_questions, save_reward_model
 
@@ -26,6 +27,8 @@ ALLOCATOR = {
 
 @dataclass(frozen=True)
 class Side:
+    """One contestant: the worker module that runs a workload, and its environment."""
+
     label: str
     worker: str
     workload: Workload
@@ -34,13 +37,16 @@ class Side:
 
 
 def sides_of(name: str, base: Workload, folder: Path) -> list[Side]:
-    """The first side is the one that the others are compared with."""
+    """Return a workload's sides. The first is the one that the others are compared with."""
     if name == "scaling":
         return scaling_sides(base, folder)
     if name == "sampling":
         work = replace(base, name="sampling")
-        peers = [Side("generate", "hf_generate", work), Side("vLLM", "vllm_sampling", work, "vllm")]
-        return [peers[0], Side("rlhf", "ours", work), peers[1]]
+        return [
+            Side("generate", "hf_generate", work),
+            Side("rlhf", "ours", work),
+            Side("vLLM", "vllm_sampling", work, "vllm"),
+        ]
     work = base
     if name == "ppo":
         save_reward_model(base.model, folder / "reward")
@@ -60,6 +66,7 @@ def sides_of(name: str, base: Workload, folder: Path) -> list[Side]:
 
 
 def scaling_sides(base: Workload, folder: Path) -> list[Side]:
+    """Return runs of ours with ever more prompts, and with ever larger microbatches."""
     short = replace(base, max_new_tokens=32)
     model = random_inputs.save_model(folder / "wide", random_inputs.WIDE_VOCABULARY)
     long = replace(
@@ -70,22 +77,19 @@ def scaling_sides(base: Workload, folder: Path) -> list[Side]:
         max_new_tokens=2048,
         steps=1,
     )
-    return [
-        *(Side(f"{n} prompts", "ours", replace(short, prompts_per_step=n)) for n in (2, 20)),
-        *(
-            Side(
-                f"{2 * prompts} responses of 2,048 tokens, microbatch {tokens}",
-                "ours",
-                replace(
-                    long, prompts_per_step=prompts, overrides=[f"update.microbatch_tokens={tokens}"]
-                ),
-            )
-            for prompts, tokens in ((2, 2304), (8, 2304), (8, 18432))
-        ),
-    ]
+    sides = []
+    for prompts in (2, 20):
+        sides.append(Side(f"{prompts} prompts", "ours", replace(short, prompts_per_step=prompts)))
+    for prompts, tokens in ((2, 2304), (8, 2304), (8, 18432)):
+        label = f"{2 * prompts} responses of 2,048 tokens, microbatch {tokens}"
+        overrides = [f"update.microbatch_tokens={tokens}"]
+        work = replace(long, prompts_per_step=prompts, overrides=overrides)
+        sides.append(Side(label, "ours", work))
+    return sides
 
 
 def run(side: Side, folder: Path) -> Result:
+    """Run one side in a process of its own."""
     print(f"{side.workload.name}: {side.label}", file=sys.stderr, flush=True)
     side.workload.save(folder / "workload.json")
     python = python_for(side.peer, side.workload.device) if side.peer else sys.executable
@@ -98,10 +102,40 @@ def run(side: Side, folder: Path) -> Result:
     ]
     done = subprocess.run(command, env=os.environ | side.variables, capture_output=True, text=True)
     if done.returncode:
-        sys.exit(
-            f"{done.stdout[-4000:]}{done.stderr[-4000:]}\n{side.label} failed. --no-peers leaves the peers out."
-        )
+        output = done.stdout[-4000:] + done.stderr[-4000:]
+        sys.exit(f"{output}\n{side.label} failed. --no-peers leaves the peers out.")
     return Result.load(folder / "result.json")
+
+
+def base_workload(is_random: bool, overrides: list[str], folder: Path) -> Workload:
+    """Return the GRPO workload for this machine, from which the others are derived."""
+    if is_random:
+        model = random_inputs.save_model(folder / "policy", random_inputs.LIKE_SMOLLM2)
+        workload = Workload("grpo", random_inputs.questions(80), model)
+    else:
+        workload = Workload("grpo", gsm8k_questions(80))
+    device = default_device()
+    # On a CPU a smaller microbatch costs little time and saves much memory.
+    microbatch_tokens = 8192 if device == "cuda" else 512
+    overrides = [f"update.microbatch_tokens={microbatch_tokens}", *overrides]
+    return replace(workload, device=device, overrides=overrides)
+
+
+def compare(title: str, sides: list[Side], rounds: int, folder: Path) -> None:
+    """Run the sides in turn, and print their table."""
+    # The peers are installed first, so that nothing runs beside a timing.
+    for side in sides:
+        if side.peer:
+            python_for(side.peer, side.workload.device)
+    results = {side.label: Result() for side in sides}
+    rates = []
+    for side in sides * rounds:
+        rates.append(matmul_rate(side.workload))
+        results[side.label].extend(run(side, folder))
+    if title == "scaling":
+        print_scaling(title, results, max(rates))
+    else:
+        print_comparison(title, results, max(rates))
 
 
 def main() -> None:
@@ -132,36 +166,12 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        base = Workload(
-            "grpo", (random_inputs.questions if options.random else gsm8k_questions)(80)
-        )
-        if options.random:
-            base = replace(
-                base, model=random_inputs.save_model(folder / "policy", random_inputs.LIKE_SMOLLM2)
-            )
-        # On a CPU a smaller microbatch costs little time and saves much memory.
-        microbatch = f"update.microbatch_tokens={8192 if torch.cuda.is_available() else 512}"
-        base = replace(
-            base,
-            device="cuda" if torch.cuda.is_available() else "cpu",
-            overrides=[microbatch, *options.set],
-        )
+        base = base_workload(options.random, options.set, folder)
         for workload in workloads:
-            sides = [
-                side
-                for side in sides_of(workload, base, folder)
-                if not (side.peer and options.no_peers)
-            ]
-            for side in sides:  # installed first, so that nothing runs beside a timing
-                if side.peer:
-                    python_for(side.peer, base.device)
-            results, rates = {side.label: Result() for side in sides}, []
-            for side in sides * options.rounds:
-                rates.append(matmul_rate(base))
-                results[side.label].extend(run(side, folder))
-            (print_scaling if workload == "scaling" else print_comparison)(
-                workload, results, max(rates)
-            )
+            sides = sides_of(workload, base, folder)
+            if options.no_peers:
+                sides = [side for side in sides if side.peer is None]
+            compare(workload, sides, options.rounds, folder)
 
 
 if __name__ == "__main__":

@@ -1,32 +1,41 @@
-"""`cartpole_ppo` beside Stable-Baselines3's PPO with the same settings: python -m scripts.benchmark.cartpole [SEEDS]"""
+"""Run `cartpole_ppo` and Stable-Baselines3's PPO in turn, with the same settings.
+
+Run `python -m scripts.benchmark.cartpole [SEEDS]`.
+"""
 
 import json
 import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import asdict
 from pathlib import Path
 
-from rlhf.checkpoint.run_folder import read_log
+from rlhf.checkpoint.logs import read_log
 from rlhf.config.loader import load_config
+from rlhf.config.secrets import stored_form
 from scripts.benchmark.environments import python_for
+
+COLUMNS = [
+    "Seed",
+    "Environment steps",
+    "rlhf: return",
+    "seconds",
+    "Stable-Baselines3: return",
+    "seconds",
+]
 
 
 def timed(command: list[str]) -> tuple[str, float]:
+    """Run a command, and return its output and its seconds."""
     started = time.perf_counter()
-    return subprocess.run(
-        command, check=True, stdout=subprocess.PIPE, text=True
-    ).stdout, time.perf_counter() - started
+    process = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True)
+    return process.stdout, time.perf_counter() - started
 
 
 def main(seeds: int) -> None:
     peer = python_for("sb3", "cpu")
-    print(
-        "| Seed | Environment steps | rlhf: return | seconds | Stable-Baselines3: return | seconds |\n"
-        + "|---" * 6
-        + "|"
-    )
+    print(f"| {' | '.join(COLUMNS)} |")
+    print("|---" * len(COLUMNS) + "|")
     for seed in range(seeds):
         arguments = [
             "+recipe=cartpole_ppo",
@@ -35,17 +44,17 @@ def main(seeds: int) -> None:
             "wandb.mode=disabled",
         ]
         with tempfile.TemporaryDirectory() as folder:
-            _, ours = timed([sys.executable, "-m", "rlhf.train", *arguments, f"run.dir={folder}"])
+            _, our_seconds = timed(
+                [sys.executable, "-m", "rlhf.train", *arguments, f"run.dir={folder}"]
+            )
             *_, last = read_log(Path(folder, "metrics.jsonl"))
-        printed, theirs = timed(
-            [
-                str(peer),
-                "-m",
-                "scripts.benchmark.sb3_ppo",
-                json.dumps(asdict(load_config(arguments))),
-            ]
+        settings = json.dumps(stored_form(load_config(arguments)))
+        their_return, their_seconds = timed(
+            [str(peer), "-m", "scripts.benchmark.sb3_ppo", settings]
         )
-        cells = (seed, last["rollout/env_steps"], last["eval/reward"], ours, float(printed), theirs)
+        ours = (last["eval/reward"], our_seconds)
+        theirs = (float(their_return), their_seconds)
+        cells = (seed, last["rollout/env_steps"], *ours, *theirs)
         print(f"| {' | '.join(f'{cell:,.0f}' for cell in cells)} |", flush=True)
 
 

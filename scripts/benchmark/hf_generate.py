@@ -25,9 +25,9 @@ def measure(workload: Workload) -> Result:
     @torch.inference_mode()
     def sample(prompts: list[list[int]], max_new_tokens: int) -> list[list[int]]:
         batch = tokenizer.pad({"input_ids": prompts}, return_tensors="pt").to(workload.device)
-        return model.generate(**batch, max_new_tokens=max_new_tokens)[
-            :, batch["input_ids"].shape[1] :
-        ].tolist()
+        prompt_width = batch["input_ids"].shape[1]
+        sequences = model.generate(**batch, max_new_tokens=max_new_tokens)
+        return sequences[:, prompt_width:].tolist()
 
     sample([tokenizer.encode("Warm up.")], max_new_tokens=4)
     torch.manual_seed(workload.seed)

@@ -35,7 +35,7 @@ def questions(count: int) -> list[str]:
 
 
 def save_model(folder: Path, shape: dict[str, int]) -> str:
-    """Its words are numbers. It almost never draws EOS, so nearly every response has the full length."""
+    """Save a model whose words are numbers. It rarely draws EOS, so responses run to the limit."""
     words = [*_SPECIAL.values(), *map(str, range(shape["vocab_size"] - len(_SPECIAL)))]
     backend = Tokenizer(
         models.WordLevel({word: i for i, word in enumerate(words)}, unk_token="<unk>")

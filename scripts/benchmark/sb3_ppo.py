@@ -1,4 +1,4 @@
-"""Train Stable-Baselines3's PPO with the settings of one of our configs, given as JSON, and print its mean return."""
+"""Train Stable-Baselines3's PPO with one of our configs, given as JSON, and print its return."""
 
 import json
 import sys
@@ -10,12 +10,11 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 
 def train(config: dict[str, Any]) -> float:
-    env, algorithm, optim, seed = (
-        config["env"],
-        config["algorithm"],
-        config["optim"],
-        config["run"]["seed"],
-    )
+    """Return the trained policy's mean return on episodes that training has not seen."""
+    env = config["env"]
+    algorithm = config["algorithm"]
+    optim = config["optim"]
+    seed = config["run"]["seed"]
     decisions = env["count"] * env["steps"]
     model = PPO(
         "MlpPolicy",

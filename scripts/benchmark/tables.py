@@ -1,4 +1,4 @@
-"""The benchmark's results as Markdown, and the machine's limit to set them against."""
+"""Print the benchmark's results as Markdown, beside the machine's best matrix-product rate."""
 
 import time
 from collections.abc import Callable
@@ -14,7 +14,7 @@ PHASES = ("sampling", "scoring", "update")
 
 
 def matmul_rate(workload: Workload) -> float:
-    """The best FLOP/s that any library at hand reaches on one large product."""
+    """Return the best FLOP/s that any library at hand reaches on one large product."""
     on_gpu = workload.device == "cuda"
     size = 8192 if on_gpu else 1536
     matrix = torch.randn(size, size, device=workload.device, dtype=getattr(torch, workload.dtype))
@@ -24,49 +24,47 @@ def matmul_rate(workload: Workload) -> float:
         multiply(matrix, matrix)[0, 0].item()
         return time.perf_counter() - started
 
-    libraries = [
-        F.linear,
-        *([cpu_linear.multiply] if not on_gpu and cpu_linear.is_available() else []),
-    ]
-    return 2 * size**3 / min(seconds(multiply) for multiply in libraries for _ in range(15))
+    libraries: list[Callable[..., torch.Tensor]] = [F.linear]
+    if not on_gpu and cpu_linear.is_available():
+        libraries.append(cpu_linear.multiply)
+    fastest = min(seconds(multiply) for multiply in libraries for _ in range(15))
+    return 2 * size**3 / fastest
 
 
 def print_comparison(title: str, results: dict[str, Result], rate: float) -> None:
-    first = next(iter(results.values()))
-    rows = [
-        [
-            "",
-            "Tokens/s",
-            "Ratio",
-            *(f"{p} (s)" for p in PHASES),
-            "Peak memory (GB)",
-            "Ratio",
-            "Share of the rate",
-        ]
-    ]
-    for label, result in results.items():
-        speed, peak = result.tokens_per_second, result.peak_memory_bytes
-        phases = [fmean(step.get(phase, 0.0) for step in result.phases) for phase in PHASES]
-        rows.append(
-            [label, f"{speed:.1f}", f"{speed / first.tokens_per_second:.2f}"]
-            + [f"{seconds:.1f}" if seconds else "" for seconds in phases]
-            + (
-                [f"{peak / 1e9:.2f}", f"{peak / (first.peak_memory_bytes or peak):.2f}"]
-                if peak
-                else ["", ""]
-            )
-            + [f"{sum(result.flops) / sum(result.seconds) / rate:.0%}" if result.flops else ""]
-        )
-    _print(title, rows, results, rate)
+    """Print each side's speed and memory, and their ratios to those of the first side."""
+    baseline = next(iter(results.values()))
+    header = ["", "Tokens/s", "Ratio", *(f"{phase} (s)" for phase in PHASES)]
+    header += ["Peak memory (GB)", "Ratio", "Share of the rate"]
+    rows = [[label, *_cells(result, baseline, rate)] for label, result in results.items()]
+    _print(title, [header, *rows], results, rate)
+
+
+def _cells(result: Result, baseline: Result, rate: float) -> list[str]:
+    """Return one side's cells. A cell is empty where the side cannot be measured."""
+    speed = result.tokens_per_second
+    cells = [f"{speed:.1f}", f"{speed / baseline.tokens_per_second:.2f}"]
+    for phase in PHASES:
+        seconds = fmean(step.get(phase, 0.0) for step in result.phases)
+        cells.append(f"{seconds:.1f}" if seconds else "")
+    if peak := result.peak_memory_bytes:
+        baseline_peak = baseline.peak_memory_bytes or peak
+        cells += [f"{peak / 1e9:.2f}", f"{peak / baseline_peak:.2f}"]
+    else:
+        cells += ["", ""]
+    share_of_rate = sum(result.flops) / sum(result.seconds) / rate
+    cells.append(f"{share_of_rate:.0%}" if result.flops else "")
+    return cells
 
 
 def print_scaling(title: str, results: dict[str, Result], rate: float) -> None:
+    """Print the time for each token, and the memory, of runs of several sizes."""
     rows = [["", "Tokens a step", "Milliseconds a token", "Peak memory (GB)"]]
     for label, result in results.items():
-        tokens, peak = fmean(result.response_tokens), result.peak_memory_bytes or 0
-        rows.append(
-            [label, f"{tokens:.0f}", f"{1000 / result.tokens_per_second:.2f}", f"{peak / 1e9:.2f}"]
-        )
+        tokens = fmean(result.response_tokens)
+        milliseconds = 1000 / result.tokens_per_second
+        peak_gb = (result.peak_memory_bytes or 0) / 1e9
+        rows.append([label, f"{tokens:.0f}", f"{milliseconds:.2f}", f"{peak_gb:.2f}"])
     _print(title, rows, results, rate)
 
 
@@ -78,7 +76,5 @@ def _print(title: str, rows: list[list[str]], results: dict[str, Result], rate: 
     for label, result in results.items():
         steps = zip(result.response_tokens, result.seconds, strict=True)
         listing = ", ".join(f"{tokens} tokens in {seconds:.1f} s" for tokens, seconds in steps)
-        print(
-            f"{label}: {listing}; a virtual machine's host took {result.stolen_seconds:.1f} s of it",
-            flush=True,
-        )
+        stolen = f"a virtual machine's host took {result.stolen_seconds:.1f} s of it"
+        print(f"{label}: {listing}; {stolen}", flush=True)

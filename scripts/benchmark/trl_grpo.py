@@ -17,9 +17,8 @@ def measure(workload: Workload) -> Result:
         def _generate_single_turn(self, *args: Any, **kwargs: Any) -> Any:
             with recorder.phase("sampling"):
                 output = super()._generate_single_turn(*args, **kwargs)
-            recorder.add_tokens(
-                sum(map(len, output[0]))
-            )  # TRL has already cut each one after its EOS
+            # TRL has already cut each response after its EOS.
+            recorder.add_tokens(sum(map(len, output[0])))
             return output
 
         def _get_per_token_logps_and_entropies(self, model: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The PPO workload on the last TRL release with PPO: a policy, a reference, a separate critic and a reward model."""
+"""The PPO workload, with its four models, on the last TRL release that has PPO."""
 
 import tempfile
 from typing import Any
@@ -40,7 +40,8 @@ def build_trainer(workload: Workload, tokenizer: Any, output_dir: str) -> PPOTra
             total_episodes=len(dataset),
             num_ppo_epochs=1,
             num_mini_batches=1,
-            local_rollout_forward_batch_size=workload.rows,  # also the sampling batch, where larger is faster
+            # This is also the sampling batch, where larger is faster.
+            local_rollout_forward_batch_size=workload.rows,
             response_length=workload.max_new_tokens,
             stop_token="eos",
             kl_coef=workload.kl_coef,
@@ -53,7 +54,8 @@ def build_trainer(workload: Workload, tokenizer: Any, output_dir: str) -> PPOTra
         value_model=load(AutoModelForSequenceClassification, workload.reward_model),
         train_dataset=dataset,
     )
-    # TRL's own loader always shuffles, and on its last batch makes accelerate update after every microbatch.
+    # TRL's own loader always shuffles, and on its last batch makes accelerate update after every
+    # microbatch.
     trainer.dataloader = DataLoader(
         dataset, batch_size=workload.rows, collate_fn=trainer.data_collator
     )
@@ -64,7 +66,8 @@ def measure(workload: Workload) -> Result:
     recorder = Recorder(workload.device, rest="update")
     tokenizer = AutoTokenizer.from_pretrained(workload.model, padding_side="left")
     separate_padding(tokenizer)
-    batch_generation, forward = ppo_trainer.batch_generation, ppo_trainer.forward
+    batch_generation = ppo_trainer.batch_generation
+    forward = ppo_trainer.forward
 
     def timed_generation(model: Any, queries: Any, *args: Any) -> Any:
         with recorder.phase("sampling"):
@@ -75,11 +78,12 @@ def measure(workload: Workload) -> Result:
         return sequences, logits
 
     def timed_forward(model: Any, *args: Any) -> Any:
-        return (recorder.phase("scoring")(forward) if model is trainer.ref_model else forward)(
-            model, *args
-        )
+        if model is not trainer.ref_model:
+            return forward(model, *args)
+        with recorder.phase("scoring"):
+            return forward(model, *args)
 
-    # The whole loop is one method, so the functions it calls are the only places to time its phases.
+    # The whole loop is one method, so its phases can be timed only in the functions that it calls.
     timers = patch.multiple(
         ppo_trainer,
         batch_generation=timed_generation,

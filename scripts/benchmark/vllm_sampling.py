@@ -118,7 +118,7 @@ def serving(
     flags: Sequence[str],
     variables: dict[str, str],
 ) -> Iterator[tuple[int, psutil.Process]]:
-    """A ready server's port and process. It and its workers are stopped on the way out."""
+    """Yield a ready server's port and process, and afterwards stop it and its workers."""
     with socket.create_server((HOST, 0)) as probe:
         port = probe.getsockname()[1]
     server = launch(workload, port, max_length, python, flags, variables)
@@ -147,28 +147,26 @@ def measure(workload: Workload) -> Result:
     steps = [workload.prompt_ids(tokenizer, step) for step in range(workload.steps)]
     max_length = max(len(ids) for prompts in steps for ids in prompts) + workload.max_new_tokens
     with serving(workload, max_length, Path(sys.executable), [], {}) as (port, server):
-        # Reversed prompts warm up the real shapes without leaving the real prompts in the prefix cache.
+        # Reversed prompts warm up the real shapes, and leave the prefix cache of no use.
         sample(
             port, [ids[::-1] for ids in steps[0]], workload.samples, min(8, workload.max_new_tokens)
         )
-        recorder = Recorder(
-            "cpu", rest="sampling"
-        )  # the device belongs to the server, not to this process
+        # The device belongs to the server, not to this process.
+        recorder = Recorder("cpu", rest="sampling")
         for prompts in steps:
             responses = sample(port, prompts, workload.samples, workload.max_new_tokens)
             recorder.add_tokens(count_response_tokens(responses, tokenizer.eos_token_id))
             recorder.end_step()
         result = recorder.result()
         # On CUDA vLLM fills a set share of the card whatever the work, so a peak would say nothing.
-        family = [server, *server.children(recursive=True)]
-        result.peak_memory_bytes = (
-            sum(peak_resident_bytes(p.pid) for p in family) if workload.device == "cpu" else None
-        )
+        result.peak_memory_bytes = None
+        if workload.device == "cpu":
+            family = [server, *server.children(recursive=True)]
+            result.peak_memory_bytes = sum(peak_resident_bytes(member.pid) for member in family)
     return result
 
 
 if __name__ == "__main__":
-    signal.signal(
-        signal.SIGTERM, lambda *_: sys.exit("terminated")
-    )  # unwind, so that the server is stopped too
+    # Exiting unwinds the stack, so that the server is stopped too.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
     run_worker(measure)

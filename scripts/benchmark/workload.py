@@ -1,6 +1,6 @@
 """What every side of the benchmark is given, and what it hands back.
 
-Each peer's environment imports this module, so other packages are imported only where they are used.
+Each peer's environment imports this module, so it imports other packages only where it uses them.
 """
 
 import itertools
@@ -20,7 +20,7 @@ Chat = list[dict[str, str]]
 
 @dataclass(frozen=True)
 class Workload:
-    """One run's work. Sampling is always at temperature 1 with no top-k or top-p, and a step is one update."""
+    """One run's work. Sampling is pure, at temperature 1, and a step is one update."""
 
     name: Literal["grpo", "ppo", "sampling"]
     questions: list[str] = field(repr=False)
@@ -34,9 +34,8 @@ class Workload:
     seed: int = 0
     kl_coef: float = 0.04
     learning_rate: float = 1e-6
-    reward_model: str | None = (
-        None  # a folder from `save_reward_model`; PPO's critic starts from it too
-    )
+    # This is a folder from `save_reward_model`. PPO's critic starts from it too.
+    reward_model: str | None = None
     overrides: list[str] = field(default_factory=list)  # further config keys, for our side
 
     def __post_init__(self) -> None:
@@ -47,14 +46,14 @@ class Workload:
             )
         if self.name != "sampling" and self.rows % self.microbatch_rows:
             raise ValueError(
-                f"microbatch_rows ({self.microbatch_rows}) must divide a step's {self.rows} responses"
+                f"microbatch_rows ({self.microbatch_rows}) must divide the {self.rows} responses"
             )
         if self.name == "ppo" and self.reward_model is None:
             raise ValueError("the PPO workload needs a reward_model folder")
 
     @property
     def rows(self) -> int:
-        """Responses in a step."""
+        """The number of responses in a step."""
         return self.prompts_per_step * self.samples
 
     @property
@@ -62,7 +61,7 @@ class Workload:
         return "bfloat16" if self.device == "cuda" else "float32"
 
     def chats(self, step: int) -> list[Chat]:
-        """The prompts of a step, counted from 0, in file order."""
+        """Return the prompts of a step, counted from 0, in file order."""
         start = step * self.prompts_per_step
         return [
             [{"role": "user", "content": text}]
@@ -70,7 +69,7 @@ class Workload:
         ]
 
     def prompt_ids(self, tokenizer: Any, step: int) -> list[list[int]]:
-        """The prompts of a step in the chat template, unpadded."""
+        """Return the prompts of a step in the chat template, unpadded."""
         encoded = tokenizer.apply_chat_template(
             self.chats(step), add_generation_prompt=True, return_dict=True
         )
@@ -89,22 +88,23 @@ class Result:
     """One run's measurements. Each list has an entry for each step."""
 
     seconds: list[float] = field(default_factory=list)
-    response_tokens: list[int] = field(
-        default_factory=list
-    )  # through the first EOS, without padding
+    # These count each response through its first EOS, without padding.
+    response_tokens: list[int] = field(default_factory=list)
     phases: list[dict[str, float]] = field(default_factory=list)  # seconds, adding up to the step's
     peak_memory_bytes: int | None = None  # None where it cannot be measured
-    flops: list[float] = field(
-        default_factory=list
-    )  # of the matrix products that the step cannot do without
+    # These count the matrix products that a step cannot do without.
+    flops: list[float] = field(default_factory=list)
     stolen_seconds: float = 0.0  # for each core, while a virtual machine's host ran something else
 
     def extend(self, other: "Result") -> None:
-        for name in ("seconds", "response_tokens", "phases", "flops", "stolen_seconds"):
-            setattr(self, name, getattr(self, name) + getattr(other, name))
-        self.peak_memory_bytes = (
-            max(self.peak_memory_bytes or 0, other.peak_memory_bytes or 0) or None
-        )
+        """Add the measurements of another round."""
+        self.seconds += other.seconds
+        self.response_tokens += other.response_tokens
+        self.phases += other.phases
+        self.flops += other.flops
+        self.stolen_seconds += other.stolen_seconds
+        if other.peak_memory_bytes:
+            self.peak_memory_bytes = max(self.peak_memory_bytes or 0, other.peak_memory_bytes)
 
     @property
     def tokens_per_second(self) -> float:
@@ -119,7 +119,7 @@ class Result:
 
 
 class Recorder:
-    """Builds a `Result`. Steps are timed end to end, and what no phase claims goes to the phase named `rest`."""
+    """Builds a `Result`. A step's time that no phase claims goes to the phase named `rest`."""
 
     def __init__(self, device: str, rest: str | None = None) -> None:
         self._device = device
@@ -130,7 +130,8 @@ class Recorder:
     def start_step(self) -> None:
         self._tokens = 0
         self._phases: dict[str, float] = {}
-        self._started, self._stolen = self._now(), _stolen_seconds()
+        self._started = self._now()
+        self._stolen = _stolen_seconds()
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -169,15 +170,13 @@ class Recorder:
 
 
 def _stolen_seconds() -> float:
-    return (
-        int(Path("/proc/stat").read_text().split()[8])
-        / os.sysconf("SC_CLK_TCK")
-        / (os.cpu_count() or 1)
-    )
+    """Return the time for which a virtual machine's host has taken each core since it booted."""
+    stolen_ticks = int(Path("/proc/stat").read_text().split()[8])
+    return stolen_ticks / os.sysconf("SC_CLK_TCK") / (os.cpu_count() or 1)
 
 
 def peak_memory_bytes(device: str) -> int:
-    """This process's peak: allocated tensors on CUDA, resident memory on the CPU."""
+    """Return this process's peak: allocated tensors on CUDA, resident memory on the CPU."""
     if device == "cuda":
         import torch
 
@@ -192,12 +191,12 @@ def peak_resident_bytes(pid: int) -> int:
 
 
 def count_response_tokens(responses: Sequence[list[int]], eos: int) -> int:
-    """Tokens through each response's first EOS."""
+    """Count the tokens through each response's first EOS."""
     return sum(row.index(eos) + 1 if eos in row else len(row) for row in responses)
 
 
 def gsm8k_questions(count: int) -> list[str]:
-    """The first training questions, from the folder that RLHF_GSM8K_DIR names, or else from the hub."""
+    """Return the first training questions, from the folder RLHF_GSM8K_DIR or else from the hub."""
     if folder := os.environ.get("RLHF_GSM8K_DIR"):
         with Path(folder, "train.jsonl").open(encoding="utf-8") as lines:
             return [json.loads(line)["question"] for line in itertools.islice(lines, count)]
@@ -207,7 +206,7 @@ def gsm8k_questions(count: int) -> list[str]:
 
 
 def checksum_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
-    """A reward in [0, 1) that differs between responses, so no side can skip a group for having no advantage.
+    """Give each response another reward in [0, 1), so that no side can skip a group.
 
     Being noise, it also gives the policy no reason to change its responses' length during a run.
     """
@@ -215,7 +214,7 @@ def checksum_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
 
 
 def separate_padding(tokenizer: Any) -> None:
-    """Pad with the unknown token where EOS is the padding: code that masks padding by id would hide each turn's end."""
+    """Pad with the unknown token instead of EOS, or masking padding by id would hide turn ends."""
     if tokenizer.pad_token_id in (None, tokenizer.eos_token_id):
         if tokenizer.unk_token_id in (None, tokenizer.eos_token_id):
             raise ValueError(
@@ -225,7 +224,7 @@ def separate_padding(tokenizer: Any) -> None:
 
 
 def save_reward_model(model: str, folder: str | Path, seed: int = 0) -> None:
-    """Save the policy's trunk under a seeded one-label head. It costs what a trained reward model does."""
+    """Save the policy's trunk under a seeded head, which costs what a trained reward model does."""
     import torch
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
@@ -241,7 +240,7 @@ def save_reward_model(model: str, folder: str | Path, seed: int = 0) -> None:
 
 
 def run_worker(measure: Callable[[Workload], Result]) -> None:
-    """The command line that every worker shares."""
+    """Run the command line that every worker shares."""
     if len(sys.argv) != 3:
         sys.exit(
             f"usage: python -m {__package__}.{Path(sys.argv[0]).stem} WORKLOAD.json RESULT.json"
