@@ -58,7 +58,9 @@ def _constants(curves: dict[str, list[Curve]]) -> dict[str, float]:
 def _sections(names: list[str], constants: dict[str, float]) -> dict[str, list[str]]:
     """Group the metrics that get a chart by the first part of their names."""
     headlines = [name for name in _HEADLINES if name in names][:_HEADLINE_COUNT]
-    sections = {"overview": headlines} | {section: [] for section in _SECTIONS}
+    sections = {"overview": headlines}
+    for section in _SECTIONS:
+        sections[section] = []
     for name in names:
         if name not in constants and name not in headlines:
             section = name.partition("/")[0]

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,6 @@ class Tracker:
     diagnostician: Diagnostician
     append_logs: Callable[[dict[str, list[Row]]], None]
     dashboards: list[Dashboard]
-    listeners: list[Callable[[Row], object]] = field(default_factory=list)
 
     def record(self, metrics: Row, rows: list[Row]) -> None:
         """Report one step. `rows` holds both its samples and its traces."""
@@ -58,8 +57,6 @@ class Tracker:
         for dashboard in self.dashboards:
             dashboard.log(record)
         self._print(record)
-        for listener in self.listeners:
-            listener(dict(metrics))
 
     def conclude(self) -> None:
         """Write the report of a finished run, and show how its responses have changed."""

@@ -21,6 +21,7 @@ SCRIPT_MODULES = [
     "scripts.compare_algorithms",
     "scripts.pipeline",
     "scripts.write_configuration",
+    "tests.kill_drill",
     "tests.staleness_table",
 ]
 SHELL_SCRIPTS = ["scripts/check_gpu.sh", "scripts/test.sh", "scripts/train.sh"]

@@ -47,7 +47,7 @@ def test_a_stored_run_resumes_and_takes_the_same_next_step(name):
     assert_reproduces(result.metrics[-1], EXPECTED[name]["step_3"])
 
 
-@pytest.mark.parametrize("name", ["apo"])
+@pytest.mark.parametrize("name", ["apo", "apo_builtin"])
 def test_a_stored_vstar_cache_is_used_without_sampling_again(name):
     stored_cache = read_cache()
     result = rlhf.fit(f"{name}.yaml", {"algorithm": "apo", "run.dir": "again"})

@@ -104,9 +104,9 @@ def test_a_folder_whose_config_is_not_a_runs_is_refused(tmp_path, config, capsys
     assert "config.yaml" in capsys.readouterr().err
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(BROWSER is None, reason="needs Chromium")
-def test_a_browser_draws_the_report_without_an_error_and_shows_markup_as_text(runs, tmp_path):
+@pytest.fixture
+def report_with_markup(runs):
+    """The report of a run whose tokens, logged values and metric names hold markup."""
     run = runs.train()
     trace = next(read_log(run.path / "traces.jsonl"))
     trace |= {"step": 3, "tokens": [[MARKUP, 1, 1]], "extras": {MARKUP: MARKUP}}
@@ -114,11 +114,22 @@ def test_a_browser_draws_the_report_without_an_error_and_shows_markup_as_text(ru
     metrics = [{"step": step, "response/length": 1, f"reward/{MARKUP}": step} for step in (3, 4)]
     append_rows(run.path / "metrics.jsonl", metrics)
     assert report.main([str(run.path)]) == 0
+    return run.path / "report.html"
 
+
+def test_markup_is_escaped_in_the_report(report_with_markup):
+    page = report_with_markup.read_text()
+    assert "&lt;b id=bold&gt;x&lt;/b&gt;" in page
+    assert "<b id=bold>" not in page
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(BROWSER is None, reason="needs Chromium")
+def test_a_browser_draws_the_report_and_shows_markup_as_text(report_with_markup, tmp_path):
     command = [BROWSER, *BROWSER_FLAGS, f"--user-data-dir={tmp_path}/profile"]
     if os.geteuid() == 0:
         command.append("--no-sandbox")
-    command.append((run.path / "report.html").as_uri())
+    command.append(report_with_markup.as_uri())
     page = subprocess.run(
         command, capture_output=True, text=True, timeout=launching.TIMEOUT, check=True
     )
