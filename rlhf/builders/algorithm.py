@@ -54,7 +54,8 @@ def _check_fit(config: Config, advantage: Advantage, loss: Loss) -> None:
     name = f"algorithm={config.algorithm.name}"
     if (advantage.needs_groups or loss.needs_groups) and config.rollout.samples < 2:
         raise UserError(
-            f"{name} compares the responses to one prompt, so it needs rollout.samples of 2 or more."
+            f"{name} compares the responses to one prompt, so it needs rollout.samples of 2 or "
+            "more."
         )
     if loss.needs_groups and config.update.minibatches > config.rollout.prompts:
         raise UserError(

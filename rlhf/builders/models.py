@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Generic, TypeVar
 
 from peft import LoraConfig
 from torch import nn
@@ -28,8 +29,11 @@ LOADING_ADVICE = (
 )
 
 
+Network = TypeVar("Network", Policy, Critic)
+
+
 @dataclass(frozen=True)
-class LoadedNetwork:
+class LoadedNetwork(Generic[Network]):
     """A network that learns, placed on the ranks.
 
     Attributes:
@@ -41,7 +45,7 @@ class LoadedNetwork:
         reference: Gives the policy as it was at step 0, if that was asked for.
     """
 
-    network: Policy | Critic
+    network: Network
     wrapped: nn.Module
     weights: ModelWeights
     lora: LoraConfig | None
@@ -63,7 +67,7 @@ class ModelLoader:
 
     def load_policy(
         self, source: Pretrained, temperature: float, with_reference: bool, with_value_head: bool
-    ) -> LoadedNetwork:
+    ) -> LoadedNetwork[Policy]:
         """Load a language model to train."""
         model, fingerprint = source.load(AutoModelForCausalLM, "causal language model")
         make_policy = partial(
@@ -87,7 +91,7 @@ class ModelLoader:
         loaded = self.make_trainable(policy, ModelWeights(model), fingerprint, "policy")
         return replace(loaded, reference=reference)
 
-    def load_critic(self, source: Pretrained) -> LoadedNetwork:
+    def load_critic(self, source: Pretrained) -> LoadedNetwork[Critic]:
         """Load a separate critic. A reward model gives it a head, and else the head is new."""
         if source.is_classifier:
             model, fingerprint = source.load(AutoModelForSequenceClassification, "reward model")
@@ -107,8 +111,8 @@ class ModelLoader:
         return self.make_trainable(critic, ModelWeights(trunk), fingerprint, "critic")
 
     def make_trainable(
-        self, network: Policy | Critic, weights: ModelWeights, fingerprint: str, role: str
-    ) -> LoadedNetwork:
+        self, network: Network, weights: ModelWeights, fingerprint: str, role: str
+    ) -> LoadedNetwork[Network]:
         """Give a network its adapters, precision and activation checkpointing, and place it."""
         model = network.model
         lora = None

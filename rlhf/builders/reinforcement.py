@@ -19,7 +19,7 @@ from rlhf.config.schema import Config
 from rlhf.data.episode import Episode
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
-from rlhf.models.actor_critic import trained_parameters
+from rlhf.models.actor_critic import Critic, trained_parameters
 from rlhf.models.capabilities import enable_fast_paths
 from rlhf.models.export import Exporter
 from rlhf.models.loading import Pretrained
@@ -83,7 +83,7 @@ class _RLBuilder:
 
         loader = ModelLoader(config, world)
         self.precision = loader.precision
-        self.critic: LoadedNetwork | None = None
+        self.critic: LoadedNetwork[Critic] | None = None
         with self.progress.phase("load"), memory_advice(LOADING_ADVICE):
             self.policy = loader.load_policy(
                 self.setup.task.policy,
@@ -192,8 +192,9 @@ class _RLBuilder:
         return prefetcher, prefetcher
 
     def _can_pack(self) -> bool:
-        networks = [loaded.network for loaded in (self.policy, self.critic) if loaded is not None]
-        return all(network.capabilities.packing for network in networks)
+        if self.critic is not None and not self.critic.network.capabilities.packing:
+            return False
+        return self.policy.network.capabilities.packing
 
     def _critic_parameters(self) -> dict[str, nn.Parameter] | None:
         if self.critic is not None:

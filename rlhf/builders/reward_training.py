@@ -15,7 +15,7 @@ from rlhf.utils.seeding import derive_seed
 
 def load_reward_model_to_train(
     loader: ModelLoader, source: Pretrained, pad_token_id: int | None, seed: int
-) -> LoadedNetwork:
+) -> LoadedNetwork[Critic]:
     """A reward model keeps its head, and a language model gets a new one.
 
     Every rank must call this. The result's `weights` are those of a sequence classifier.

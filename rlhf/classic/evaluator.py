@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -79,7 +79,7 @@ class ChoiceEvaluator:
                         if index in local_envs:
                             local_envs[index].step(decision.action)
             ended = self.world.gather_interleaved([vars(env.ended) for env in local_envs.values()])
-        return [Episode(**fields | {"group": index}) for index, fields in enumerate(ended)]
+        return [replace(Episode(**fields), group=index) for index, fields in enumerate(ended)]
 
     def _open_situations(self, local_envs: list[Checked]) -> dict[int, Situation]:
         """Return the situation of each episode that has not ended, on any rank, by its index."""

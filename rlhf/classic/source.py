@@ -1,6 +1,7 @@
 """Rollouts of T steps in each of N environments."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -148,7 +149,7 @@ class _Trajectories:
             episode.append(decision)
             if transition.episode is None:
                 continue
-            summary = Episode(**transition.episode | {"group": len(self.episodes)})
+            summary = replace(Episode(**transition.episode), group=len(self.episodes))
             self.episodes.append(summary)
             _set_episode_length(episode, summary.length)
             episode.clear()

@@ -66,7 +66,9 @@ def calling_hydra() -> Iterator[None]:
         raise UserError("A recipe or algorithm inherits from itself.") from None
     except (HydraException, OmegaConfBaseException, ValueError) as error:
         message = str(error) or str(error.__cause__)
-        raise UserError(message.partition("Config search path:")[0].strip().expandtabs(2)) from error
+        raise UserError(
+            message.partition("Config search path:")[0].strip().expandtabs(2)
+        ) from error
     finally:
         version.VersionBase.instance().version_base = callers_version
 
