@@ -110,6 +110,7 @@ def test_overlong_prompts_are_dropped_and_counted(runs):
     }
 
 
+@pytest.mark.slow
 def test_an_unreachable_hub_is_reported_without_retries(tmp_path):
     closed = f"http://127.0.0.1:{launching.free_port()}"
     environment = {
@@ -126,6 +127,7 @@ def test_an_unreachable_hub_is_reported_without_retries(tmp_path):
     assert "Retrying" not in output
 
 
+@pytest.mark.slow
 def test_a_slip_in_the_config_is_found_without_importing_torch():
     program = """
 import sys

@@ -14,6 +14,7 @@ from tests.helpers.running import Run
 
 
 @pytest.mark.parametrize("kind", [list, datasets.Dataset.from_list])
+@pytest.mark.slow
 def test_fit_takes_a_function_rows_and_a_callback_and_equals_the_command(runs, tmp_path, kind):
     seen = []
     result = rlhf.fit(
@@ -35,6 +36,7 @@ def test_fit_raises_a_users_mistake_also_inside_a_hydra_application():
         rlhf.fit("quickstart", {"optim.lrr": 1})
 
 
+@pytest.mark.slow
 def test_a_dry_run_loads_no_weights_writes_nothing_and_tries_the_reward(
     runs, monkeypatch, tmp_path
 ):
@@ -60,6 +62,7 @@ def test_a_dry_run_loads_no_weights_writes_nothing_and_tries_the_reward(
     assert "5 environments x 12 steps" in runs.train(*choosing.CARTPOLE, "run.dry=true").output
 
 
+@pytest.mark.slow
 def test_the_help_lists_our_recipes_and_the_users_without_importing_torch(tmp_path, monkeypatch):
     (tmp_path / "mine.yaml").write_text("# My own.\ndefaults: [quickstart]\nrun: {steps: 3}\n")
     monkeypatch.setenv("RLHF_RECIPES", str(tmp_path))

@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 import pytest
 
-from rlhf.builders.algorithm import build_objective
+from rlhf.builders.algorithm import build_algorithm
 from rlhf.config.loader import load_config
 from rlhf.config.recipes import algorithm_files, recipe_files
 from rlhf.errors import UserError
@@ -21,16 +21,17 @@ def config_of(*overrides):
 
 @pytest.mark.parametrize("recipe", recipe_files())
 def test_algorithms_swap_in_over_every_rl_recipe_of_a_language_model(recipe):
-    own = config_of(f"+recipe={recipe}")
-    if own.stage != "rl":
+    unchanged = config_of(f"+recipe={recipe}")
+    if unchanged.stage != "rl":
         with pytest.raises(UserError, match="RL recipes only"):
             config_of(f"+recipe={recipe}", "algorithm=grpo")
-    elif own.model.kind == "language":
+    elif unchanged.model.kind == "language":
         # All twelve meet the recipe that sets the most, and three meet each other one.
         names = list(algorithm_files())[:: 1 if recipe == "gsm8k_dapo" else 5]
         for name, hardware in zip(names, itertools.cycle(["cpu", "gpu"])):
             config = config_of(f"+recipe={recipe}", f"algorithm={name}", f"hardware={hardware}")
-            assert build_objective(config).config.algorithm.name == name
+            assert config.algorithm.name == name
+            build_algorithm(config)  # This refuses parts that do not fit the rest of the config.
 
 
 def test_there_are_twelve_algorithms():
@@ -116,12 +117,14 @@ def test_home_folders_and_line_breaks_can_be_typed(monkeypatch):
     assert (config.run.dir, config.rollout.stop) == ("/home/me/run", ["\n\n", "END"])
 
 
+@pytest.mark.slow
 def test_the_saved_config_repeats_the_run(runs):
     first = runs.train("algorithm=dapo", r"data.template={prompt} a, b: ${run.seed} \${y} \\\${z}")
     assert first.samples[0]["prompt"].endswith(r" a, b: 0 ${y} \${z}")
     runs.train(f"+recipe={first.path}/config.yaml").assert_identical(first)
 
 
+@pytest.mark.slow
 def test_the_wheel_carries_every_recipe_and_trains_outside_the_checkout(runs, tmp_path):
     launching.run(["-m", "hatchling", "build", "--target=wheel", f"--directory={tmp_path}"])
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
