@@ -38,6 +38,7 @@ def test_the_sweep_example_sets_real_keys():
     assert load_config([recipe, *overrides]).optim.lr == 0.5
 
 
+@pytest.mark.slow
 def test_tensorboard_gets_the_metrics_across_a_resume(runs):
     runs.train("run.tensorboard=true", name="run")
     run = runs.train("run.tensorboard=true", "run.steps=3", name="run")

@@ -63,6 +63,7 @@ def test_a_broken_run_is_told_what_is_wrong(runs, name):
     assert message[:40] in (run.path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_sampler_at_the_wrong_temperature_is_noticed_and_a_resume_does_not_repeat_it(
     runs, monkeypatch
 ):

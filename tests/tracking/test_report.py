@@ -66,6 +66,7 @@ def test_the_report_shows_samples_from_the_first_step_to_the_last(tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_a_resumed_run_does_not_read_its_old_samples_or_traces(runs):
     run = runs.train("run.steps=2", "eval.every=0", name="run")
     for log in (run.path / "samples.jsonl", run.path / "traces.jsonl"):

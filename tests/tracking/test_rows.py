@@ -28,6 +28,7 @@ def logs_infinities(completion_ids, log_extra):
     return varied(completion_ids)
 
 
+@pytest.mark.slow
 def test_a_users_metric_never_replaces_a_built_in_one(runs):
     options = ["eval.samples=2", "eval.temperature=1"]
     plain = runs.train(*options).results[-1]
