@@ -13,10 +13,13 @@ from rlhf.builders.reinforcement import RLSetup
 from rlhf.builders.rollout import RolloutSetup
 from rlhf.builders.runs import choice_builders
 from rlhf.builders.supervised import SupervisedSetup
+from rlhf.builders.task import TaskData
 from rlhf.config.entries import reward_entries
 from rlhf.config.schema import Config, UpdateConfig
 from rlhf.data.episode import Episode
+from rlhf.data.examples import mark_trained
 from rlhf.data.prompts import Prompt
+from rlhf.data.template import dropped_parts, uses_template
 from rlhf.distributed.world import World
 from rlhf.models.loading import Pretrained
 from rlhf.models.precision import Precision
@@ -60,6 +63,7 @@ def _describe_rl(
     prompts = [setup.prompts[index] for index in setup.prompts.first(_MEASURED_ROWS)]
     first_prompt = tokenizer.decode(prompts[0].tokens)
     logger.info("The first prompt, as the model sees it:\n\n%s\n", first_prompt)
+    _describe_template(setup.task)
     if setup.rollout.multi_turn is not None:
         with world.propagate_errors():
             env_runner = setup.rollout.multi_turn.host
@@ -99,6 +103,13 @@ def _describe_rl(
     )
 
 
+def _describe_template(task: TaskData) -> None:
+    if not uses_template(task.tokenizer, task.data):
+        return
+    if dropped := dropped_parts(task.tokenizer, task.data.chat_template_kwargs):
+        logger.info("The chat template leaves out or refuses: %s.", ", ".join(dropped))
+
+
 def _try_reward(rollout: RolloutSetup, prompt: Prompt, tokenizer: PreTrainedTokenizerBase) -> None:
     tokens = tokenizer.encode(_TRIAL_RESPONSE, add_special_tokens=False)
     episode = Episode(
@@ -124,11 +135,17 @@ def _describe_supervised(
     train = setup.examples.train
     assert train is not None
     examples = [train[index] for index in train.first(_MEASURED_ROWS)]
-    first_tokens = examples[0].responses[0].tokens
+    tokenizer = setup.task.tokenizer
+    first = examples[0].responses[0]
     if config.stage == "reward_model":
-        first_tokens = first_tokens[:-1]  # the last one only stands in for an action
-    first_example = setup.task.tokenizer.decode(first_tokens)
-    logger.info("The first example, as the model sees it:\n\n%s\n", first_example)
+        text = tokenizer.decode(first.tokens[:-1])  # the last one only stands in for an action
+        logger.info("The first example, as the model sees it:\n\n%s\n", text)
+    else:
+        logger.info(
+            "The first example, as the model sees it. It is trained on what is in [[ ]]:\n\n%s\n",
+            mark_trained(tokenizer, first),
+        )
+    _describe_template(setup.task)
 
     batch_size = config.supervised.batch_size
     steps = setup.config.run.steps

@@ -8,6 +8,7 @@ from rlhf.builders.rewards import check_reward
 from rlhf.builders.task import TaskData
 from rlhf.config.schema import Config
 from rlhf.data.prompts import encode_prompts
+from rlhf.data.template import check_tool_results_are_shown, stop_ids
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
 from rlhf.inference.sampling import Sampler, StopRule
@@ -40,8 +41,9 @@ class RolloutSetup:
         self._config = config
         self._world = world
         self._tokenizer = task.tokenizer
+        eos_ids = stop_ids(task.tokenizer, task.data, task.eos_ids)
         self.stop = StopRule(
-            config.rollout.max_new_tokens, task.eos_ids, config.rollout.stop, task.tokenizer.decode
+            config.rollout.max_new_tokens, eos_ids, config.rollout.stop, task.tokenizer.decode
         )
         models = [task.policy]
         if critic is not None:
@@ -63,12 +65,13 @@ class RolloutSetup:
                 env_runner,
                 replace(config, data=task.data),
                 task.tokenizer,
-                task.eos_ids,
+                eos_ids,
                 prompt_limit,
             )
         if config.env.tools:
             first_prompt = self.prompts.all()[0][0]
             _check_tools_are_shown(config, task.tokenizer.decode(first_prompt.tokens))
+            check_tool_results_are_shown(task.tokenizer, task.data)
 
     def build_collector(
         self, sampler: Sampler, weight_sync: WeightSync, progress: Progress

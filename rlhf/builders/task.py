@@ -12,6 +12,7 @@ from rlhf.data.schemas import Fields
 from rlhf.data.sets import EncodedSet, T
 from rlhf.data.splits import load_sources
 from rlhf.data.tables import check_available
+from rlhf.data.template import set_chat_template
 from rlhf.envs.tools import describe_tools
 from rlhf.models.trained import named_checkpoint, open_policy
 
@@ -43,6 +44,7 @@ class TaskData:
         checkpoint = None if for_training else named_checkpoint(config.run.resume)
         self.policy = open_policy(config.model, checkpoint)
         self.tokenizer: PreTrainedTokenizerBase = self.policy.tokenizer()
+        set_chat_template(self.tokenizer, config.data)
         self.eos_ids = self.policy.eos_ids(self.tokenizer)
         self.data = config.data
         if config.env.tools:

@@ -7,8 +7,8 @@ from typing import Any
 
 from rlhf.classic.situation import Decision, Situation
 from rlhf.config.schema import DataConfig
+from rlhf.data.columns import plain_name
 from rlhf.data.schemas import Fields
-from rlhf.data.text_formats import plain_name
 
 
 @dataclass(frozen=True)

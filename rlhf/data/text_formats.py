@@ -6,10 +6,6 @@ They stand in for `datasets`, which guesses types and would turn the answer 007 
 from collections.abc import Iterator
 from typing import Any
 
-from rlhf.data.columns import plain_name
-
-__all__ = ["MAX_ROW_CHARACTERS", "TOO_LONG", "Records", "plain_name"]
-
 # Each row's values, after the number of the line that it starts on.
 Records = Iterator[tuple[int, dict[str, Any]]]
 

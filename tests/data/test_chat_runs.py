@@ -1,0 +1,67 @@
+"""What a whole run does with a chat template."""
+
+import pytest
+from transformers import AutoTokenizer
+
+from rlhf.inference.sampling import StopRule
+from tests.helpers import tiny
+from tests.helpers.byte_models import (
+    CHAT_TEMPLATE,
+    assistant,
+    byte_tokenizer,
+    save_byte_model,
+    user,
+)
+
+SFT = ["stage=sft", "reward.function=null", "supervised.batch_size=1"]
+
+
+def options_for(folder, tokenizer, rows):
+    return [
+        f"model.name={save_byte_model(folder / 'model', tokenizer)}",
+        f"data.path={tiny.write_rows(folder / 'rows.jsonl', rows)}",
+        "eval.every=0",
+        "run.steps=1",
+    ]
+
+
+def test_a_response_stops_at_a_turn_end_that_is_no_eos(runs, tmp_path, monkeypatch):
+    tokenizer = byte_tokenizer(CHAT_TEMPLATE.replace("<end>", "<turn>"), ["<turn>"])
+    script = tokenizer.encode("4<turn>junk and more junk")
+    extend = StopRule.extend
+
+    def extend_by_script(rule, response, token, logprob):
+        return extend(rule, response, script[len(response.tokens)], logprob)
+
+    monkeypatch.setattr(StopRule, "extend", extend_by_script)
+    run = runs.train(*options_for(tmp_path, tokenizer, [{"prompt": "2+2?"}]))
+    assert {sample["response"] for sample in run.samples} == {"4"}
+    assert "ends a reply with <turn>" in run.output
+
+
+def test_a_dry_run_marks_the_trained_tokens_and_says_what_is_dropped(runs, tmp_path):
+    rows = [{"messages": [user("2+2?"), assistant("4", reasoning_content="add")]}]
+    run = runs.train(*options_for(tmp_path, byte_tokenizer(), rows), *SFT, "run.dry=true")
+    assert "[user]2+2?<end>[assistant][[4<end>]]" in run.output
+    assert "rows.jsonl, line 1: the chat template drops the reply's thought" in run.output
+    assert "leaves out or refuses: the last reply's reasoning_content" in run.output
+
+
+def test_a_template_from_the_config_is_used_and_exported(runs, tmp_path):
+    (tmp_path / "chat.jinja").write_text(CHAT_TEMPLATE)
+    rows = [{"messages": [user("a"), assistant("bc")]}]
+    options = [*options_for(tmp_path, byte_tokenizer(template=None), rows), *SFT]
+    assert "set data.chat_template" in runs.refusal(*options)
+
+    options.append(f"data.chat_template={tmp_path}/chat.jinja")
+    assert "[assistant][[bc<end>]]" in runs.train(*options, "run.dry=true").output
+    run = runs.train(*options)
+    assert AutoTokenizer.from_pretrained(run.path / "final").chat_template == CHAT_TEMPLATE
+
+
+@pytest.mark.parametrize("result", ["''", "raise_exception('no tools')"])
+def test_tools_are_refused_if_the_model_would_never_see_their_results(runs, tmp_path, result):
+    template = CHAT_TEMPLATE.replace("m.content", f"{result} if m.role == 'tool' else m.content")
+    options = options_for(tmp_path, byte_tokenizer(template), [{"prompt": "2+2?"}])
+    output = runs.refusal(*options, "env.tools=[builtin:calculator]")
+    assert "would not see the results of env.tools" in output
