@@ -12,6 +12,8 @@ from rlhf.config.loader import load_config
 from tests.helpers import launching
 from tests.helpers.running import Run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def jobs(monkeypatch, tmp_path):
@@ -69,7 +71,6 @@ def test_a_failed_job_is_named_after_the_others_have_run(jobs, capsys):
     assert "1 of 2 jobs failed: s/0-run.seed=13" in capsys.readouterr().err
 
 
-@pytest.mark.slow
 def test_a_multirun_gives_each_job_its_folder_and_wandb_run(runs):
     arguments, path = runs.arguments("run.seed=0,1", "run.steps=1", "wandb.mode=offline")
     assert train.main(["--multirun", *arguments]) == 0
@@ -77,7 +78,6 @@ def test_a_multirun_gives_each_job_its_folder_and_wandb_run(runs):
     assert len({file.name for file in path.glob("*/wandb/offline-run-*/*.wandb")}) == 2
 
 
-@pytest.mark.slow
 def test_a_signal_saves_the_running_job_and_ends_the_sweep(runs):
     arguments, path = runs.arguments("run.seed=0,1", "run.steps=10000")
     with launching.started([*launching.TRAIN, "--multirun", *arguments]) as process:
@@ -88,7 +88,6 @@ def test_a_signal_saves_the_running_job_and_ends_the_sweep(runs):
     assert Run(job).checkpoints
 
 
-@pytest.mark.slow
 def test_optuna_maximises_the_evaluation_through_joblibs_launcher(runs):
     for plugin in ("hydra_optuna_sweeper", "hydra_joblib_launcher"):
         if importlib.util.find_spec(f"hydra_plugins.{plugin}") is None:

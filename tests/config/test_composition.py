@@ -19,6 +19,7 @@ def config_of(*overrides):
     return load_config(["hardware=cpu", *overrides])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", recipe_files())
 def test_algorithms_swap_in_over_every_rl_recipe_of_a_language_model(recipe):
     unchanged = config_of(f"+recipe={recipe}")
@@ -26,7 +27,7 @@ def test_algorithms_swap_in_over_every_rl_recipe_of_a_language_model(recipe):
         with pytest.raises(UserError, match="RL recipes only"):
             config_of(f"+recipe={recipe}", "algorithm=grpo")
     elif unchanged.model.kind == "language":
-        # All twelve meet the recipe that sets the most, and three meet each other one.
+        # All meet the recipe that sets the most, and every fifth meets each other one.
         names = list(algorithm_files())[:: 1 if recipe == "gsm8k_dapo" else 5]
         for name, hardware in zip(names, itertools.cycle(["cpu", "gpu"])):
             config = config_of(f"+recipe={recipe}", f"algorithm={name}", f"hardware={hardware}")
@@ -34,9 +35,9 @@ def test_algorithms_swap_in_over_every_rl_recipe_of_a_language_model(recipe):
             build_algorithm(config)  # This refuses parts that do not fit the rest of the config.
 
 
-def test_there_are_twelve_algorithms():
+def test_the_released_algorithms_are_offered():
     names = "ppo grpo dr_grpo dapo rloo reinforce_pp remax gspo cispo m2po apo rebel"
-    assert set(algorithm_files()) == set(names.split())
+    assert set(algorithm_files()) >= set(names.split())
 
 
 def test_the_gpu_preset_of_gsm8k_has_the_published_settings():

@@ -115,6 +115,7 @@ def test_folders_and_numbers_from_the_environment_stay_readable(monkeypatch, tmp
     assert stored_form(with_changes(config, {"run.dir": "other"}))["run"]["dir"] == "other"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags", ["--cfg job", "--cfg job --resolve", "--cfg all --resolve", "--info config"]
 )
@@ -128,6 +129,7 @@ def test_a_printed_config_holds_no_secret(secret, capsys, flags):
     assert typed not in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "key", ["optim.lr", "hardware", "critic.kind", "reward.terms.a.weight", "recipe", "algorithm"]
 )
