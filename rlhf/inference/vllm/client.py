@@ -1,13 +1,15 @@
-"""Requests to one server."""
+"""Send requests to one vLLM server."""
 
 import threading
-from dataclasses import dataclass, field
+from http import HTTPStatus
 from typing import Any
 
-import requests
-
 from rlhf.errors import RunError, UserError
+from rlhf.utils.http import HttpClient, NoReply, Reply, TimedOut
+from rlhf.utils.retries import TransientError
 
+_MOST_BYTES = 2**28
+_QUICK_CALL_SECONDS = 60
 # vLLM fills in whatever a request leaves out from the checkpoint's generation config.
 _PLAIN_SAMPLING = {
     "n": 1,
@@ -26,65 +28,65 @@ _PLAIN_SAMPLING = {
 }
 
 
-class Unavailable(RunError):
-    """Another try may succeed."""
+class Unavailable(TransientError):
+    """The server gave no usable answer, and another try may succeed."""
 
 
 class Busy(Unavailable):
-    """It answered, so it has not just restarted."""
+    """The server answered with an error, so it has not just restarted."""
 
 
 class Refused(UserError):
+    """The server refused the request as it is written."""
+
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
         self.status = status
 
 
-@dataclass
 class Server:
-    url: str
-    seconds: float
-    key: str | None = field(default=None, repr=False)
-    lock: threading.Lock = field(default_factory=threading.Lock)  # held while it recovers
-    failure: RunError | None = None  # until it has recovered
-    recoveries: int = 0  # tries since then
+    """One server, and how it has fared. Several threads may use it at once.
+
+    Attributes:
+        url: Its address.
+        seconds: The time limit of a request.
+        lock: Held while it recovers.
+        failure: The last failure, until it has recovered from it.
+        is_lost: Whether its recovery has been given up.
+    """
+
+    def __init__(self, url: str, seconds: float, key: str | None = None) -> None:
+        self.url = url
+        self.seconds = seconds
+        self.lock = threading.Lock()
+        self.failure: RunError | None = None
+        self.is_lost = False
+        self._client = HttpClient(key, _MOST_BYTES)
 
     def call(self, route: str, body: dict[str, Any] | None = None) -> Any:
-        """A GET without `body`. None for an answer that is not JSON."""
-        # Only sampling and loading may take long.
-        seconds = min(self.seconds, 60) if body is None or body.get("logprobs") else self.seconds
+        """POST `body`, or GET if there is none. Return the answer's JSON, or None if it is not."""
+        seconds = self.seconds
+        if body is None or body.get("logprobs"):  # only sampling and loading may take long
+            seconds = min(seconds, _QUICK_CALL_SECONDS)
+        address = self.url.rstrip("/").removesuffix("/v1") + route
         try:
-            reply = requests.request(
-                "GET" if body is None else "POST",
-                self.url.rstrip("/").removesuffix("/v1") + route,
-                json=body,
-                headers={"Authorization": f"Bearer {self.key}"} if self.key else {},
-                timeout=seconds,
-                allow_redirects=False,
-            )
-        except requests.Timeout:
-            raise Unavailable(
-                f"{self.url} gave no answer within {seconds:g} seconds (vllm.timeout_seconds)"
-            ) from None
-        except requests.RequestException as error:
-            raise Unavailable(f"{self.url} could not be reached ({type(error).__name__})") from None
-        if reply.status_code != 200:
-            text = reply.text.replace(self.key, "[key]") if self.key else reply.text
-            message = f"{self.url} answered {route} with {reply.status_code}: {text[:300]}"
-            if reply.status_code == 429 or reply.status_code >= 500:
-                raise (Busy if reply.status_code in (429, 500) else Unavailable)(message)
-            raise Refused(message, reply.status_code)
+            reply = self._client.request(address, body, seconds)
+        except TimedOut as error:
+            raise Unavailable(f"{self.url} {error} (vllm.timeout_seconds)") from None
+        except NoReply as error:
+            raise Unavailable(f"{self.url} {error}") from None
+        if reply.status != HTTPStatus.OK:
+            raise self._error(route, reply)
         try:
             return reply.json()
         except ValueError:
             return None
 
     def models(self) -> list[dict[str, Any]]:
-        """The base model, then its adapters."""
+        """Return the base model, followed by its adapters."""
         try:
-            return sorted(
-                self.call("/v1/models")["data"], key=lambda model: model.get("parent") is not None
-            )
+            models = self.call("/v1/models")["data"]
+            return sorted(models, key=lambda model: model.get("parent") is not None)
         except (LookupError, TypeError, AttributeError):
             raise UserError(
                 f"{self.url} lists no models. vllm.urls must name vLLM servers."
@@ -93,17 +95,29 @@ class Server:
     def complete(
         self, model: str, prompts: list[list[int]], **settings: Any
     ) -> list[tuple[list[int], dict[str, Any]]]:
-        """For each prompt, the sampled ids and their `logprobs` object."""
-        reply = self.call(
-            "/v1/completions", _PLAIN_SAMPLING | {"model": model, "prompt": prompts} | settings
-        )
+        """Return, for each prompt, the sampled ids and their `logprobs` object."""
+        body = _PLAIN_SAMPLING | {"model": model, "prompt": prompts} | settings
+        reply = self.call("/v1/completions", body)
         try:
             choices = sorted(reply["choices"], key=lambda choice: choice["index"])
-            found = [(choice["token_ids"], choice["logprobs"]) for choice in choices]
-            if len(found) == len(prompts) and all(
-                0 < len(ids) == len(of["token_logprobs"]) for ids, of in found
-            ):
-                return found
+            completions = [(choice["token_ids"], choice["logprobs"]) for choice in choices]
+            are_whole = all(
+                0 < len(ids) == len(logprobs["token_logprobs"]) for ids, logprobs in completions
+            )
+            if are_whole and len(completions) == len(prompts):
+                return completions
         except (LookupError, TypeError):
             pass
         raise Unavailable(f"{self.url} gave no token ids with their log-probs: {str(reply)[:200]}")
+
+    def _error(self, route: str, reply: Reply) -> RunError:
+        message = f"{self.url} answered {route} with {reply.status}: {reply.text[:300]}"
+        error: Unavailable
+        if reply.status in (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.INTERNAL_SERVER_ERROR):
+            error = Busy(message)
+        elif reply.status > HTTPStatus.INTERNAL_SERVER_ERROR:
+            error = Unavailable(message)
+        else:
+            return Refused(message, reply.status)
+        error.retry_after = reply.retry_after
+        return error

@@ -1,6 +1,5 @@
 """Try a request again when a server fails, once the server is known to have our weights."""
 
-import time
 from collections.abc import Callable
 from concurrent.futures import wait
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import TypeVar
 from rlhf.distributed.world import World
 from rlhf.errors import Interrupted, RunError
 from rlhf.inference.vllm.client import Refused, Server, Unavailable
+from rlhf.utils.retries import with_retries
 from rlhf.utils.threads import in_background
 
 T = TypeVar("T")
@@ -36,21 +36,29 @@ class ServerPool:
 
     def with_retries(self, server: Server, request: Callable[[], T]) -> T:
         """Return a request's result. After any failure, none is sent until the server recovers."""
-        for _ in range(self.retries + 1):
+
+        def attempt() -> T:
             with server.lock:
                 if server.failure is not None:
                     self._recover(server)
             try:
                 return request()
-            except (Unavailable, Refused) as error:
-                # A server that has restarted answers 404 for our adapter.
-                if isinstance(error, Refused) and error.status != 404:
-                    raise
-                last_error = error
+            except Unavailable as error:
                 server.failure = error
-        raise RunError(
-            f"{last_error} ({self.retries + 1} tries). Look at its log, then repeat the command."
-        )
+                raise
+            except Refused as error:
+                # A server that has restarted answers 404 for our adapter.
+                if error.status != 404:
+                    raise
+                server.failure = error
+                raise Unavailable(str(error)) from None
+
+        try:
+            return self._retry(attempt)
+        except Unavailable as error:
+            raise RunError(
+                f"{error} ({self.retries + 1} tries). Look at its log, then repeat the command."
+            ) from None
 
     def on_each(self, job: Callable[[Server], None]) -> None:
         """Run a job for all servers side by side, with retries. A signal gives it up."""
@@ -66,18 +74,27 @@ class ServerPool:
 
     def _recover(self, server: Server) -> None:
         """One thread waits for the server on behalf of all, so they share its tries."""
-        while server.recoveries < self.retries and not self.world.stop_signal:
-            time.sleep(min(2**server.recoveries / 2, _LONGEST_PAUSE_SECONDS))
-            server.recoveries += 1
+
+        def attempt() -> None:
             assert server.failure is not None
             try:
                 self.restore(server, server.failure)
             except (Unavailable, Refused) as error:
                 server.failure = error
-            else:
-                server.failure = None
-                server.recoveries = 0
-                return
-        raise RunError(
-            f"{server.failure}, and did not recover. Start it again, then repeat the command."
+                raise Unavailable(str(error)) from None
+
+        if not server.is_lost:
+            try:
+                self._retry(attempt)
+            except Unavailable:
+                server.is_lost = True
+        if server.is_lost:
+            raise RunError(
+                f"{server.failure}, and did not recover. Start it again, then repeat the command."
+            )
+        server.failure = None
+
+    def _retry(self, attempt: Callable[[], T]) -> T:
+        return with_retries(
+            attempt, self.retries, _LONGEST_PAUSE_SECONDS, lambda: bool(self.world.stop_signal)
         )
