@@ -66,7 +66,7 @@ def _describe_rl(
     _describe_template(setup.task)
     if setup.rollout.multi_turn is not None:
         with world.propagate_errors():
-            env_runner = setup.rollout.multi_turn.host
+            env_runner = setup.rollout.multi_turn.env_runner
             environment, _ = env_runner.reset(prompts[0].columns, config.run.seed)
             env_runner.close(environment)
     if config.reward.is_set:

@@ -24,7 +24,7 @@ def load_tools(options: EnvConfig) -> dict[str, Callable[..., Any]]:
     return {tool.__name__: tool for tool in tools}
 
 
-def conversation_host(options: EnvConfig) -> EnvRunner | None:
+def build_env_runner(options: EnvConfig) -> EnvRunner | None:
     """Return what makes and calls each episode's environment, or None for episodes of one turn."""
     if options.tools:
         return _tool_use(options)

@@ -1,9 +1,8 @@
 """Build what samples and scores responses to prompts, for training and for evaluation."""
 
-from dataclasses import replace
 from functools import partial
 
-from rlhf.builders.environments import conversation_host, load_tools
+from rlhf.builders.environments import build_env_runner, load_tools
 from rlhf.builders.rewards import check_reward
 from rlhf.builders.task import TaskData
 from rlhf.config.schema import Config
@@ -60,13 +59,16 @@ class RolloutSetup:
         columns = {column for prompts in self.prompts.all() for column in prompts.columns}
         self.load_reward = check_reward(config, columns, task.tokenizer, world)
         self.multi_turn = None
-        if (env_runner := conversation_host(config.env)) is not None:
+        if (env_runner := build_env_runner(config.env)) is not None:
             self.multi_turn = MultiTurnSettings(
-                env_runner,
-                replace(config, data=task.data),
-                task.tokenizer,
-                eos_ids,
-                prompt_limit,
+                env_runner=env_runner,
+                options=config.env,
+                data=task.data,
+                max_new_tokens=config.rollout.max_new_tokens,
+                tokenizer=task.tokenizer,
+                eos_ids=eos_ids,
+                prompt_limit=prompt_limit,
+                is_stopping=lambda: bool(world.stop_signal),
             )
         if config.env.tools:
             first_prompt = self.prompts.all()[0][0]

@@ -123,7 +123,7 @@ class RolloutCollector:
     ) -> list[tuple[Prompt, Episode]]:
         starts = [(group.prompt, group.seed, seed) for group, seed in requests]
         first_turns: list[Response] = []
-        with closing(Conversations(settings, self._is_stopping)) as conversations:
+        with closing(Conversations(settings)) as conversations:
             try:
                 first_turns = conversations.begin(starts)
             finally:

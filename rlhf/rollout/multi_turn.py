@@ -11,7 +11,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from rlhf.config.schema import Config
+from rlhf.config.schema import DataConfig, EnvConfig
 from rlhf.data.chat import encode_observation
 from rlhf.data.episode import Episode
 from rlhf.data.prompts import Prompt, reworded
@@ -32,19 +32,18 @@ _DEFAULT_TURNS = 8
 class MultiTurnSettings:
     """What all of a run's conversations share."""
 
-    host: EnvRunner
-    config: Config
+    env_runner: EnvRunner
+    options: EnvConfig
+    data: DataConfig
+    max_new_tokens: int  # of an episode's replies and observations together
     tokenizer: PreTrainedTokenizerBase
     eos_ids: frozenset[int]
     prompt_limit: int | None
-    is_stopping: Callable[[], bool] = lambda: False
+    is_stopping: Callable[[], bool]
 
     def __post_init__(self) -> None:
-        self.options = self.config.env
-        self.data = self.config.data
-        self.max_new_tokens = self.config.rollout.max_new_tokens
-        seconds = self.host.seconds
-        self.runner = Runner("env", seconds, self.options.concurrency, lambda: self.is_stopping())
+        seconds = self.env_runner.seconds
+        self.runner = Runner("env", seconds, self.options.concurrency, self.is_stopping)
         # An environment is closed even when the run is stopping.
         self.closing_runner = Runner("env", seconds, self.options.concurrency)
 
@@ -84,11 +83,10 @@ class Conversations:
     Tokens are only ever appended, so what was sampled is what is trained on.
     """
 
-    def __init__(self, settings: MultiTurnSettings, is_stopping: Callable[[], bool]) -> None:
-        settings.is_stopping = is_stopping
+    def __init__(self, settings: MultiTurnSettings) -> None:
         self._settings = settings
         self._options = settings.options
-        self._environments = settings.host
+        self._environments = settings.env_runner
         self._conversations: list[_Conversation] = []
         self._ended_turns: deque[tuple[_Conversation, Response]] = deque()
         self._answered: queue.SimpleQueue[_Conversation] = queue.SimpleQueue()
@@ -137,7 +135,6 @@ class Conversations:
         return []
 
     def results(self) -> list[tuple[Prompt, Episode]]:
-        self.close()
         return [(each.prompt, each.episode) for each in self._conversations]
 
     def close(self) -> None:
@@ -266,7 +263,7 @@ class Conversations:
         tokens = encode_observation(
             settings.tokenizer,
             feedback.observation,
-            settings.data.chat_template_kwargs if is_chat else None,
+            conversation.prompt.chat_options if is_chat else None,
             episode.tokens[-1],
             settings.eos_ids,
         )

@@ -50,13 +50,13 @@ class TwoTurns:
         return Feedback("1", reward=len(reply), done=self.turns == 2)
 
 
-def milliseconds_per_response(folder: Path, case: dict[str, Any], responses: int) -> float:
-    """Train for two steps, and time the second."""
+def cpu_seconds(folder: Path, case: dict[str, Any], responses: int) -> float:
+    """Return the CPU time of a run of one step."""
     recipe = {
         "hardware": "cpu",
         "model": {"name": str(folder / "model")},
         "rollout": {"prompts": responses // _SAMPLES, "samples": _SAMPLES, "max_new_tokens": 8},
-        "run": {"steps": 2, "dir": tempfile.mkdtemp(dir=folder)},
+        "run": {"steps": 1, "dir": tempfile.mkdtemp(dir=folder)},
         "eval": {"every": 0},
         "checkpoint": {"every": 0},
         "wandb": {"mode": "disabled"},
@@ -65,9 +65,9 @@ def milliseconds_per_response(folder: Path, case: dict[str, Any], responses: int
     path = folder / "recipe.yaml"
     path.write_text(json.dumps(recipe))
     rows = [{"prompt": f"{i % 20} {i // 20 % 20} {i // 400}"} for i in range(2000)]
-    times = []
-    rlhf.fit(path, dataset=rows, on_step=lambda _: times.append(time.process_time()))
-    return 1000 * (times[-1] - times[-2]) / responses
+    started = time.process_time()
+    rlhf.fit(path, dataset=rows)
+    return time.process_time() - started
 
 
 def main() -> None:
@@ -80,9 +80,11 @@ def main() -> None:
         folder = Path(name)
         save_model(folder / "model", _TINY)
         for case in arguments.cases:
+            cpu_seconds(folder, _CASES[case], _SAMPLES)  # the first run imports the libraries
+            start_up = cpu_seconds(folder, _CASES[case], _SAMPLES)
             for responses in arguments.responses:
-                milliseconds = milliseconds_per_response(folder, _CASES[case], responses)
-                lines.append(f"| {case} | {responses} | {milliseconds:.2f} |")
+                seconds = cpu_seconds(folder, _CASES[case], responses) - start_up
+                lines.append(f"| {case} | {responses} | {1000 * seconds / responses:.2f} |")
     print("| Reward | Responses a step | CPU ms a response |\n|---|---|---|", *lines, sep="\n")
 
 

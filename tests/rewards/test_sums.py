@@ -1,6 +1,7 @@
 """Weighted sums of rewards, and what is done to the sum before training."""
 
 from statistics import fmean, stdev
+from unittest.mock import Mock
 
 import pytest
 
@@ -39,10 +40,8 @@ def test_running_normalisation_and_clipping_change_what_is_trained_on_and_surviv
     options = ["reward.normalize=true", "reward.clip=0.8", "kl.coef=0", "eval.every=0"]
     seen = [sample["reward"] for sample in runs.train(*options, "run.steps=1", name="run").samples]
     with runs.trainer(*options, name="run") as trainer:
-        batches, update = [], trainer.training_step.updater.update
-        trainer.training_step.updater.update = lambda batch, *rest: (
-            batches.append(batch) or update(batch, *rest)
-        )
+        updater = trainer.training_step.updater
+        updater.update = Mock(wraps=updater.update)
         trainer.step()
     scores = [
         sample["reward"]
@@ -53,5 +52,7 @@ def test_running_normalisation_and_clipping_change_what_is_trained_on_and_surviv
         min(max((score - fmean(seen + scores)) / stdev(seen + scores), -0.8), 0.8)
         for score in scores
     ]
-    assert batches[0].rewards.sum(-1).tolist() == pytest.approx(expected, abs=1e-4)
+    assert updater.update.call_args.args[0].batch.rewards.sum(-1).tolist() == pytest.approx(
+        expected, abs=1e-4
+    )
     assert trainer.state.unreported["metrics"]["reward/mean"] == fmean(scores)

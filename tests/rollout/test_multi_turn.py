@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerFast
 from rlhf.data.chat import encode_observation
 from rlhf.envs import Feedback
 from tests.helpers import tiny
+from tests.helpers.running import experience_of
 
 HERE = "tests.rollout.test_multi_turn"
 TALK = ["env.max_turn_tokens=3", "rollout.max_new_tokens=40", "reward.function=null"]
@@ -74,10 +75,7 @@ def test_sampled_ids_are_kept_and_observations_are_masked(runs, tmp_path, family
         "rollout.max_rows=2",
     ]
     with runs.trainer(*TALK, *options) as trainer:
-        episodes = trainer.training_step.source.collect(0).episodes
-        batch, _ = trainer.training_step.annotator.estimate(
-            trainer.training_step.annotator.annotate(episodes)[0], episodes, 0.0
-        )
+        episodes, batch = experience_of(trainer)
     for row, episode in enumerate(episodes):
         assert (episode.reward, episode.extras["turns"], episode.finished) == (6, 3, True)
         chosen = torch.tensor(episode.actions[episode.start :])
