@@ -42,13 +42,14 @@ class Result:
     @cached_property
     def model(self) -> Any:
         """The model in the run's `final/`, on the CPU: a transformers model or a choice policy."""
-        from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+        from transformers import AutoModelForSequenceClassification
 
         if self._config.model.kind == "choice":
             return load_choice_policy(self.path / "final", self._config.model.trust_remote_code)
         if self._config.stage == "reward_model":
             return self._final().load(AutoModelForSequenceClassification, "model").model
-        return self._final().load(AutoModelForCausalLM, "model").model
+        final = self._final()
+        return final.load(final.policy_class, "model").model
 
     @cached_property
     def tokenizer(self) -> Any:

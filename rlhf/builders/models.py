@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 from peft import LoraConfig
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedModel
+from transformers import AutoModelForSequenceClassification, PreTrainedModel
 
 from rlhf.config.schema import Config
 from rlhf.distributed.parallelize import Parallelizer
@@ -20,6 +20,7 @@ from rlhf.models.capabilities import enable_fast_paths
 from rlhf.models.layers import checkpoint_activations, transformer_layers
 from rlhf.models.loading import Pretrained
 from rlhf.models.lora import adapters_off, add_lora
+from rlhf.models.multimodal import freeze_encoders
 from rlhf.models.precision import Precision
 from rlhf.models.weights import ModelWeights
 from rlhf.utils.seeding import derive_seed
@@ -69,7 +70,7 @@ class ModelLoader:
         self, source: Pretrained, temperature: float, with_reference: bool, with_value_head: bool
     ) -> LoadedNetwork[Policy]:
         """Load a language model to train."""
-        model, fingerprint = source.load(AutoModelForCausalLM, "causal language model")
+        model, fingerprint = source.load(source.policy_class, "causal language model")
         make_policy = partial(
             Policy,
             capabilities=enable_fast_paths(model, "policy"),
@@ -104,7 +105,7 @@ class ModelLoader:
             head = ValueHead(score.in_features)
             head.load_state_dict(score.state_dict(), strict=False)
         else:
-            model, fingerprint = source.load(AutoModelForCausalLM, "causal language model")
+            model, fingerprint = source.load(source.policy_class, "causal language model")
             head = ValueHead(_hidden_size(model))
         trunk = model.base_model
         critic = Critic(trunk, enable_fast_paths(trunk, "critic"), head)
@@ -119,6 +120,7 @@ class ModelLoader:
         if self._config.model.lora.rank:
             seed = derive_seed(self._config.run.seed, "lora", role)
             lora = add_lora(model, self._config.model.lora, seed)
+        freeze_encoders(model)
         self.precision.prepare(model)
         if self._config.model.activation_checkpointing:
             checkpoint_activations(model, role)

@@ -4,7 +4,6 @@ from contextlib import ExitStack, closing
 from functools import partial
 
 from torch import nn
-from transformers import AutoModelForCausalLM
 
 from rlhf.algorithms.regression import OptimalAdvantage
 from rlhf.builders.algorithm import Algorithm, build_algorithm
@@ -241,7 +240,7 @@ def build_rl_evaluator(config: Config, world: World, progress: Progress) -> Eval
         task = TaskData(config, for_training=False)
         rollout = RolloutSetup(config, task, world, for_training=False)
     with memory_advice(LOADING_ADVICE):
-        model, _ = task.policy.load(AutoModelForCausalLM, "causal language model")
+        model, _ = task.policy.load(task.policy.policy_class, "causal language model")
         capabilities = enable_fast_paths(model, "policy")
         precision = Precision.resolve(config.model.precision, world.device)
         policy = SamplingPolicy(ModelWeights(model.to(world.device)), capabilities, precision)

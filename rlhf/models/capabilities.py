@@ -12,6 +12,7 @@ from rlhf.errors import first_line
 from rlhf.models.attention import IMPLEMENTATION, AttentionSpec
 from rlhf.models.head import output_logits
 from rlhf.models.inputs import ModelInput, hidden_states
+from rlhf.models.multimodal import set_text_attention
 from rlhf.models.packing import Pack
 
 logger = logging.getLogger(__name__)
@@ -43,14 +44,14 @@ def enable_fast_paths(model: PreTrainedModel, role: str) -> Capabilities:
     If it cannot be packed, the log says why, and calls the model by its `role`.
     """
     config = model.config.get_text_config()
-    stock_attention = model.config._attn_implementation
+    stock_attention = config._attn_implementation
     if getattr(config, "attn_logit_softcapping", None):
         stock_attention = "eager"  # the default of transformers leaves out the soft cap
 
     obstacle = _declared_obstacle(config) or _run_probe(_packing_obstacle, model)
     if obstacle is None:
         return Capabilities(packing=True, chunked_head=True, decode_engine=True)
-    model.set_attn_implementation(stock_attention)
+    set_text_attention(model, stock_attention)
     logger.warning(
         "The %s (%s) takes the plain path, which is exact but slower: %s.",
         role,
@@ -98,10 +99,10 @@ class _RecordingPack(Pack):
 def _packing_obstacle(model: PreTrainedModel) -> str | None:
     if not model.is_backend_compatible():
         return "its attention cannot be replaced"
-    model.set_attn_implementation("eager")
+    set_text_attention(model, "eager")
     expected = torch.cat([_stock_output(model, tokens) for tokens in _PROBE])
 
-    model.set_attn_implementation(IMPLEMENTATION)
+    set_text_attention(model, IMPLEMENTATION)
     pack = _RecordingPack(_PROBE)
     unpacked = [index for path in pack.paths for index in path]
     actual = hidden_states(model, pack.as_input())[0, unpacked]

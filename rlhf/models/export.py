@@ -33,6 +33,7 @@ class Exporter:
         self.writes_adapter = lora is not None and not source.is_adapter
         self._weights = weights
         self._lora = lora
+        self._source = source
         self._base_name = source.name
         self._tokenizer = tokenizer
         self._world = world
@@ -43,7 +44,7 @@ class Exporter:
 
         def write_folder() -> None:
             with new_folder(path) as folder:
-                self._tokenizer.save_pretrained(folder)
+                self._source.save_processor(folder, self._tokenizer)
                 self.write(folder, tensors)
 
         self._world.on_main(write_folder)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from enum import Enum, auto
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,8 @@ from transformers import PreTrainedModel
 
 from rlhf.kernels.cpu.head import sliced_logprobs
 from rlhf.kernels.cpu.linear import is_sped_up
+
+_BANNED_LOGIT = -1e9  # with -inf, the entropy would be NaN
 
 
 class Entropy(Enum):
@@ -29,7 +32,30 @@ def output_logits(model: PreTrainedModel, hidden: Tensor) -> Tensor:
         logits = logits * scale
     if cap:
         logits = torch.tanh(logits / cap) * cap
-    return logits
+    return _without_banned(model, logits)
+
+
+def ban_tokens(model: PreTrainedModel, tokens: list[int]) -> None:
+    """Give some tokens no probability, in the model's own logits and in `output_logits`.
+
+    Copies of the model inherit the ban, so the sampler and the reference agree with the policy.
+    """
+    model.register_buffer("banned_tokens", torch.tensor(tokens), persistent=False)
+    model.register_forward_hook(_ban_in_output)
+
+
+def banned_tokens(model: PreTrainedModel) -> Tensor | None:
+    """Return the ids that `ban_tokens` was given, if any. Whatever makes logits must heed them."""
+    return getattr(model, "banned_tokens", None)
+
+
+def _without_banned(model: PreTrainedModel, logits: Tensor) -> Tensor:
+    tokens = banned_tokens(model)
+    return logits if tokens is None else logits.index_fill(-1, tokens, _BANNED_LOGIT)
+
+
+def _ban_in_output(model: PreTrainedModel, _: object, output: Any) -> None:
+    output.logits = _without_banned(model, output.logits)
 
 
 def _scale_and_cap(model: PreTrainedModel) -> tuple[float, float | None]:
@@ -50,7 +76,7 @@ def output_logprobs(
     """Do what `chunked_logprobs` does under the model's own head, by the fastest way there is."""
     head = model.get_output_embeddings()
     scale, cap = _scale_and_cap(model)
-    if is_sped_up(head) and head.bias is None and not cap:
+    if is_sped_up(head) and head.bias is None and not cap and banned_tokens(model) is None:
         return sliced_logprobs(
             hidden / (temperature / scale),
             head.weight,

@@ -13,6 +13,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import (
     AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedModel,
@@ -21,6 +23,8 @@ from transformers import (
 from transformers.utils import cached_file
 
 from rlhf.errors import UserError, first_line
+from rlhf.models.multimodal import is_multimodal
+from rlhf.models.processor import PROCESSOR_CONFIGS, ProcessorFiles
 from rlhf.utils.hub import is_local
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -42,12 +46,14 @@ class Pretrained:
         base: The model beneath the adapter, or else `name` again.
         key: The config key that named it, for messages.
         config: The Hugging Face config.
+        processor_kwargs: Changes to the settings of a multimodal checkpoint's processor.
     """
 
     def __init__(self, name: str, key: str, trust_remote_code: bool = False) -> None:
         self.name = name
         self.key = key
         self.trust_remote_code = trust_remote_code
+        self.processor_kwargs: dict[str, Any] = {}
         self.base = self._find_base()
         with self._explaining_failure():
             self.config = AutoConfig.from_pretrained(self.base, **self._code_options(self.base))
@@ -67,6 +73,16 @@ class Pretrained:
         return self.base != self.name
 
     @property
+    def is_multimodal(self) -> bool:
+        """Whether it can be shown images."""
+        return is_multimodal(self.config)
+
+    @property
+    def policy_class(self) -> Any:
+        """The class of transformers that loads all of it as a model that writes text."""
+        return AutoModelForImageTextToText if self.is_multimodal else AutoModelForCausalLM
+
+    @property
     def context(self) -> int | None:
         """The most tokens that the model can take, if its config says."""
         return getattr(self.config.get_text_config(), "max_position_embeddings", None)
@@ -81,7 +97,22 @@ class Pretrained:
             raise UserError(
                 f"{self.key}={self.name} has no tokenizer. Save the tokenizer beside the weights."
             )
+        if self.is_multimodal:
+            # Stock transformers prompts such a model through its processor's template.
+            tokenizer.chat_template = self.processor().chat_template() or tokenizer.chat_template
         return tokenizer
+
+    def processor(self) -> ProcessorFiles:
+        """Return a multimodal checkpoint's processor. An adapter without one uses its base's."""
+        has_processor = any(self._has_file(self.name, file) for file in PROCESSOR_CONFIGS)
+        name = self.name if has_processor else self.base
+        return ProcessorFiles(name, self.config, self._hub_options(name), self.processor_kwargs)
+
+    def save_processor(self, folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
+        """Write the tokenizer, and a multimodal checkpoint's processor, for an export."""
+        tokenizer.save_pretrained(folder)
+        if self.is_multimodal:
+            self.processor().save(folder, tokenizer)
 
     def eos_ids(self, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
         """Return every id that the tokenizer, the config or the generation config calls an end."""
