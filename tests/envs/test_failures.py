@@ -91,6 +91,7 @@ def flaky(**kwargs):
     ],
 )
 @pytest.mark.parametrize("policy", ["stop", "skip"])
+@pytest.mark.slow
 def test_a_failure_follows_the_policy_and_all_are_closed(runs, ledger, where, how, cause, policy):
     options = [*flaky(where=where, how=how), "run.steps=1", "env.timeout_seconds=0.4"]
     run = runs.train(*options, f"env.on_failure={policy}", status=2 if policy == "stop" else 0)
@@ -155,6 +156,7 @@ def abstains(completions):
     return [None] * len(completions)
 
 
+@pytest.mark.slow
 def test_zeros_count_in_any_numeric_type_though_the_reward_function_abstains(runs):
     options = [*TALK, f"env.name={HERE}:Pays", "run.steps=1", "rollout.prompts=12"]
     plain = runs.train(*options, "env.kwargs.kind=float").metrics[0]
@@ -201,6 +203,7 @@ def game(how, period, policy):
 
 
 @pytest.mark.parametrize("how", FAULTS)
+@pytest.mark.slow
 def test_a_gymnasium_environment_follows_the_policy_and_is_closed(runs, ledger, how):
     runs.toy = ["hardware=cpu", "update.minibatches=1", "update.epochs=1"]
     assert "episode 3, step 2: it " in runs.refusal(*game(how, 11, "stop"))

@@ -40,6 +40,7 @@ def first_call_does(statement, is_async=False):
         ("raise BaseException('odd')", "raised BaseException: odd"),
     ],
 )
+@pytest.mark.slow
 def test_an_attempt_to_end_the_process_is_a_counted_failure(
     runs, function, place, statement, cause
 ):
@@ -122,6 +123,7 @@ meddle()
 
 
 @pytest.mark.parametrize("threads", [False, True])
+@pytest.mark.slow
 def test_a_reward_that_changes_the_process_has_no_effect_on_the_run(
     runs, function, tmp_path, threads
 ):
