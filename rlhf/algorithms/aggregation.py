@@ -30,25 +30,46 @@ def aggregation_weights(
         >>> aggregation_weights(torch.tensor([[1, 1], [1, 0]]), "seq_mean_token_mean").tolist()
         [[0.25, 0.25], [0.5, 0.0]]
     """
-    valid = mask.double()
-    lengths = valid.sum(-1, keepdim=True)
-    responses = (lengths > 0).sum().clamp(min=1)
+    weights = response_weights(mask.sum(-1), mode, max_length, episode_shares)
+    return select(weights[:, None], mask)
+
+
+def response_weights(
+    lengths: Tensor, mode: str, max_length: int | None = None, episode_shares: Tensor | None = None
+) -> Tensor:
+    """Compute the weight that `aggregation_weights` gives to each of a response's tokens.
+
+    Args:
+        lengths: The number of tokens to train on in each response, (B,).
+        mode: As in `aggregation_weights`.
+        max_length: As in `aggregation_weights`.
+        episode_shares: As in `aggregation_weights`.
+
+    Returns:
+        The weights in float64, (B,).
+
+    Example:
+        >>> response_weights(torch.tensor([2, 1]), "seq_mean_token_mean").tolist()
+        [0.25, 0.5]
+    """
+    lengths = lengths.double()
+    is_trained = (lengths > 0).double()
+    responses = is_trained.sum().clamp(min=1)
     if mode == "token_mean":
-        return valid / lengths.sum().clamp(min=1)
+        return is_trained / lengths.sum().clamp(min=1)
     if mode == "seq_mean_token_mean":
-        return valid / lengths.clamp(min=1) / responses
+        return is_trained / lengths.clamp(min=1) / responses
     if mode == "seq_mean_token_sum":
-        return valid / responses
+        return is_trained / responses
     if mode == "seq_mean_token_sum_norm" and max_length is not None:
-        return valid / (responses * max_length)
+        return is_trained / (responses * max_length)
     if mode == "masked_mean_ratio" and max_length is not None:
         # This mode weights a token by max_length / length, and averages over max_length slots in
         # each row, so max_length cancels.
         divisors = lengths
         if episode_shares is not None:
-            shares = episode_shares[:, None]
-            divisors = torch.where(shares > 0, shares, lengths)
-        return select(valid / divisors, mask) / len(mask)
+            divisors = torch.where(episode_shares > 0, episode_shares, lengths)
+        return select(1 / divisors, is_trained) / len(lengths)
     raise ValueError(f"Unknown aggregation {mode!r}, or it needs max_length.")
 
 

@@ -108,7 +108,7 @@ class ChoiceSetup:
     def build_actor(self, policy: ChoicePolicy, progress: Progress) -> Actor:
         """Return what runs the policy."""
         token_budget = self._config.update.microbatch_tokens
-        collator = DecisionCollator(policy, token_budget, self._world.device)
+        collator = DecisionCollator(policy, self.example, token_budget, self._world.device)
         runner = MicrobatchRunner(collator, self.loader.precision, self._world, progress)
         return Actor(policy, runner, self._world)
 
@@ -223,6 +223,7 @@ def _build_ppo(
         kl_direction=config.kl.estimator,
         num_envs=config.env.count,
         episode_limit=setup.episode_limit,
+        world=world,
         progress=progress,
     )
     optimizer = build_optimizer(config, *_split_parameters(policy))
@@ -230,7 +231,7 @@ def _build_ppo(
         config, algorithm, model, None, optimizer, actor.runner, world, progress
     )
     return context.build_loop(
-        RLStep(source, source, experience_builder, updater, config.kl),
+        RLStep(source, source, experience_builder, updater, config.kl, world),
         optimizer,
         setup.build_evaluator(actor, progress) if config.eval.every else None,
         partial(save_policy, checkpoints.path / "final", policy, world),

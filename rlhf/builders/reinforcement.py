@@ -30,11 +30,11 @@ from rlhf.rollout.prefetch import Prefetcher
 from rlhf.rollout.reward_shaping import RewardShaper
 from rlhf.rollout.sources import Publisher, RolloutSource
 from rlhf.tracking.progress import Progress
-from rlhf.tracking.rows import trace_rows
 from rlhf.training.evaluator import Evaluator
 from rlhf.training.experience import EpisodeExperienceBuilder
 from rlhf.training.loop import TrainingLoop
 from rlhf.training.rl_step import RLStep
+from rlhf.training.traces import trace_rows
 from rlhf.utils.memory import memory_advice
 
 _PROBE_PROMPTS = 4
@@ -118,6 +118,7 @@ class _RLBuilder:
             advantage=self.algorithm.advantage,
             kl=config.kl,
             recompute_old_logprobs=self._must_recompute_old_logprobs(),
+            world=self.world,
             progress=self.progress,
         )
         policy_parameters = trained_parameters(self.policy.network.model)
@@ -135,7 +136,7 @@ class _RLBuilder:
         has_reference = self.policy.reference is not None
         trace = partial(trace_rows, decode=task.tokenizer.decode, has_reference=has_reference)
         return self.context.build_loop(
-            RLStep(source, publisher, experience_builder, updater, config.kl, trace),
+            RLStep(source, publisher, experience_builder, updater, config.kl, self.world, trace),
             optimizer,
             self.setup.rollout.build_evaluator(collector, self.progress),
             partial(exporter.export, self.checkpoints.path / "final"),

@@ -51,7 +51,8 @@ class Actor:
         decisions = [Decision(situation, situation.valid.index(True)) for situation in situations]
         width = max(len(situation.valid) for situation in situations)
         table = torch.zeros(len(situations), 1 + width)
-        for rows, outputs in self.runner.forward(model or self.policy, decisions):
+        local_rows = self.runner.deal(decisions)
+        for rows, outputs in self.runner.forward(model or self.policy, decisions, local_rows):
             assert outputs.choices is not None
             assert outputs.values is not None
             missing_choices = width - outputs.choices.shape[-1]

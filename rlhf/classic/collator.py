@@ -6,14 +6,19 @@ from dataclasses import dataclass
 import torch
 
 from rlhf.classic.networks import ChoiceMicrobatch, ChoicePolicy
-from rlhf.classic.situation import Decision
+from rlhf.classic.situation import Decision, Situation
 
 
 @dataclass(frozen=True)
 class DecisionCollator:
-    """The `Collator` of decisions. The policy says what each costs, and how to encode it."""
+    """The `Collator` of decisions. The policy says what each costs, and how to encode it.
+
+    Attributes:
+        example: Any situation that the policy can read, for a rank that has no rows.
+    """
 
     policy: ChoicePolicy
+    example: Situation
     token_budget: int
     device: torch.device
 
@@ -34,7 +39,8 @@ class DecisionCollator:
 
     def collate(self, samples: Sequence[Decision], rows: list[int]) -> ChoiceMicrobatch:
         decisions = [samples[row] for row in rows]
-        return self.policy.collate(decisions or samples[:1], self.device)
+        filler = Decision(self.example, action=self.example.valid.index(True))
+        return self.policy.collate(decisions or [filler], self.device)
 
     def width(self, sample: Decision) -> int:
         return 1

@@ -13,6 +13,7 @@ from rlhf.classic.labels import LabelledChoice
 from rlhf.classic.situation import Situation
 from rlhf.config.schema import EvalConfig
 from rlhf.data.episode import Episode
+from rlhf.data.outcome import Outcome
 from rlhf.data.sets import EncodedSet
 from rlhf.distributed.world import World
 from rlhf.tracking.progress import Progress
@@ -48,16 +49,16 @@ class ChoiceEvaluator:
     progress: Progress
 
     def evaluate(self) -> tuple[dict[str, float], list[Episode]]:
-        """Return the metrics and the episodes. Every rank must call this."""
+        """Return the metrics and this rank's episodes. Every rank must call this."""
         metrics: dict[str, float] = {}
         episodes: list[Episode] = []
         with self.progress.phase("eval"):
             if self.make_env is not None:
                 episodes = self._play(self.make_env)
-                metrics |= summarize(episodes, 1, "eval/")
+                metrics |= summarize(list(map(Outcome.of, episodes)), 1, "eval/")
             for name, labels in self.labels.items():
                 metrics |= self._measure(labels, set_prefix(name))
-        return metrics, episodes
+        return metrics, episodes[self.world.rank :: self.world.size]
 
     def _play(self, make_env: Callable[[int], Checked]) -> list[Episode]:
         """Play one episode in each of many environments, side by side."""

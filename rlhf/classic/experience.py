@@ -11,9 +11,12 @@ from rlhf.algorithms.masked import explained_variance
 from rlhf.algorithms.shaping import Moments
 from rlhf.classic.actor import Actor
 from rlhf.classic.situation import Decision
+from rlhf.distributed.balance import even_share
+from rlhf.distributed.world import World
 from rlhf.models.actor_critic import Reference
 from rlhf.tracking.progress import Progress
 from rlhf.training.experience import Experience
+from rlhf.training.ragged import RaggedBatch
 
 
 @dataclass
@@ -31,12 +34,16 @@ class DecisionExperienceBuilder:
     kl_direction: str
     num_envs: int
     episode_limit: int
+    world: World
     progress: Progress
 
     def build(
         self, samples: list[Decision], kl_coef: float, reward_moments: Moments
     ) -> Experience[Decision]:
-        """Estimate the advantages of decisions that are in time order, N at a time."""
+        """Estimate the advantages of decisions that are in time order, N at a time.
+
+        Every rank has them all, since it took part in acting. It keeps its share of them.
+        """
         logprobs = _column(samples, "logprob")
         values = _column(samples, "value")
         mask = torch.ones_like(logprobs, dtype=torch.bool)
@@ -63,7 +70,19 @@ class DecisionExperienceBuilder:
         if self.reference is not None:
             batch = self._with_reference(batch, samples, self.reference)
             metrics["kl/ref"] = self._mean_kl(samples, batch.ref_choices)
-        return Experience(samples, batch, metrics)
+        return self._keep_share(samples, batch, metrics)
+
+    def _keep_share(
+        self, decisions: list[Decision], batch: Batch, metrics: dict[str, float]
+    ) -> Experience[Decision]:
+        share = even_share(len(decisions), self.world.rank, self.world.size)
+        rows = list(range(len(decisions))[share])
+        fields = vars(batch.take(rows))
+        del fields["prepared"]
+        local = RaggedBatch.of(rows, [1] * len(rows), self.world)
+        local = local.with_tokens(**{k: v[:, 0] for k, v in fields.items() if v.ndim == 2})
+        local = local.with_rows(**{k: v for k, v in fields.items() if v.ndim != 2})
+        return Experience(decisions[share], local, metrics)
 
     def _advantages_and_returns(
         self, decisions: list[Decision], rewards: Tensor, values: Tensor

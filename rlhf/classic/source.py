@@ -10,6 +10,7 @@ from rlhf.classic.environment import Checked
 from rlhf.classic.situation import Decision, Situation
 from rlhf.config.schema import EnvConfig
 from rlhf.data.episode import Episode
+from rlhf.data.outcome import Outcome
 from rlhf.distributed.world import World
 from rlhf.rollout.sources import Rollout
 from rlhf.tracking.progress import Progress
@@ -82,7 +83,8 @@ class VectorSource:
             self._bootstrap(trajectories.unfinished)
         return Rollout(
             samples=trajectories.decisions,
-            episodes=trajectories.episodes,
+            episodes=trajectories.episodes[self._world.rank :: self._world.size],
+            outcomes=[Outcome.of(episode) for episode in trajectories.episodes],
             position=end,
             policy_version=self._policy_version,
             metrics={"rollout/env_steps": float(end * self._config.count)},

@@ -2,7 +2,7 @@
 
 import json
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -15,6 +15,7 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import patch_environment
 from torch import Tensor
 
+from rlhf.distributed import wire
 from rlhf.errors import Interrupted, RunError, UserError, first_line
 
 T = TypeVar("T")
@@ -88,10 +89,10 @@ class World:
         return values
 
     def gather(self, value: T) -> list[T]:
-        """Return every rank's value, by rank. Values travel as JSON, so tuples become lists."""
+        """Return every rank's small value, by rank. They travel as JSON: tuples become lists."""
         if self.size == 1:
             return [value]
-        payload = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+        payload = wire.as_tensor(json.dumps(value).encode())
         local_sizes = torch.zeros(self.size, dtype=torch.long)
         local_sizes[self.rank] = len(payload)
         sizes = self.sum(local_sizes).tolist()
@@ -100,9 +101,41 @@ class World:
         received = [torch.empty_like(padded) for _ in sizes]
         dist.all_gather(received, padded, group=self._host_group)
         return [
-            json.loads(part[:size].numpy().tobytes())
+            json.loads(wire.as_bytes(part[:size]))
             for part, size in zip(received, sizes, strict=True)
         ]
+
+    def exchange(self, outgoing: Mapping[int, T]) -> list[T]:
+        """Send each record to the rank that is its key, and return those that came, by sender.
+
+        Only its receiver sees a record. `rlhf.distributed.wire` says what one may hold.
+        """
+        if self.size == 1:
+            return list(outgoing.values())
+        messages = [b""] * self.size
+        for rank, record in outgoing.items():
+            if rank != self.rank:
+                messages[rank] = wire.encode(record)
+        sent_sizes = torch.tensor([len(message) for message in messages])
+        sizes = torch.zeros_like(sent_sizes)
+        dist.all_to_all_single(sizes, sent_sizes, group=self._host_group)
+
+        sent = wire.as_tensor(b"".join(messages))
+        received = sent.new_empty(int(sizes.sum()))
+        dist.all_to_all_single(
+            received, sent, sizes.tolist(), sent_sizes.tolist(), group=self._host_group
+        )
+        records = []
+        for rank, message in enumerate(received.split(sizes.tolist())):
+            if len(message):
+                records.append(wire.decode(wire.as_bytes(message)))
+            elif rank == self.rank and rank in outgoing:
+                records.append(outgoing[rank])
+        return records
+
+    def gather_on_main(self, items: list[T]) -> list[T]:
+        """Return all ranks' items on rank 0, in the order of the ranks, and none on the others."""
+        return [item for part in self.exchange({0: items}) for item in part]
 
     def gather_interleaved(self, local_items: list[T]) -> list[T]:
         """Put a list together again, of which each rank holds `items[rank::size]`."""

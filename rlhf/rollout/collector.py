@@ -1,14 +1,18 @@
 """Sample and score responses to given prompts."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
 from rlhf.data.episode import Episode
+from rlhf.data.outcome import Outcome
 from rlhf.data.prompts import Prompt
+from rlhf.distributed.balance import even_share
 from rlhf.distributed.world import World
 from rlhf.inference.sampling import FollowUps, Response, Sampler, decode_response
 from rlhf.inference.weight_sync import WeightSync
@@ -41,7 +45,7 @@ class _Request(NamedTuple):
 class RolloutCollector:
     """Turns prompts into scored episodes. Every rank must call each method.
 
-    The ranks share the prompts out, and each of them ends up with all the episodes.
+    The ranks share the responses out, and each keeps its own episodes.
 
     Attributes:
         multi_turn: The rules of a conversation, if episodes have several turns.
@@ -76,20 +80,28 @@ class RolloutCollector:
     def collect(
         self, groups: list[PromptGroup], group_size: int, temperature: float
     ) -> list[Episode]:
-        """Return `group_size` scored episodes for each group, in the order of `groups`."""
+        """Sample and score `group_size` episodes for each group, and return this rank's."""
+        all_requests = list(itertools.product(groups, range(group_size)))
+        share = even_share(len(all_requests), self.world.rank, self.world.size)
         requests = [
             _Request(group, derive_seed(group.seed, sample))
-            for group in groups[self.world.rank :: self.world.size]
-            for sample in range(group_size)
+            for group, sample in all_requests[share]
         ]
         prompts, episodes = self._sample_episodes(requests, temperature)
         for request, prompt, episode in zip(requests, prompts, episodes, strict=True):
             episode.group = request.group.group
             episode.policy_version = self.policy_version
             episode.prompt = prompt.text
+        prompts, episodes = self._reunite_groups(groups, group_size, prompts, episodes)
         with self.progress.phase("reward"), memory_advice("Lower update.microbatch_tokens."):
             self.reward.score(prompts, episodes, self.policy_version)
-        return self._gather(episodes, group_size)
+        return episodes
+
+    def outcomes(self, episodes: list[Episode]) -> list[Outcome]:
+        """Return the outcomes of all ranks' episodes, given this rank's, in the order of groups."""
+        by_rank = self.world.gather([Outcome.of(episode) for episode in episodes])
+        outcomes = [Outcome(*fields) for rank in by_rank for fields in rank]
+        return sorted(outcomes, key=lambda outcome: outcome.group)
 
     def _sample_episodes(
         self, requests: list[_Request], temperature: float
@@ -153,10 +165,30 @@ class RolloutCollector:
             response=decode_response(response, self.tokenizer),
         )
 
-    def _gather(self, episodes: list[Episode], group_size: int) -> list[Episode]:
-        local_groups = [
-            [vars(episode) for episode in episodes[start : start + group_size]]
-            for start in range(0, len(episodes), group_size)
-        ]
-        all_groups = self.world.gather_interleaved(local_groups)
-        return [Episode(**fields) for group in all_groups for fields in group]
+    def _reunite_groups(
+        self,
+        groups: list[PromptGroup],
+        group_size: int,
+        prompts: list[Prompt],
+        episodes: list[Episode],
+    ) -> tuple[list[Prompt], list[Episode]]:
+        """Bring each group to the first rank that sampled it, since a reward may compare in it."""
+        first_rank = {}
+        for rank in reversed(range(self.world.size)):
+            share = even_share(len(groups) * group_size, rank, self.world.size)
+            for request in range(share.start, share.stop):
+                first_rank[groups[request // group_size].group] = rank
+
+        # Every rank has the data's prompts. Their columns may hold anything, and do not travel.
+        drawn = {group.group: group.prompt for group in groups}
+        outgoing = defaultdict(list)
+        for prompt, episode in zip(prompts, episodes, strict=True):
+            reworded = None if prompt is drawn[episode.group] else replace(prompt, columns={})
+            outgoing[first_rank[episode.group]].append((reworded, episode))
+        prompts = []
+        episodes = []
+        for reworded, episode in itertools.chain(*self.world.exchange(outgoing)):
+            prompt = drawn[episode.group]
+            prompts.append(replace(reworded, columns=prompt.columns) if reworded else prompt)
+            episodes.append(episode)
+        return prompts, episodes

@@ -23,8 +23,8 @@ class StopWhenAllFail:
 
     def collect(self, position: int) -> Rollout[Episode]:
         rollout = self.source.collect(position)
-        causes = [episode.failure_cause for episode in rollout.episodes if episode.failures]
-        has_a_reward = any(episode.reward is not None for episode in rollout.episodes)
+        causes = [outcome.failure_cause for outcome in rollout.outcomes if outcome.failures]
+        has_a_reward = any(outcome.reward is not None for outcome in rollout.outcomes)
         if has_a_reward or not causes:
             self.lost_steps = 0
             return rollout

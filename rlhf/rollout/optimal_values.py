@@ -111,14 +111,15 @@ class VStarEstimator:
         groups = [PromptGroup(self.prompts[i], i, i, derive_seed("vstar", i)) for i in indices]
         with self.progress.phase("vstar"):
             episodes = self.collector.collect(groups, samples, self.rollout.temperature)
-        for episode in episodes:
-            if episode.reward is None:
+        outcomes = self.collector.outcomes(episodes)
+        for outcome in outcomes:
+            if outcome.reward is None:
                 raise UserError(
                     "V* needs a score for every sample, but the reward gave None for "
-                    f"{episode.prompt!r}."
+                    f"{self.prompts[outcome.group].text!r}."
                 )
-        scores = self.shaper.scores(episodes).view(-1, samples).tolist()
-        scores_by_index = dict(zip(indices, scores, strict=True))
+        scores = self.shaper.scores(outcomes).view(-1, samples).tolist()
+        scores_by_index = dict(zip(sorted(indices), scores, strict=True))
         self.world.on_main(lambda: self.cache.append(scores_by_index))
         self._scores |= scores_by_index
 

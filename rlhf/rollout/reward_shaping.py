@@ -1,13 +1,15 @@
 """From an episode's score to the rewards that the algorithm sees. No other module changes them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from rlhf.algorithms.shaping import Moments, penalize, token_rewards
+from rlhf.algorithms.shaping import Moments, penalize
 from rlhf.config.schema import RewardConfig
 from rlhf.data.episode import Episode
+from rlhf.data.outcome import Outcome
 
 
 @dataclass(frozen=True)
@@ -17,7 +19,9 @@ class RewardShaper:
     config: RewardConfig
     max_new_tokens: int
 
-    def scores(self, episodes: list[Episode], moments: Moments | None = None) -> Tensor:
+    def scores(
+        self, episodes: Sequence[Episode | Outcome], moments: Moments | None = None
+    ) -> Tensor:
         """Return each episode's shaped score, (B,). It is 0 for an episode without a reward.
 
         `moments` are those of all the run's scores so far, for `reward.normalize`.
@@ -31,7 +35,7 @@ class RewardShaper:
         scores = penalize(
             scores.float(),
             lengths=torch.tensor([episode.response_width for episode in episodes]),
-            finished=torch.tensor([episode.finished for episode in episodes]),
+            finished=torch.tensor([episode.finished for episode in episodes]).bool(),
             max_length=self.max_new_tokens,
             unfinished_score=config.unfinished_score,
             unfinished_penalty=config.unfinished_penalty,
@@ -39,24 +43,31 @@ class RewardShaper:
             overlong_buffer=config.overlong_buffer,
             overlong_factor=config.overlong_factor,
         )
-        is_scored = torch.tensor([episode.reward is not None for episode in episodes])
+        is_scored = torch.tensor([episode.reward is not None for episode in episodes]).bool()
         return scores.where(is_scored, 0.0)
 
     def token_rewards(
-        self, episodes: list[Episode], moments: Moments, kl: Tensor, mask: Tensor, kl_coef: float
+        self, episodes: list[Episode], moments: Moments, kl: Tensor, kl_coef: float
     ) -> Tensor:
-        """Return rewards (B, T): the score on the last action, less `kl_coef * kl` on each."""
-        rewards = token_rewards(self.scores(episodes, moments), kl, mask, kl_coef)
+        """Return the rewards: the score on the last action, less `kl_coef * kl` on each.
+
+        They and `kl` are (N,), with the responses laid end to end.
+        """
+        rewards = -kl_coef * kl
+        rows = rewards.split([episode.response_width for episode in episodes])
+        scores = self.scores(episodes, moments)
         # The rewards of turns are part of the score. They move back to where they were earned,
         # unless the score is no longer their sum.
         score_was_rescaled = self.config.normalize or self.config.clip is not None
-        for row, episode in enumerate(episodes):
+        for episode, row, score in zip(episodes, rows, scores, strict=True):
+            last_action = -1 - episode.actions[::-1].index(True)
+            row[last_action] += score
             score_was_replaced = not episode.finished and self.config.unfinished_score is not None
             if score_was_rescaled or score_was_replaced:
                 continue
             for position, turn_reward in episode.turn_rewards:
-                rewards[row, position] += turn_reward
-                rewards[row, episode.response_width - 1] -= turn_reward
+                row[position] += turn_reward
+                row[-1] -= turn_reward
         return rewards
 
     def is_trained_on(self, episode: Episode) -> bool:

@@ -4,6 +4,7 @@ An algorithm that needs more than plain sampling wraps the plain source, so the 
 on the algorithm.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -11,6 +12,7 @@ from typing import Any, Generic, NoReturn, Protocol, TypeVar
 
 from rlhf.config.schema import RolloutConfig
 from rlhf.data.episode import Episode
+from rlhf.data.outcome import Outcome
 from rlhf.data.prompts import PromptSet
 from rlhf.errors import RunError, StopTraining
 from rlhf.rollout.collector import PromptGroup, RolloutCollector
@@ -26,8 +28,9 @@ class Rollout(Generic[Sample]):
     """All that was sampled for one step.
 
     Attributes:
-        samples: What the step trains on.
-        episodes: Every episode that ended, for the logs. That includes any which were filtered out.
+        samples: This rank's part of what the step trains on.
+        episodes: This rank's episodes, for the logs. That includes any which were filtered out.
+        outcomes: A few numbers about each such episode of all ranks.
         position: Where in the data's order the next rollout starts.
         policy_version: The oldest version of the policy that sampled.
         groups: The prompts that were drawn.
@@ -37,6 +40,7 @@ class Rollout(Generic[Sample]):
 
     samples: list[Sample]
     episodes: list[Episode]
+    outcomes: list[Outcome]
     position: int
     policy_version: int
     groups: list[PromptGroup] = field(default_factory=list)
@@ -80,7 +84,10 @@ class PromptSource:
                 groups.append(PromptGroup(self.prompts[index], index, position, seed))
             position += 1
         episodes = self.collector.collect(groups, self.config.samples, self.config.temperature)
-        return Rollout(episodes, episodes, position, self.collector.policy_version, groups)
+        outcomes = self.collector.outcomes(episodes)
+        return Rollout(
+            episodes, episodes, outcomes, position, self.collector.policy_version, groups
+        )
 
 
 @dataclass
@@ -95,28 +102,29 @@ class DynamicSampling:
     max_rounds: int
 
     def collect(self, position: int) -> Rollout[Episode]:
-        num_wanted = self.config.prompts * self.config.samples
-        kept: list[Episode] = []
-        sampled: list[Episode] = []
+        useful_groups: list[int] = []
+        episodes: list[Episode] = []
+        outcomes: list[Outcome] = []
         groups: list[PromptGroup] = []
         rounds = 0
-        while len(kept) < num_wanted and rounds < self.max_rounds:
+        while len(useful_groups) < self.config.prompts and rounds < self.max_rounds:
             rounds += 1
             rollout = self.source.collect(position)
             position = rollout.position
-            sampled += rollout.episodes
+            episodes += rollout.episodes
+            outcomes += rollout.outcomes
             groups += rollout.groups
-            kept += self._with_differing_scores(rollout.samples)
-        if not kept:
-            self._end_training(sampled)
+            useful_groups += _with_differing_scores(rollout.outcomes)
+        if not useful_groups:
+            self._end_training(outcomes)
+        kept_groups = set(useful_groups[: self.config.prompts])
+        kept = [episode for episode in episodes if episode.group in kept_groups]
         metrics = {"rollout/rounds": float(rounds)}
-        return Rollout(
-            kept[:num_wanted], sampled, position, rollout.policy_version, groups, metrics
-        )
+        return Rollout(kept, episodes, outcomes, position, rollout.policy_version, groups, metrics)
 
-    def _end_training(self, sampled: list[Episode]) -> NoReturn:
+    def _end_training(self, sampled: list[Outcome]) -> NoReturn:
         """Nothing is left to learn from. That is a success, unless the policy solves nothing."""
-        scores = [episode.filter_score for episode in sampled if episode.filter_score is not None]
+        scores = [outcome.filter_score for outcome in sampled if outcome.filter_score is not None]
         finding = f"In {self.max_rounds} rounds of sampling, no group had scores that differ"
         if any(score > 0 for score in scores):
             raise StopTraining(f"{finding}. The mean score is {fmean(scores):.3g}.")
@@ -126,14 +134,14 @@ class DynamicSampling:
             "rollout.samples."
         )
 
-    def _with_differing_scores(self, episodes: list[Episode]) -> list[Episode]:
-        kept = []
-        for start in range(0, len(episodes), self.config.samples):
-            group = episodes[start : start + self.config.samples]
-            scores = {episode.filter_score for episode in group} - {None}
-            if len(scores) > 1:
-                kept += group
-        return kept
+
+def _with_differing_scores(outcomes: list[Outcome]) -> list[int]:
+    """Return the groups in which not all scores are equal."""
+    scores_by_group = defaultdict(set)
+    for outcome in outcomes:
+        if outcome.filter_score is not None:
+            scores_by_group[outcome.group].add(outcome.filter_score)
+    return [group for group, scores in scores_by_group.items() if len(scores) > 1]
 
 
 @dataclass
@@ -146,13 +154,15 @@ class GreedyBaselines:
 
     def collect(self, position: int) -> Rollout[Episode]:
         rollout = self.source.collect(position)
-        greedy = self.collector.collect(rollout.groups, group_size=1, temperature=0.0)
+        greedy_episodes = self.collector.collect(rollout.groups, group_size=1, temperature=0.0)
+        greedy = self.collector.outcomes(greedy_episodes)
         scores = self.shaper.scores(greedy).tolist()
-        index_of_group = {episode.group: index for index, episode in enumerate(greedy)}
+        index_of_group = {outcome.group: index for index, outcome in enumerate(greedy)}
         for episode in rollout.samples:
             index = index_of_group[episode.group]
             episode.baseline = scores[index]
             if greedy[index].reward is None:  # without a baseline there is no advantage
                 episode.reward = None
                 episode.failures += greedy[index].failures
+        rollout.outcomes = self.collector.outcomes(rollout.episodes)
         return rollout

@@ -10,14 +10,14 @@ from typing import Any
 from rlhf.algorithms import Batch
 from rlhf.config.secrets import redact
 from rlhf.data.episode import Episode
+from rlhf.data.outcome import Outcome
+from rlhf.distributed.world import World
 
 logger = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 Decode = Callable[[list[int]], str]
 
-_TRACES_PER_STEP = 6
-_NGRAM = 3
 _CONTEXT_TOKENS = 4
 _LONGEST_CHARACTER = 4  # in byte tokens
 _BUILT_IN_REWARD_METRICS = ("mean", "std", "equal_fraction", "unscored", "failures")
@@ -67,6 +67,12 @@ def sample_rows(episodes: Iterable[Episode], step: int, split: str) -> list[Row]
     return rows
 
 
+def gather_sample_rows(episodes: list[Episode], step: int, split: str, world: World) -> list[Row]:
+    """Return on rank 0, which writes the logs, the rows of all ranks. Every rank must call this."""
+    rows = world.gather_on_main(sample_rows(episodes, step, split))
+    return sorted(rows, key=lambda row: row["group"])
+
+
 def is_showcased(step: int) -> bool:
     """Return whether a step's samples are traced, and shown in W&B's tables.
 
@@ -77,39 +83,35 @@ def is_showcased(step: int) -> bool:
     return step % interval == 0
 
 
-def trace_rows(
-    episodes: list[Episode], batch: Batch, step: int, decode: Decode, has_reference: bool
-) -> list[Row]:
-    """Return the rows of traces.jsonl: a few samples, spread over the step's prompts.
+def trace_row(
+    episode: Episode, batch: Batch, step: int, decode: Decode, has_reference: bool
+) -> Row:
+    """Return the row of traces.jsonl for an episode, which is the only one in `batch`.
 
-    Each has `tokens`, a list of `[text, advantage, kl]`. The numbers are None for a token that
-    the policy did not choose.
+    It has `tokens`, a list of `[text, advantage, kl]`. The numbers are None for a token that the
+    policy did not choose.
     """
-    stride = max(len(episodes) // _TRACES_PER_STEP, 1)
-    rows = []
-    for index in range(0, len(episodes), stride)[:_TRACES_PER_STEP]:
-        episode = episodes[index]
-        advantages = batch.advantages[index].nan_to_num().tolist()
-        kls = [0.0] * len(advantages)
-        if has_reference:
-            kls = (batch.old_logprobs[index] - batch.ref_logprobs[index]).nan_to_num().tolist()
+    advantages = batch.advantages[0].nan_to_num().tolist()
+    kls = [0.0] * len(advantages)
+    if has_reference:
+        kls = (batch.old_logprobs[0] - batch.ref_logprobs[0]).nan_to_num().tolist()
 
-        texts = _token_texts(episode, decode)
-        tokens: list[list[Any]] = []
-        for position, text in enumerate(texts):
-            if episode.actions[episode.start + position]:
-                tokens.append([text, round(advantages[position], 3), round(kls[position], 3)])
-            else:
-                tokens.append([text, None, None])
-        total_kl = sum(kl for _, _, kl in tokens if kl is not None)
+    texts = _token_texts(episode, decode)
+    actions = episode.actions[episode.start :]
+    tokens: list[list[Any]] = []
+    for text, is_action, advantage, kl in zip(texts, actions, advantages, kls, strict=True):
+        if is_action:
+            tokens.append([text, round(advantage, 3), round(kl, 3)])
+        else:
+            tokens.append([text, None, None])
+    total_kl = sum(kl for _, _, kl in tokens if kl is not None)
 
-        (row,) = sample_rows([episode], step, "trace")
-        # A secret spans several tokens, so it cannot be replaced in them one by one.
-        has_secret = redact("".join(texts)) != "".join(texts)
-        row["tokens"] = [] if has_secret else tokens
-        row["kl"] = round(total_kl, 3) if has_reference else None
-        rows.append(row)
-    return rows
+    (row,) = sample_rows([episode], step, "trace")
+    # A secret spans several tokens, so it cannot be replaced in them one by one.
+    has_secret = redact("".join(texts)) != "".join(texts)
+    row["tokens"] = [] if has_secret else tokens
+    row["kl"] = round(total_kl, 3) if has_reference else None
+    return row
 
 
 def _token_texts(episode: Episode, decode: Decode) -> list[str]:
@@ -134,26 +136,26 @@ def _token_texts(episode: Episode, decode: Decode) -> list[str]:
     return texts
 
 
-def rollout_metrics(sampled: list[Episode]) -> dict[str, float]:
+def rollout_metrics(sampled: list[Outcome]) -> dict[str, float]:
     """Return the metrics of a step's episodes, before any penalty or filter."""
     # It may be that no episode of a choice policy has ended in this step.
     if not sampled:
         return {}
     metrics = _logged_means(sampled) | _reward_statistics(sampled)
-    if sampled[0].tokens:
-        metrics["response/repetition"] = fmean(map(_repetition, sampled))
-    metrics["response/length"] = fmean(episode.length for episode in sampled)
-    metrics["response/finished"] = fmean(episode.finished for episode in sampled)
-    metrics["perf/response_tokens"] = sum(episode.length for episode in sampled)
+    if repetitions := [outcome.repetition for outcome in sampled if outcome.repetition is not None]:
+        metrics["response/repetition"] = fmean(repetitions)
+    metrics["response/length"] = fmean(outcome.length for outcome in sampled)
+    metrics["response/finished"] = fmean(outcome.finished for outcome in sampled)
+    metrics["perf/response_tokens"] = sum(outcome.length for outcome in sampled)
     return metrics
 
 
-def _logged_means(episodes: list[Episode]) -> dict[str, float]:
+def _logged_means(outcomes: list[Outcome]) -> dict[str, float]:
     """Average each finite number that the reward logged over the episodes that have it."""
     logged = defaultdict(list)
-    for episode in episodes:
-        for name, value in episode.extras.items():
-            if isinstance(value, float) and math.isfinite(value):
+    for outcome in outcomes:
+        for name, value in outcome.extras.items():
+            if math.isfinite(value):
                 logged[name].append(value)
     return {reward_metric(name): safe_mean(values) for name, values in logged.items()}
 
@@ -166,13 +168,13 @@ def safe_mean(values: Collection[float]) -> float:
         return math.nan
 
 
-def _reward_statistics(episodes: list[Episode]) -> dict[str, float]:
+def _reward_statistics(outcomes: list[Outcome]) -> dict[str, float]:
     rewards = []
     rewards_by_group = defaultdict(list)
-    for episode in episodes:
-        if episode.reward is not None:
-            rewards.append(episode.reward)
-            rewards_by_group[episode.group].append(episode.reward)
+    for outcome in outcomes:
+        if outcome.reward is not None:
+            rewards.append(outcome.reward)
+            rewards_by_group[outcome.group].append(outcome.reward)
 
     metrics = {}
     if rewards:
@@ -185,22 +187,11 @@ def _reward_statistics(episodes: list[Episode]) -> dict[str, float]:
     if groups:
         metrics["reward/equal_fraction"] = fmean(len(set(group)) == 1 for group in groups)
 
-    unscored = len(episodes) - len(rewards)
+    unscored = len(outcomes) - len(rewards)
     if unscored:
         logger.warning(
-            "%d of %d responses have no reward, and are not trained on.", unscored, len(episodes)
+            "%d of %d responses have no reward, and are not trained on.", unscored, len(outcomes)
         )
     metrics["reward/unscored"] = unscored
-    metrics["reward/failures"] = sum(episode.failures for episode in episodes)
+    metrics["reward/failures"] = sum(outcome.failures for outcome in outcomes)
     return metrics
-
-
-def _repetition(episode: Episode) -> float:
-    """Return the share of the response's n-grams that it has written before."""
-    pairs = zip(episode.tokens, episode.actions, strict=True)
-    chosen = [token for token, is_action in pairs if is_action]
-    shifted = [chosen[offset:] for offset in range(_NGRAM)]
-    ngrams = list(zip(*shifted, strict=False))
-    if not ngrams:
-        return 0.0
-    return 1 - len(set(ngrams)) / len(ngrams)

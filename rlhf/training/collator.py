@@ -12,6 +12,8 @@ from rlhf.models.packing import Pack, added_tokens, split_by_tokens
 
 Sample_contra = TypeVar("Sample_contra", contravariant=True)
 
+# A loss reads a microbatch as a padded grid. This bounds its cells for each token of the budget.
+_CELLS_PER_TOKEN = 16
 _FILLER = Episode(tokens=[0, 0], actions=[False, True], logprobs=[0.0])
 
 
@@ -51,7 +53,20 @@ class EpisodeCollator:
             return [[row] for row in rows]
         sequences = _model_inputs(samples, rows)
         parts = split_by_tokens(sequences, list(range(len(rows))), self.token_budget)
-        return [[rows[index] for index in part] for part in parts]
+        packs = [[rows[index] for index in part] for part in parts]
+        return [part for pack in packs for part in self._with_little_padding(samples, pack)]
+
+    def _with_little_padding(self, samples: Sequence[Episode], rows: list[int]) -> list[list[int]]:
+        """Take the longest responses out of a pack in which they would pad many short ones."""
+        max_cells = _CELLS_PER_TOKEN * self.token_budget
+        parts: list[list[int]] = []
+        width = 0
+        for row in sorted(rows, key=lambda row: samples[row].response_width, reverse=True):
+            if not parts or (len(parts[-1]) + 1) * width > max_cells:
+                parts.append([])
+                width = samples[row].response_width
+            parts[-1].append(row)
+        return [[row for row in rows if row in part] for part in map(set, parts)]
 
     def collate(self, samples: Sequence[Episode], rows: list[int]) -> Microbatch:
         episodes = [samples[row] for row in rows]

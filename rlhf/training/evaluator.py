@@ -9,6 +9,7 @@ from typing import Any
 
 from rlhf.config.schema import EvalConfig
 from rlhf.data.episode import Episode
+from rlhf.data.outcome import Outcome
 from rlhf.data.prompts import PromptSet
 from rlhf.rollout.collector import PromptGroup, RolloutCollector
 from rlhf.tracking.progress import Progress
@@ -32,7 +33,7 @@ class Evaluator:
     progress: Progress
 
     def evaluate(self) -> tuple[dict[str, float], list[Episode]]:
-        """Return the metrics and the episodes. Every rank must call this."""
+        """Return the metrics and this rank's episodes. Every rank must call this."""
         group_numbers = itertools.count()
         episodes_by_set = {}
         for name, prompts in sorted(self.sets.items()):
@@ -45,11 +46,14 @@ class Evaluator:
                 episodes_by_set[name] = self.collector.collect(
                     groups, self.config.samples, self.config.temperature
                 )
-        all_episodes = list(itertools.chain.from_iterable(episodes_by_set.values()))
+        outcomes_by_set = {
+            name: self.collector.outcomes(episodes) for name, episodes in episodes_by_set.items()
+        }
+        all_outcomes = list(itertools.chain(*outcomes_by_set.values()))
         metrics: dict[str, float] = {}
-        for name, episodes in ({"": all_episodes} | episodes_by_set).items():
-            metrics |= summarize(episodes, self.config.samples, set_prefix(name))
-        return metrics, all_episodes
+        for name, outcomes in ({"": all_outcomes} | outcomes_by_set).items():
+            metrics |= summarize(outcomes, self.config.samples, set_prefix(name))
+        return metrics, list(itertools.chain(*episodes_by_set.values()))
 
 
 def set_prefix(name: str) -> str:
@@ -57,27 +61,27 @@ def set_prefix(name: str) -> str:
     return f"eval/{name}/" if name else "eval/"
 
 
-def summarize(episodes: list[Episode], samples: int, prefix: str) -> dict[str, float]:
+def summarize(outcomes: list[Outcome], samples: int, prefix: str) -> dict[str, float]:
     """Return each measure's mean over prompts, with its standard error."""
     by_prompt: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for episode in episodes:
-        for name, value in _measures(episode, samples).items():
+    for outcome in outcomes:
+        for name, value in _measures(outcome, samples).items():
             if isinstance(value, float) and math.isfinite(value):
-                by_prompt[name][episode.group].append(value)
+                by_prompt[name][outcome.group].append(value)
     columns = {
         name: [safe_mean(values) for values in groups.values()]
         for name, groups in by_prompt.items()
     }
     # A reward that reports no accuracy counts as correct from a score of 1.
-    outcomes = (by_prompt.get("accuracy") or by_prompt.get("reward", {})).values()
+    results = (by_prompt.get("accuracy") or by_prompt.get("reward", {})).values()
     for k in _pass_sizes(samples):
         columns[f"pass@{k}"] = [
             pass_at(k, len(scores), sum(score >= 1 for score in scores))
-            for scores in outcomes
+            for scores in results
             if len(scores) >= k
         ]
-    metrics = {f"{prefix}prompts": float(len(episodes) // samples)}
-    if failures := sum(episode.failures for episode in episodes):
+    metrics = {f"{prefix}prompts": float(len(outcomes) // samples)}
+    if failures := sum(outcome.failures for outcome in outcomes):
         metrics[f"{prefix}failures"] = failures
     for name, column in columns.items():
         if column:
@@ -87,16 +91,16 @@ def summarize(episodes: list[Episode], samples: int, prefix: str) -> dict[str, f
     return metrics
 
 
-def _measures(episode: Episode, samples: int) -> dict[str, Any]:
+def _measures(outcome: Outcome, samples: int) -> dict[str, Any]:
     """Return the built-in measures of an episode, and what its reward logged."""
     measures = {
-        "reward": episode.reward,
-        "length": float(episode.length),
-        "finished": float(episode.finished),
+        "reward": outcome.reward,
+        "length": float(outcome.length),
+        "finished": float(outcome.finished),
     }
     averaged = [*measures, *(f"pass@{k}" for k in _pass_sizes(samples))]
     reserved = {"prompts", "failures", *averaged, *(f"{name}_stderr" for name in averaged)}
-    for name, value in episode.extras.items():
+    for name, value in outcome.extras.items():
         measures[unreserved_name(name, reserved)] = value
     return measures
 

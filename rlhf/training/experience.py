@@ -1,45 +1,52 @@
-"""From scored episodes to what the update trains on: log-probabilities, values and advantages."""
+"""From scored episodes to what the update trains on: log-probabilities, values and advantages.
 
-from dataclasses import dataclass, field, replace
+In shapes, N counts the positions of this rank's responses, which are laid end to end.
+"""
+
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Generic, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from rlhf.algorithms import Advantage, Batch, kl_estimate
-from rlhf.algorithms.masked import explained_variance, select
+from rlhf.algorithms import Advantage, kl_estimate
 from rlhf.algorithms.shaping import Moments
 from rlhf.config.schema import KLConfig
 from rlhf.data.episode import Episode
+from rlhf.distributed.world import World
 from rlhf.models.actor_critic import Critic, Policy, Reference
 from rlhf.rollout.reward_shaping import RewardShaper
 from rlhf.rollout.sources import Sample
 from rlhf.tracking.progress import Progress
 from rlhf.training.microbatches import MicrobatchRunner
-from rlhf.training.objective import check_per_token
-from rlhf.usercode.failures import call_inline
+from rlhf.training.ragged import RaggedBatch, end_to_end
+from rlhf.training.ragged_algorithms import with_advantages
 from rlhf.utils.memory import memory_advice
 
 
 @dataclass(frozen=True)
 class Experience(Generic[Sample]):
-    """The one record that goes from the rollout to the update. Every rank holds all of it.
+    """The one record that goes from the rollout to the update. Each rank holds its own rows.
 
     Attributes:
         samples: What the models read.
-        batch: The tensors that advantages and losses read, on the host. Row i is sample i.
-        metrics: What was measured while it was built.
+        batch: The tensors that advantages and losses read, without padding. Row i is sample i.
+        metrics: What was measured, over all ranks, while it was built.
     """
 
     samples: list[Sample]
-    batch: Batch
+    batch: RaggedBatch
     metrics: dict[str, float] = field(default_factory=dict)
 
-    def take(self, rows: list[int]) -> "Experience[Sample]":
-        """Return the given rows."""
-        return Experience([self.samples[row] for row in rows], self.batch.take(rows))
+    def take(self, indices: list[int]) -> "Experience[Sample]":
+        """Return this rank's part of the rows that have these places in the whole batch."""
+        rows = self.batch.rows_among(indices)
+        return Experience([self.samples[row] for row in rows], self.batch.take(indices))
+
+    def moved(self, destinations: dict[int, int]) -> "Experience[Sample]":
+        """Send rows to the ranks that are given for them. Every rank must call this."""
+        return Experience(*self.batch.move(self.samples, destinations))
 
 
 class ExperienceBuilder(Protocol[Sample]):
@@ -48,7 +55,7 @@ class ExperienceBuilder(Protocol[Sample]):
     def build(
         self, samples: list[Sample], kl_coef: float, reward_moments: Moments
     ) -> Experience[Sample]:
-        """Return the samples' experience. Every rank must call this."""
+        """Return the experience of this rank's samples. Every rank must call this."""
 
 
 @dataclass
@@ -70,41 +77,54 @@ class EpisodeExperienceBuilder:
     advantage: Advantage
     kl: KLConfig
     recompute_old_logprobs: bool
+    world: World
     progress: Progress
 
     def build(
         self, samples: list[Episode], kl_coef: float, reward_moments: Moments
     ) -> Experience[Episode]:
         """Run the models over the episodes, shape their rewards, and estimate advantages."""
-        action_mask, sampler_logprobs = _padded_actions(samples)
+        sampled = Experience(samples, self._sampled_batch(samples))
+        balanced = sampled.moved(self.runner.destinations(samples, list(range(len(samples)))))
+        episodes = balanced.samples
+        batch = balanced.batch
         with memory_advice("Lower update.microbatch_tokens."):
-            old_logprobs, old_values = self._old_outputs(samples, sampler_logprobs)
-            ref_logprobs = self._reference_logprobs(samples, like=sampler_logprobs)
+            old_logprobs, old_values = self._old_outputs(episodes, batch["sampler_logprobs"])
+            ref_logprobs = self._reference_logprobs(episodes, like=old_logprobs)
 
-        kl = kl_estimate(old_logprobs, ref_logprobs, action_mask, self.kl.estimator)
+        kl = kl_estimate(old_logprobs, ref_logprobs, _actions(episodes), self.kl.estimator)
         reward_kl_coef = kl_coef if self.kl.placement == "reward" else 0.0
-        rewards = self.shaper.token_rewards(
-            samples, reward_moments, kl, action_mask, reward_kl_coef
-        )
-        is_trained_on = torch.tensor([self.shaper.is_trained_on(episode) for episode in samples])
-        batch = Batch.of(
-            action_mask & is_trained_on[:, None],
-            groups=torch.tensor([episode.group for episode in samples]),
-            scored=torch.tensor([episode.reward is not None for episode in samples]),
-            baselines=torch.tensor([episode.baseline or 0.0 for episode in samples]),
-            rewards=rewards,
-            sampler_logprobs=sampler_logprobs,
+        batch = batch.with_tokens(
             old_logprobs=old_logprobs,
             ref_logprobs=ref_logprobs,
             old_values=old_values,
+            rewards=self.shaper.token_rewards(episodes, reward_moments, kl, reward_kl_coef),
         )
-        batch = self._with_advantages(batch)
-        return Experience(samples, batch, self._metrics(batch, action_mask))
+        batch = with_advantages(self.advantage, batch)
+        return Experience(episodes, batch, self._metrics(batch))
+
+    def _sampled_batch(self, episodes: list[Episode]) -> RaggedBatch:
+        """Return a batch with the fields that sampling and scoring have settled."""
+        groups = [episode.group for episode in episodes]
+        widths = [episode.response_width for episode in episodes]
+        batch = RaggedBatch.of(groups, widths, self.world)
+        actions = _actions(episodes)
+        is_trained_on = [self.shaper.is_trained_on(episode) for episode in episodes]
+        is_scored = [episode.reward is not None for episode in episodes]
+        logprobs = end_to_end([episode.logprobs for episode in episodes], torch.float32)
+        batch = batch.with_tokens(
+            mask=actions & batch.to_tokens(torch.tensor(is_trained_on, dtype=torch.bool)),
+            sampler_logprobs=torch.zeros(len(actions)).masked_scatter(actions, logprobs),
+        )
+        return batch.with_rows(
+            scored=torch.tensor(is_scored, dtype=torch.bool),
+            baselines=torch.tensor([episode.baseline or 0.0 for episode in episodes]),
+        )
 
     def _old_outputs(
         self, episodes: list[Episode], sampler_logprobs: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Return log-probabilities and values, (B, T) each, as they are before the update."""
+        """Return log-probabilities and values, (N,) each, as they are before the update."""
         logprobs = sampler_logprobs
         values = torch.zeros_like(sampler_logprobs)
         if self.recompute_old_logprobs:
@@ -124,30 +144,21 @@ class EpisodeExperienceBuilder:
         with self.progress.phase("reference"), self.reference() as reference:
             return self.runner.score(reference, episodes).logprobs
 
-    def _with_advantages(self, batch: Batch) -> Batch:
-        advantages = call_inline("algorithm.advantage", self.advantage, batch)
-        check_per_token(advantages, batch, self.advantage)
-        batch = replace(batch, advantages=select(advantages, batch.mask))
-        if self.advantage.needs_critic:
-            returns = call_inline("algorithm.advantage", self.advantage.returns, batch)
-            batch = replace(batch, returns=returns)
-        return batch
-
-    def _metrics(self, batch: Batch, action_mask: Tensor) -> dict[str, float]:
-        gap = (batch.old_logprobs - batch.sampler_logprobs).abs().max()
-        metrics = {"policy/logprob_gap": gap.item()}
+    def _metrics(self, batch: RaggedBatch) -> dict[str, float]:
+        gaps = (batch["old_logprobs"] - batch["sampler_logprobs"]).abs()
+        local_gap = gaps.max().item() if len(gaps) else 0.0
+        metrics = {"policy/logprob_gap": max(self.world.gather(local_gap))}
         if self.reference is not None:
-            kl = kl_estimate(batch.old_logprobs, batch.ref_logprobs, action_mask, "k1")
-            metrics["kl/ref"] = kl.sum(-1).mean().item()
+            kl = batch.row_sums(batch["old_logprobs"] - batch["ref_logprobs"])
+            metrics["kl/ref"] = batch.gather_rows(kl).mean().item()
         if self.advantage.needs_critic:
-            explained = explained_variance(batch.old_values, batch.returns, batch.mask)
-            metrics["critic/explained_variance"] = explained.item()
+            variance = batch.variance(batch["returns"]).item()
+            unexplained = batch.variance(batch["returns"] - batch["old_values"]).item()
+            explained = 1 - unexplained / variance if variance > 1e-12 else 0.0
+            metrics["critic/explained_variance"] = explained
         return metrics
 
 
-def _padded_actions(episodes: list[Episode]) -> tuple[Tensor, Tensor]:
-    """Return which positions (B, T) are actions, and the sampler's log-probabilities (B, T)."""
-    rows = [torch.tensor(episode.actions[episode.start :]) for episode in episodes]
-    mask = pad_sequence(rows, batch_first=True)
-    logprobs = torch.tensor([logprob for episode in episodes for logprob in episode.logprobs])
-    return mask, torch.zeros(mask.shape).masked_scatter(mask, logprobs)
+def _actions(episodes: list[Episode]) -> Tensor:
+    """Return which positions of the responses are actions, (N,)."""
+    return end_to_end([episode.actions[episode.start :] for episode in episodes], torch.bool)

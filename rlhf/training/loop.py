@@ -18,7 +18,7 @@ from rlhf.data.episode import Episode
 from rlhf.distributed.world import World
 from rlhf.errors import RunError, StopTraining, suggest
 from rlhf.tracking.progress import Progress
-from rlhf.tracking.rows import json_safe, sample_rows
+from rlhf.tracking.rows import gather_sample_rows, json_safe
 from rlhf.tracking.tracker import Tracker
 from rlhf.training.optimizer import Optimizer
 from rlhf.utils.memory import OutOfMemory, peak_bytes
@@ -33,11 +33,11 @@ class Evaluation(Protocol):
     """Scores the current weights on held-out data."""
 
     def evaluate(self) -> tuple[dict[str, float], list[Episode]]:
-        """Return the metrics, and any episodes that were sampled. Every rank must call this."""
+        """Return the metrics, and any episodes of this rank. Every rank must call this."""
 
 
 class StepResult(NamedTuple):
-    """What one step has to report."""
+    """What one step has to report. Only rank 0 has the rows of the samples."""
 
     metrics: Metrics
     samples: list[dict[str, Any]]
@@ -140,7 +140,7 @@ class TrainingLoop:
             self.publish("eval")
             scores, episodes = self.evaluator.evaluate()
             metrics = metrics | scores | self.progress.seconds()
-            samples = samples + sample_rows(episodes, step, "eval")
+            samples = samples + gather_sample_rows(episodes, step, "eval", self.world)
             self._check_best_metric_exists(metrics)
         self.tracker.record(metrics, samples)
         return json_safe(metrics)

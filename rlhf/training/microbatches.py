@@ -7,6 +7,7 @@ from typing import Any, Generic, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from rlhf.distributed.balance import deal_to_ranks, rebalance
 from rlhf.distributed.parallelize import accumulating
 from rlhf.distributed.world import World
 from rlhf.models.microbatch import ModelOutputs
@@ -14,6 +15,7 @@ from rlhf.models.precision import Precision
 from rlhf.rollout.sources import Sample
 from rlhf.tracking.progress import Progress
 from rlhf.training.collator import Collator
+from rlhf.training.ragged import Spans
 
 Forward = Callable[[Any], ModelOutputs]
 
@@ -34,32 +36,18 @@ class LocalMicrobatch(NamedTuple):
 
 
 class TokenScores(NamedTuple):
-    """A model's outputs for a whole batch, (B, T) each. What it does not compute is 0."""
+    """A model's outputs for rows laid end to end, (N,) each. What it does not compute is 0."""
 
     logprobs: Tensor
     values: Tensor
 
 
-def deal_to_ranks(costs: dict[int, int], num_ranks: int) -> list[list[int]]:
-    """Give each rank consecutive rows of about the same total cost."""
-    # Lay the rows end to end, cut them into equal parts, and give each row to the part that holds
-    # its midpoint.
-    total = sum(costs.values())
-    shares: list[list[int]] = [[] for _ in range(num_ranks)]
-    start = 0
-    for row, cost in costs.items():
-        midpoint = start + cost / 2
-        rank = min(int(midpoint * num_ranks / total), num_ranks - 1)
-        shares[rank].append(row)
-        start += cost
-    return shares
-
-
 @dataclass
 class MicrobatchRunner(Generic[Sample]):
-    """Runs models a microbatch at a time. Every rank must call each method, with the same samples.
+    """Runs models a microbatch at a time. Every rank must call each method, with its own samples.
 
-    A method that is `interruptible` stops the run between two microbatches if a signal asks for it.
+    `rows` picks some of those samples, and None means all of them. A method that is `interruptible`
+    stops the run between two microbatches if a signal asks for it.
     """
 
     collator: Collator[Sample]
@@ -67,16 +55,25 @@ class MicrobatchRunner(Generic[Sample]):
     world: World
     progress: Progress
 
+    def deal(self, samples: Sequence[Sample]) -> list[int]:
+        """Return this rank's rows among samples that every rank holds."""
+        costs = self.collator.costs(samples, list(range(len(samples))))
+        return deal_to_ranks(costs, self.world.size)[self.world.rank]
+
+    def destinations(self, samples: Sequence[Sample], rows: list[int]) -> dict[int, int]:
+        """Return the rank that should run each of `rows`, so that all have about equal work."""
+        costs = self.collator.costs(samples, rows)
+        costs_by_rank = self.world.gather(list(costs.values()))
+        return dict(zip(costs, rebalance(costs_by_rank)[self.world.rank], strict=True))
+
     def microbatches(
         self, samples: Sequence[Sample], rows: list[int] | None = None, interruptible: bool = True
     ) -> Iterator[LocalMicrobatch]:
-        """Yield this rank's part of `rows`, or of all the samples. All ranks get equally many."""
+        """Yield the microbatches of this rank's rows. All ranks get equally many."""
         if rows is None:
             rows = list(range(len(samples)))
-        shares = deal_to_ranks(self.collator.costs(samples, rows), self.world.size)
-        parts_by_rank = [self.collator.split(samples, share) for share in shares]
-        count = max(map(len, parts_by_rank))
-        parts = parts_by_rank[self.world.rank]
+        parts = self.collator.split(samples, list(self.collator.costs(samples, rows)))
+        count = max(self.world.gather(len(parts)))
         fillers: list[list[int]] = [[]] * (count - len(parts))
         for index, part in enumerate(parts + fillers):
             if interruptible:
@@ -108,15 +105,14 @@ class MicrobatchRunner(Generic[Sample]):
         rows: list[int] | None = None,
         interruptible: bool = True,
     ) -> TokenScores:
-        """Return the outputs for all ranks' rows, on every host. They are 0 outside `rows`."""
-        width = max(map(self.collator.width, samples))
-        grids = torch.zeros(2, len(samples), width)
+        """Return the outputs for all of this rank's samples, on the host, and 0 outside `rows`."""
+        spans = Spans([self.collator.width(sample) for sample in samples])
+        scores = TokenScores(torch.zeros(spans.total), torch.zeros(spans.total))
         for part, outputs in self.forward(model, samples, rows, interruptible):
-            for grid, output in zip(grids, (outputs.logprobs, outputs.values), strict=True):
-                if output is not None:
-                    grid[part, : output.shape[1]] = output.to(grid)
-        # Each row is 0 on all ranks but one, so adding them up gathers them.
-        return TokenScores(*self.world.sum(grids))
+            for flat, grid in zip(scores, (outputs.logprobs, outputs.values), strict=True):
+                if grid is not None:
+                    flat[spans.positions(part)] = grid.to(flat)[spans.cells(part, grid.shape[1])]
+        return scores
 
     def backward(
         self,
@@ -127,12 +123,19 @@ class MicrobatchRunner(Generic[Sample]):
     ) -> ModelOutputs:
         """Add one microbatch's gradient to a model's, and return the model's outputs.
 
-        `loss_of` gives the microbatch's part of a loss that spans all ranks. `options` go to the
-        model.
+        `loss_of` gives the microbatch's part of a loss that spans all ranks, and is not called
+        for a filler. `options` go to the model.
         """
         with accumulating(model, microbatch.is_last):
             with self.precision.autocast():
                 outputs = model(microbatch.inputs, **options)
+            loss = loss_of(outputs) if microbatch.rows else _zero_loss(outputs)
             # The ranks' gradients are about to be averaged, and we want their sum.
-            (loss_of(outputs) * self.world.size).backward()
+            (loss * self.world.size).backward()
         return outputs
+
+
+def _zero_loss(outputs: ModelOutputs) -> Tensor:
+    """Return a loss that reaches every parameter behind the outputs, and changes none."""
+    sums = [grid.sum() for grid in (outputs.logprobs, outputs.values) if grid is not None]
+    return torch.stack(sums).sum() * 0

@@ -3,25 +3,26 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from rlhf.algorithms import (
-    Advantage,
     Batch,
     Loss,
-    aggregation_weights,
     approx_kl,
     exact_kl,
     importance_ratio,
     kl_estimate,
     value_loss,
 )
-from rlhf.algorithms.aggregation import weighted_sum
+from rlhf.algorithms.aggregation import response_weights, weighted_sum
+from rlhf.algorithms.masked import select
 from rlhf.config.schema import AlgorithmConfig, CriticConfig, KLConfig
 from rlhf.distributed.metrics import MetricAccumulator
-from rlhf.errors import UserError
 from rlhf.models.head import Entropy
 from rlhf.models.microbatch import ModelOutputs
+from rlhf.training.ragged import RaggedBatch
+from rlhf.training.ragged_algorithms import check_per_token, with_prepared
 from rlhf.usercode.failures import call_inline
 
 
@@ -29,23 +30,21 @@ class LossWeights(NamedTuple):
     """How token losses add up to the loss of one optimiser step.
 
     Attributes:
-        per_token: (B, T). They are worked out over the whole minibatch, so any split of its rows
-            gives parts that add up to the same loss.
+        per_row: The weight of each token of a row, (b,). They are worked out over the whole
+            minibatch, so any split of its rows gives parts that add up to the same loss.
         num_tokens: The valid tokens of the whole minibatch.
     """
 
-    per_token: Tensor
+    per_row: Tensor
     num_tokens: int
 
+    def take(self, rows: list[int], device: torch.device) -> "LossWeights":
+        """Return the weights of a microbatch's rows, on the device."""
+        return self._replace(per_row=self.per_row[rows].to(device, non_blocking=True))
 
-def check_per_token(values: Tensor, batch: Batch, part: Advantage | Loss) -> None:
-    """Refuse a shape that would broadcast the wrong way, such as (B,) along the positions."""
-    if values.shape not in (batch.mask.shape, (len(batch.mask), 1)):
-        raise UserError(
-            f"{type(part).__name__} gave a tensor of shape {tuple(values.shape)}. It must be "
-            f"(responses, positions) = {tuple(batch.mask.shape)}; for one number a response, add "
-            "[:, None]."
-        )
+    def total(self, losses: Tensor, mask: Tensor) -> Tensor:
+        """Add up the losses (b, T) of the tokens that `mask` (b, T) selects."""
+        return weighted_sum(losses, select(self.per_row[:, None], mask))
 
 
 @dataclass(frozen=True)
@@ -70,26 +69,26 @@ class Objective:
         """What the policy's forward pass must do about the entropy."""
         return Entropy.TRAIN if self.algorithm.entropy_coef > 0 else Entropy.MEASURE
 
-    def weights(self, minibatch: Batch) -> LossWeights:
-        """Return the weight of each token of a minibatch."""
-        per_token = aggregation_weights(
-            minibatch.mask,
-            self.algorithm.aggregation,
-            self.max_new_tokens,
-            minibatch.episode_shares,
+    def weights(self, minibatch: RaggedBatch) -> LossWeights:
+        """Return the weights of this rank's rows. Every rank must call this."""
+        lengths = minibatch.gather_rows(minibatch.row_sums(minibatch["mask"]))
+        episode_shares = minibatch.gather_rows(minibatch["episode_shares"])
+        weights = response_weights(
+            lengths, self.algorithm.aggregation, self.max_new_tokens, episode_shares
         )
-        return LossWeights(per_token.float(), int(minibatch.mask.sum()))
+        return LossWeights(minibatch.keep_local(weights).float(), int(lengths.sum()))
 
     @property
     def prepares(self) -> bool:
         """Whether the loss must see the whole minibatch before any of its microbatches."""
         return self.loss.prepares
 
-    def prepare(self, logprobs: Tensor, minibatch: Batch) -> Batch:
-        """Show the loss the current log-probabilities (B, T) of the whole minibatch."""
-        loss_batch = self._as_seen_by_loss(minibatch)
-        prepared = call_inline("algorithm.loss", self.loss.prepare, logprobs, loss_batch)
-        return replace(minibatch, prepared=prepared)
+    def prepare(self, logprobs: Tensor, minibatch: RaggedBatch) -> RaggedBatch:
+        """Show the loss the current log-probabilities (N,). Every rank must call this."""
+        old_logprobs = minibatch["old_logprobs"]
+        if self._compares_with_sampler:
+            minibatch = minibatch.with_tokens(old_logprobs=minibatch["sampler_logprobs"])
+        return with_prepared(self.loss, logprobs, minibatch).with_tokens(old_logprobs=old_logprobs)
 
     def __call__(
         self,
@@ -100,16 +99,16 @@ class Objective:
         metrics: MetricAccumulator,
     ) -> Tensor:
         """Return a microbatch's part of the loss, from whichever outputs the model gave."""
-        total = weights.per_token.new_zeros(())
+        total = weights.per_row.new_zeros(())
         if outputs.logprobs is not None:
             assert outputs.entropy is not None
             total = total + self._policy_loss(outputs.logprobs, batch, weights, metrics)
-            entropy = weighted_sum(outputs.entropy, weights.per_token)
+            entropy = weights.total(outputs.entropy, batch.mask)
             total = total - self.algorithm.entropy_coef * entropy
             metrics.add_tokens("policy/entropy", outputs.entropy, batch.mask)
             if self.kl.placement == "loss" and kl_coef:
                 kl = self._kl_to_reference(outputs.logprobs, outputs.choices, batch)
-                total = total + kl_coef * weighted_sum(kl, weights.per_token)
+                total = total + kl_coef * weights.total(kl, batch.mask)
         if outputs.values is not None:
             critic_loss = self._critic_loss(outputs.values, batch, weights, metrics)
             total = total + self.critic.coef * critic_loss
@@ -123,7 +122,7 @@ class Objective:
         check_per_token(token_losses, batch, self.loss)
         if self._needs_correction and self.algorithm.correction != "none":
             token_losses = token_losses * self._importance_weights(batch, metrics)
-        loss = weighted_sum(token_losses, weights.per_token)
+        loss = weights.total(token_losses, batch.mask)
 
         metrics.add("policy/loss", loss * weights.num_tokens, batch.mask.sum())
         drift = approx_kl(logprobs.detach(), batch.old_logprobs, batch.mask)
@@ -143,7 +142,7 @@ class Objective:
             self.critic.clip,
             self.critic.huber_delta,
         )
-        loss = weighted_sum(result.values, weights.per_token)
+        loss = weights.total(result.values, batch.mask)
         metrics.add("critic/loss", loss * weights.num_tokens, batch.mask.sum())
         metrics.add_tokens("critic/clip_fraction", result.metrics["clip_fraction"], batch.mask)
         return loss
@@ -161,9 +160,13 @@ class Objective:
     def _needs_correction(self) -> bool:
         return self.is_off_policy and self.loss.needs_correction
 
-    def _as_seen_by_loss(self, batch: Batch) -> Batch:
+    @property
+    def _compares_with_sampler(self) -> bool:
         """Without a correction, the loss takes its ratio against the policy that sampled."""
-        if self._needs_correction and self.algorithm.correction == "none":
+        return self._needs_correction and self.algorithm.correction == "none"
+
+    def _as_seen_by_loss(self, batch: Batch) -> Batch:
+        if self._compares_with_sampler:
             return replace(batch, old_logprobs=batch.sampler_logprobs)
         return batch
 

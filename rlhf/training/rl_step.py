@@ -4,13 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic
 
-from rlhf.algorithms import Batch, adapt_kl_coef
+from rlhf.algorithms import adapt_kl_coef
 from rlhf.algorithms.shaping import Moments
 from rlhf.checkpoint.manager import RunState
 from rlhf.config.schema import KLConfig
+from rlhf.distributed.world import World
 from rlhf.rollout.sources import Publisher, RolloutSource, Sample
-from rlhf.tracking.rows import is_showcased, rollout_metrics, sample_rows
-from rlhf.training.experience import ExperienceBuilder
+from rlhf.tracking.rows import gather_sample_rows, is_showcased, rollout_metrics
+from rlhf.training.experience import Experience, ExperienceBuilder
 from rlhf.training.loop import StepResult
 from rlhf.training.updater import Updater
 
@@ -21,6 +22,8 @@ _GAP = "policy/logprob_gap"
 class RLStep(Generic[Sample]):
     """Collects a rollout, turns it into experience, and updates the models on that.
 
+    Each rank holds only its own samples. Of the others it knows their outcomes, a few numbers each.
+
     Attributes:
         trace: Gives log rows that show a few samples token by token, if samples have tokens.
     """
@@ -30,37 +33,38 @@ class RLStep(Generic[Sample]):
     experience_builder: ExperienceBuilder[Sample]
     updater: Updater[Sample]
     kl: KLConfig
-    trace: Callable[[list[Sample], Batch, int], list[dict[str, Any]]] | None = None
+    world: World
+    trace: Callable[[Experience[Sample], int], list[dict[str, Any]]] | None = None
 
     def run(self, step: int, state: RunState) -> StepResult:
         """Take the step, counted from 1. See `TrainingStep.run`."""
         rollout = self.source.collect(state.position)
-        scores = [episode.reward for episode in rollout.episodes if episode.reward is not None]
+        scores = [outcome.reward for outcome in rollout.outcomes if outcome.reward is not None]
         reward_moments = Moments(*state.reward_moments).add(scores)
         experience = self.experience_builder.build(rollout.samples, state.kl_coef, reward_moments)
         update_metrics = self.updater.update(experience, step, state.kl_coef)
 
-        metrics = rollout_metrics(rollout.episodes)
+        metrics = rollout_metrics(rollout.outcomes)
         metrics |= rollout.metrics | experience.metrics | update_metrics
         # Either of the two may have been the first to compare the policy with the sampler.
         metrics[_GAP] = max(experience.metrics[_GAP], update_metrics[_GAP])
         metrics["kl/coef"] = state.kl_coef
-        metrics["rollout/responses"] = state.responses + len(rollout.episodes)
+        metrics["rollout/responses"] = state.responses + len(rollout.outcomes)
         metrics["rollout/staleness"] = step - 1 - rollout.policy_version
-        rows = sample_rows(rollout.episodes, step, "train")
+        rows = gather_sample_rows(rollout.episodes, step, "train", self.world)
         if self.trace is not None and is_showcased(step):
-            rows += self.trace(experience.samples, experience.batch, step)
+            rows += self.trace(experience, step)
 
         state.position = rollout.position
         state.bookmarks = rollout.bookmarks
         state.reward_moments = list(reward_moments)
-        state.responses += len(rollout.episodes)
+        state.responses += len(rollout.outcomes)
         if self.kl.target is not None:
             state.kl_coef = adapt_kl_coef(
                 state.kl_coef,
                 kl=metrics["kl/ref"],
                 target=self.kl.target,
-                responses=len(rollout.samples),
+                responses=experience.batch.size,
                 horizon=self.kl.horizon,
             )
         return StepResult(metrics, rows)

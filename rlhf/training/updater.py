@@ -9,7 +9,6 @@ from statistics import fmean
 from typing import Generic
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from rlhf.algorithms import Batch
@@ -25,6 +24,7 @@ from rlhf.training.experience import Experience
 from rlhf.training.microbatches import LocalMicrobatch, MicrobatchRunner
 from rlhf.training.objective import LossWeights, Objective
 from rlhf.training.optimizer import Optimizer
+from rlhf.training.ragged import RaggedBatch
 from rlhf.utils.memory import memory_advice
 from rlhf.utils.seeding import derive_seed
 
@@ -102,7 +102,9 @@ class Updater(Generic[Sample]):
         self, experience: Experience[Sample], step: int
     ) -> Iterator[Experience[Sample]]:
         """Shuffle groups, not responses, so that a minibatch computes each of its prompts once."""
-        group_of_row = experience.batch.groups.tolist()
+        batch = experience.batch
+        group_of_row = batch.gather_rows(batch["groups"]).tolist()
+        lengths = batch.gather_rows(batch.row_sums(batch["mask"]))
         all_rows = range(len(group_of_row))
         groups = [list(rows) for _, rows in itertools.groupby(all_rows, group_of_row.__getitem__)]
         for epoch in range(self.config.epochs):
@@ -115,15 +117,20 @@ class Updater(Generic[Sample]):
             for indices in torch.arange(len(units)).tensor_split(self.config.minibatches):
                 rows = [row for index in indices.tolist() for row in units[index]]
                 # With nothing to learn from, Adam's momentum alone would move the weights.
-                if experience.batch.mask[rows].any():
-                    yield experience.take(rows)
+                if lengths[rows].any():
+                    yield self._balanced(experience.take(rows))
+
+    def _balanced(self, minibatch: Experience[Sample]) -> Experience[Sample]:
+        """Move rows from the ranks that hold more than their share of a minibatch."""
+        trained_rows = minibatch.batch.trained_rows()
+        return minibatch.moved(self.runner.destinations(minibatch.samples, trained_rows))
 
     def _accumulate_gradients(
         self, minibatch: Experience[Sample], kl_coef: float, critic_only: bool
     ) -> MetricAccumulator:
         """Add up the gradient of one optimiser step, and return the metrics of its loss."""
         batch = minibatch.batch
-        trained_rows = batch.mask.any(-1).nonzero()[:, 0].tolist()
+        trained_rows = batch.trained_rows()
         if self.objective.prepares and not critic_only:
             batch = self.objective.prepare(self._current_logprobs(minibatch, trained_rows), batch)
         weights = self.objective.weights(batch)
@@ -138,20 +145,20 @@ class Updater(Generic[Sample]):
     def _backward(
         self,
         microbatch: LocalMicrobatch,
-        batch: Batch,
+        batch: RaggedBatch,
         weights: LossWeights,
         kl_coef: float,
         critic_only: bool,
         metrics: MetricAccumulator,
     ) -> None:
         """Run one model at a time, so that only one model's activations are held."""
-        local_batch, local_weights = _cut_to_microbatch(
-            batch, weights, microbatch, self.world.device
-        )
+        device = self.world.device
 
         def loss_of(outputs: ModelOutputs) -> Tensor:
-            loss_batch = self._with_exact_old_logprobs(local_batch, outputs)
-            return self.objective(outputs, loss_batch, local_weights, kl_coef, metrics)
+            padded = batch.padded(microbatch.rows).to(device)
+            padded = self._with_exact_old_logprobs(padded, outputs)
+            row_weights = weights.take(microbatch.rows, device)
+            return self.objective(outputs, padded, row_weights, kl_coef, metrics)
 
         policy_holds_critic = self.critic is None
         if policy_holds_critic or not critic_only:
@@ -178,29 +185,14 @@ class Updater(Generic[Sample]):
         return replace(batch, old_logprobs=logprobs)
 
     def _current_logprobs(self, minibatch: Experience[Sample], rows: list[int]) -> Tensor:
-        """Return the policy's log-probabilities (B, T), without a gradient."""
-        old_logprobs = minibatch.batch.old_logprobs
+        """Return the policy's log-probabilities (N,), without a gradient."""
         if not self.weights_updated:
-            return old_logprobs
+            return minibatch.batch["old_logprobs"]
         scores = self.runner.score(self.policy.module, minibatch.samples, rows, interruptible=False)
-        return F.pad(scores.logprobs, (0, old_logprobs.shape[1] - scores.logprobs.shape[1]))
+        return scores.logprobs
 
     def _has_passed_target_kl(self, losses: MetricAccumulator) -> bool:
         if self.config.target_kl is None:
             return False
         drift = losses.means(self.world).get("policy/approx_kl", 0.0)
         return drift > _TARGET_KL_MARGIN * self.config.target_kl
-
-
-def _cut_to_microbatch(
-    batch: Batch, weights: LossWeights, microbatch: LocalMicrobatch, device: torch.device
-) -> tuple[Batch, LossWeights]:
-    """Return a microbatch's rows and positions, on the device."""
-    is_filler = not microbatch.rows
-    rows = [0] if is_filler else microbatch.rows
-    batch = batch.take(rows, microbatch.inputs.width)
-    per_token = weights.per_token[rows, : microbatch.inputs.width]
-    if is_filler:  # it borrows a row for its shape, and must count for nothing
-        batch = replace(batch, mask=torch.zeros_like(batch.mask))
-        per_token = torch.zeros_like(per_token)
-    return batch.to(device), weights._replace(per_token=per_token.to(device, non_blocking=True))

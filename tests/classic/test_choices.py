@@ -9,8 +9,8 @@ from transformers import AutoModel
 import rlhf
 from rlhf import evaluate
 from rlhf.algorithms import aggregation_weights, exact_entropy, exact_kl, vector_gae
+from rlhf.algorithms.shaping import Moments
 from rlhf.classic.evaluator import calibration_error
-from rlhf.training.experience import Experience
 from tests.helpers import choosing
 from tests.helpers.choosing import CARTPOLE
 from tests.helpers.running import (
@@ -152,7 +152,8 @@ def test_an_updates_gradient_is_that_of_a_plain_loop(runs, shopping, direction):
         expected = {name: weight.grad.clone() for name, weight in named.items()}
         trainer.optimizer.discard_gradients()
         recorded = record_gradients(trainer)
-        trainer.training_step.updater.update(Experience(decisions, batch), 2, 0.2)
+        experience = trainer.training_step.experience_builder.build(decisions, 0.0, Moments())
+        trainer.training_step.updater.update(experience, 2, 0.2)
     assert relative_error(recorded[0], expected) < 1e-4
 
 

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 from rlhf.config.recipes import algorithm_files
+from rlhf.distributed.balance import deal_to_ranks
 from rlhf.kernels.cpu import linear
-from rlhf.training.microbatches import deal_to_ranks
 from tests.helpers import choosing, launching, tiny
 from tests.helpers.launching import TRAIN, torchrun
 from tests.helpers.rank_worker import run_scenario

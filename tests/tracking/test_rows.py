@@ -9,7 +9,7 @@ from rlhf.algorithms import Batch
 from rlhf.checkpoint.logs import read_log
 from rlhf.config.secrets import register_secret
 from rlhf.data.episode import Episode
-from rlhf.tracking.rows import trace_rows
+from rlhf.tracking.rows import trace_row
 from tests.helpers.tiny import varied
 
 TAKEN_NAMES = ["mean", "std", "equal_fraction", "unscored", "prompts", "reward_stderr", "pass@2"]
@@ -67,6 +67,6 @@ def test_a_secret_in_an_observation_stays_out_of_the_trace():
         transcript=[{"role": "tool", "content": "hunter-22"}],
     )
     batch = Batch.of(torch.ones(1, 10))
-    (row,) = trace_rows([episode], batch, 1, lambda ids: bytes(ids).decode(), has_reference=True)
+    row = trace_row(episode, batch, 1, lambda ids: bytes(ids).decode(), has_reference=True)
     assert row["tokens"] == []
     assert row["transcript"] == [{"role": "tool", "content": "???"}]

@@ -83,24 +83,25 @@ class Learner(Generic[Response]):
     def _backward_totals(self, responses: list[Response], slopes: Tensor) -> Tensor:
         """Accumulate the gradient of `slopes @ totals`, and return the totals of all ranks."""
         local_totals = []
-        for microbatch in self.runner.microbatches(responses):
-            local_slopes = slopes[microbatch.rows] if microbatch.rows else torch.zeros(1)
-            local_slopes = local_slopes.to(self.world.device, non_blocking=True)
-            loss_of = partial(self._linear_loss, slopes=local_slopes)
+        for microbatch in self.runner.microbatches(responses, self.runner.deal(responses)):
+            loss_of = partial(self._linear_loss, slopes=slopes[microbatch.rows])
             outputs = self.runner.backward(self.model.wrapped, microbatch, loss_of)
             if microbatch.rows:
                 local_totals.append((microbatch.rows, self._row_totals(outputs).detach()))
+        return self._gather_totals(local_totals, len(responses))
 
-        totals = torch.zeros(len(responses), dtype=torch.float64)
+    def _gather_totals(self, local_totals: list[tuple[list[int], Tensor]], count: int) -> Tensor:
+        """Return the totals of all responses, (count,), given those of this rank's rows."""
+        totals = torch.zeros(count, dtype=torch.float64)
         for rows, row_totals in local_totals:
             totals[rows] = row_totals.to(totals)
         return self.world.sum(totals)
 
     def _linear_loss(self, outputs: ModelOutputs, slopes: Tensor) -> Tensor:
-        return (self._row_totals(outputs) * slopes).sum()
+        return (self._row_totals(outputs) * slopes.to(self.world.device, non_blocking=True)).sum()
 
     def _row_totals(self, outputs: ModelOutputs) -> Tensor:
-        return getattr(outputs, self.output).sum(-1)
+        return getattr(outputs, self.output).sum(-1, dtype=torch.float64)
 
     def _totals(
         self, examples: Sequence[SupervisedExample[Response]], run_model: bool
@@ -121,8 +122,9 @@ class Learner(Generic[Response]):
 
     def _score(self, model: nn.Module, responses: list[Response]) -> Tensor:
         with memory_advice(_MEMORY_ADVICE):
-            scores = self.runner.score(model, responses)
-        return getattr(scores, self.output).double().sum(-1)
+            results = self.runner.forward(model, responses, self.runner.deal(responses))
+        local_totals = [(rows, self._row_totals(outputs)) for rows, outputs in results]
+        return self._gather_totals(local_totals, len(responses))
 
 
 def _responses(examples: Sequence[SupervisedExample[Response]]) -> list[Response]:

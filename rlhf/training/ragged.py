@@ -1,0 +1,255 @@
+"""A batch without padding, of which each rank holds some rows.
+
+In shapes, B counts the rows of all ranks, b those of this rank, and N their positions end to end.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from rlhf.algorithms import Batch
+from rlhf.algorithms.masked import select
+from rlhf.distributed.world import World
+
+T = TypeVar("T")
+
+
+class Spans:
+    """Where rows of the given widths lie when they are laid end to end."""
+
+    def __init__(self, widths: Sequence[int]) -> None:
+        self.widths = torch.tensor(widths, dtype=torch.long)
+        self.total = sum(widths)
+        self._starts = self.widths.cumsum(0) - self.widths
+
+    def positions(self, rows: list[int]) -> Tensor:
+        """Return the positions that the rows take up, row after row."""
+        widths = self.widths[rows]
+        shifts = self._starts[rows] - (widths.cumsum(0) - widths)
+        return torch.arange(int(widths.sum())) + shifts.repeat_interleave(widths)
+
+    def cells(self, rows: list[int], width: int) -> Tensor:
+        """Return which cells of a padded grid (rows, width) are no padding."""
+        return torch.arange(width) < self.widths[rows, None]
+
+
+@dataclass(frozen=True)
+class RaggedRows:
+    """Some rows of a batch, with the fields of a `Batch` by name. A missing field reads as zero.
+
+    Attributes:
+        indices: Each row's place in the whole batch.
+        widths: Each row's number of positions.
+        per_token: The fields with a number for each position, (N,).
+        per_row: The other fields, (b, ...).
+    """
+
+    indices: list[int]
+    widths: list[int]
+    per_token: dict[str, Tensor]
+    per_row: dict[str, Tensor] = field(default_factory=dict)
+
+    @cached_property
+    def spans(self) -> Spans:
+        return Spans(self.widths)
+
+    def take(self, rows: list[int]) -> "RaggedRows":
+        """Return some of the rows."""
+        positions = self.spans.positions(rows)
+        return RaggedRows(
+            [self.indices[row] for row in rows],
+            [self.widths[row] for row in rows],
+            {name: values[positions] for name, values in self.per_token.items()},
+            {name: values[rows] for name, values in self.per_row.items()},
+        )
+
+    @classmethod
+    def join(cls, parts: Sequence["RaggedRows"]) -> "RaggedRows":
+        """Return the rows of all the parts, which must have the same fields."""
+        first = parts[0]
+        return cls(
+            [index for part in parts for index in part.indices],
+            [width for part in parts for width in part.widths],
+            {name: torch.cat([part.per_token[name] for part in parts]) for name in first.per_token},
+            {name: torch.cat([part.per_row[name] for part in parts]) for name in first.per_row},
+        )
+
+    def padded(self, rows: list[int], width: int) -> Batch:
+        """Return some of the rows as advantages and losses read them, (rows, width)."""
+        cells = self.spans.cells(rows, width)
+        positions = self.spans.positions(rows)
+        fields = {}
+        for name, values in self.per_row.items():
+            fields[name] = values[rows, :width] if values.ndim == 2 else values[rows]
+        for name, values in self.per_token.items():
+            fields[name] = values.new_zeros(cells.shape).masked_scatter_(cells, values[positions])
+        return Batch.of(**fields)
+
+
+@dataclass(frozen=True)
+class RaggedBatch:
+    """This rank's rows of a batch, on the host, and the sums that span all ranks' rows.
+
+    `batch["name"]` is a field of this rank's rows. Every rank must call a method that says so.
+
+    Attributes:
+        local: This rank's rows.
+        size: B.
+        max_width: The width of the rollout's longest row.
+    """
+
+    local: RaggedRows
+    size: int
+    max_width: int
+    world: World
+
+    @classmethod
+    def of(cls, groups: list[int], widths: list[int], world: World) -> "RaggedBatch":
+        """Start a batch whose rows are in the order of their groups. Every rank must call this."""
+        by_rank = world.gather({"groups": groups, "max_width": max(widths, default=0)})
+        all_groups = [group for rank in by_rank for group in rank["groups"]]
+        places = torch.tensor(all_groups).argsort(stable=True).argsort().tolist()
+        first = sum(len(rank["groups"]) for rank in by_rank[: world.rank])
+        per_row = {
+            "groups": torch.tensor(groups, dtype=torch.long),
+            "episode_shares": torch.zeros(len(groups)),
+        }
+        local = RaggedRows(places[first : first + len(groups)], widths, {}, per_row)
+        return cls(local, len(all_groups), max(rank["max_width"] for rank in by_rank), world)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return (self.local.per_token | self.local.per_row)[name]
+
+    def with_tokens(self, **fields: Tensor) -> "RaggedBatch":
+        """Return the batch with more fields of (N,)."""
+        return replace(self, local=replace(self.local, per_token=self.local.per_token | fields))
+
+    def with_rows(self, **fields: Tensor) -> "RaggedBatch":
+        """Return the batch with more fields of (b, ...)."""
+        return replace(self, local=replace(self.local, per_row=self.local.per_row | fields))
+
+    def rows_among(self, indices: list[int]) -> list[int]:
+        """Return which of this rank's rows have one of these places in the whole batch."""
+        row_at = {index: row for row, index in enumerate(self.local.indices)}
+        return [row_at[index] for index in indices if index in row_at]
+
+    def take(self, indices: list[int]) -> "RaggedBatch":
+        """Return a batch of the rows that have these places. Each stays on its rank."""
+        local = self.local.take(self.rows_among(indices))
+        new_index = {index: place for place, index in enumerate(indices)}
+        local = replace(local, indices=[new_index[index] for index in local.indices])
+        return replace(self, local=local, size=len(indices))
+
+    def move(self, samples: list[T], destinations: dict[int, int]) -> tuple[list[T], "RaggedBatch"]:
+        """Send rows, each with its sample, to the ranks that are given for them.
+
+        Return the samples and the batch that this rank then holds. Every rank must call this.
+        """
+        rows_by_rank: dict[int, list[int]] = {self.world.rank: []}
+        for row in range(len(samples)):
+            rows_by_rank.setdefault(destinations.get(row, self.world.rank), []).append(row)
+        outgoing = {
+            rank: ([samples[row] for row in rows], self.local.take(rows))
+            for rank, rows in rows_by_rank.items()
+        }
+        sample_parts, row_parts = zip(*self.world.exchange(outgoing), strict=True)
+        local = RaggedRows.join(row_parts)
+        return list(itertools.chain(*sample_parts)), replace(self, local=local)
+
+    def trained_rows(self) -> list[int]:
+        """Return which of this rank's rows have a token to train on."""
+        return self.row_sums(self["mask"]).nonzero()[:, 0].tolist()
+
+    def padded(self, rows: list[int]) -> Batch:
+        """Return some of this rank's rows, padded to the longest of them."""
+        return self.local.padded(rows, max(self.local.widths[row] for row in rows))
+
+    def map_rows(self, function: Callable[[Batch], Tensor]) -> Tensor:
+        """Apply a function that treats each row of a padded batch alone, and return (N,)."""
+        # Rows go together only if they are within a factor of two, which bounds the padding.
+        rows_by_scale = defaultdict(list)
+        for row, width in enumerate(self.local.widths):
+            rows_by_scale[width.bit_length()].append(row)
+        spans = self.local.spans
+        result = torch.zeros(spans.total)
+        for rows in rows_by_scale.values():
+            grid = function(self.padded(rows))
+            result[spans.positions(rows)] = grid[spans.cells(rows, grid.shape[1])]
+        return result
+
+    def row_sums(self, values: Tensor) -> Tensor:
+        """Add up `values` (N,) over each of this rank's rows, and return (b,) in float64."""
+        num_rows = len(self.local.widths)
+        row_of_position = self.to_tokens(torch.arange(num_rows))
+        sums = torch.zeros(num_rows, dtype=torch.float64)
+        return sums.index_add_(0, row_of_position, values.double())
+
+    def to_tokens(self, values: Tensor) -> Tensor:
+        """Give each position its row's entry of `values` (b,), and return (N,)."""
+        return values.repeat_interleave(self.local.spans.widths)
+
+    def gather_rows(self, values: Tensor) -> Tensor:
+        """Turn each rank's `values` (b,) into (B,) on all ranks. Every rank must call this."""
+        # Each entry is 0 on all ranks but one, so adding them up gathers them.
+        whole = values.new_zeros(self.size)
+        whole[self.local.indices] = values
+        return self.world.sum(whole)
+
+    def keep_local(self, values: Tensor) -> Tensor:
+        """Return this rank's entries (b, ...) of `values` (B, ...)."""
+        return values[self.local.indices]
+
+    def running_sum(self, values: Tensor) -> Tensor:
+        """Add up `values` (N,) through the whole batch in order. Every rank must call this."""
+        sums = self.row_sums(values)
+        before_in_batch = self.keep_local(self.gather_rows(sums).cumsum(0)) - sums
+        before_on_rank = sums.cumsum(0) - sums
+        return values.double().cumsum(0) + self.to_tokens(before_in_batch - before_on_rank)
+
+    def mean(self, values: Tensor) -> Tensor:
+        """Return the mean of `values` (N,) over all trained tokens. Every rank must call this."""
+        total, count = self._total_and_count(values)
+        return total / count.clamp(min=1)
+
+    def variance(self, values: Tensor) -> Tensor:
+        """Return the sample variance in the same way as `mean`. Every rank must call this."""
+        total, count = self._total_and_count((values.double() - self.mean(values)).square())
+        return total / (count - 1).clamp(min=1)
+
+    def whiten(self, values: Tensor, keep_mean: bool = False) -> Tensor:
+        """Do what `rlhf.algorithms.whiten` does, over all ranks. Every rank must call this."""
+        mean = self.mean(values)
+        whitened = (values.double() - mean) * torch.rsqrt(self.variance(values) + 1e-8)
+        if keep_mean:
+            whitened = whitened + mean
+        return select(whitened, self["mask"]).to(values.dtype)
+
+    def gather_padded(self) -> Batch:
+        """Return the whole batch, (B, T), which a user's code may ask for, on all ranks.
+
+        This alone costs a rank memory for the others' tokens. Every rank must call it.
+        """
+        outgoing = dict.fromkeys(range(self.world.size), self.local)
+        whole = RaggedRows.join(self.world.exchange(outgoing))
+        order = sorted(range(self.size), key=whole.indices.__getitem__)
+        return whole.padded(order, self.max_width)
+
+    def keep_local_tokens(self, grid: Tensor) -> Tensor:
+        """Return this rank's positions (N,) of a grid (B, T)."""
+        rows = list(range(len(self.local.widths)))
+        return self.keep_local(grid)[self.local.spans.cells(rows, grid.shape[1])]
+
+    def _total_and_count(self, values: Tensor) -> Tensor:
+        mask = self["mask"]
+        return self.world.sum(torch.stack([select(values.double(), mask).sum(), mask.sum()]))
+
+
+def end_to_end(rows: Sequence[Sequence[float]], dtype: torch.dtype) -> Tensor:
+    """Lay lists end to end in one tensor."""
+    return torch.tensor(list(itertools.chain.from_iterable(rows)), dtype=dtype)
