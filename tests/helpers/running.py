@@ -111,7 +111,7 @@ def reference_of(trainer):
 
 
 def experience_of(trainer, samples=None):
-    """Return the given samples, or those of a new rollout, with their padded batch at no KL penalty."""
+    """Return the given samples, or a new rollout's, with their padded batch at no KL penalty."""
     step = trainer.training_step
     samples = samples or step.source.collect(0).samples
     return samples, step.experience_builder.build(samples, 0.0, Moments()).batch.gather_padded()
