@@ -52,7 +52,6 @@ def test_running_normalisation_and_clipping_change_what_is_trained_on_and_surviv
         min(max((score - fmean(seen + scores)) / stdev(seen + scores), -0.8), 0.8)
         for score in scores
     ]
-    assert updater.update.call_args.args[0].batch.gather_padded().rewards.sum(
-        -1
-    ).tolist() == pytest.approx(expected, abs=1e-4)
+    batch = updater.update.call_args.args[0].batch.gather_padded()
+    assert batch.rewards.sum(-1).tolist() == pytest.approx(expected, abs=1e-4)
     assert trainer.state.unreported["metrics"]["reward/mean"] == fmean(scores)
