@@ -18,6 +18,7 @@ from rlhf.config.entries import reward_entries
 from rlhf.config.schema import Config, UpdateConfig
 from rlhf.data.episode import Episode
 from rlhf.data.examples import mark_trained
+from rlhf.data.image_tokens import decode_with_images
 from rlhf.data.prompts import Prompt
 from rlhf.data.template import dropped_parts, uses_template
 from rlhf.distributed.world import World
@@ -61,7 +62,7 @@ def _describe_rl(
     rollout = config.rollout
     tokenizer = setup.task.tokenizer
     prompts = [setup.prompts[index] for index in setup.prompts.first(_MEASURED_ROWS)]
-    first_prompt = tokenizer.decode(prompts[0].tokens)
+    first_prompt = decode_with_images(tokenizer, prompts[0].tokens)
     logger.info("The first prompt, as the model sees it:\n\n%s\n", first_prompt)
     _describe_template(setup.task)
     if setup.rollout.multi_turn is not None:

@@ -12,11 +12,13 @@ from torch import nn
 from transformers import AutoModelForSequenceClassification, PreTrainedModel
 
 from rlhf.config.schema import Config
+from rlhf.data.image_store import ImageStore
 from rlhf.distributed.parallelize import Parallelizer
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
 from rlhf.models.actor_critic import Critic, Policy, Reference, Trainable, ValueHead
-from rlhf.models.capabilities import enable_fast_paths
+from rlhf.models.capabilities import Capabilities, enable_fast_paths
+from rlhf.models.image_probe import ban_media_tokens, enable_images
 from rlhf.models.layers import checkpoint_activations, transformer_layers
 from rlhf.models.loading import Pretrained
 from rlhf.models.lora import adapters_off, add_lora
@@ -59,12 +61,25 @@ class LoadedNetwork(Generic[Network]):
 
 
 class ModelLoader:
-    """Loads models as the config asks. Every rank must call each method."""
+    """Loads models as the config asks. Every rank must call each method.
 
-    def __init__(self, config: Config, world: World) -> None:
+    With `images`, the policy and the critic are made ready to be shown those.
+    """
+
+    def __init__(self, config: Config, world: World, images: ImageStore | None = None) -> None:
         self.precision = Precision.resolve(config.model.precision, world.device)
         self.parallel = Parallelizer(world, config.parallel)
         self._config = config
+        self._images = images
+
+    def probe(self, model: PreTrainedModel, role: str) -> Capabilities:
+        """Switch on the fast paths that the model can take, and its reading of any images."""
+        if self._images is None:
+            return enable_fast_paths(model, role)
+        capabilities = enable_images(model, self._images, role)
+        if role == "policy" and self._config.stage == "rl":
+            ban_media_tokens(model)
+        return capabilities
 
     def load_policy(
         self, source: Pretrained, temperature: float, with_reference: bool, with_value_head: bool
@@ -73,7 +88,7 @@ class ModelLoader:
         model, fingerprint = source.load(source.policy_class, "causal language model")
         make_policy = partial(
             Policy,
-            capabilities=enable_fast_paths(model, "policy"),
+            capabilities=self.probe(model, "policy"),
             temperature=temperature,
             # A token's logits are far larger than its activations.
             head_chunk_size=max(16, self._config.update.microbatch_tokens // 4),
@@ -108,7 +123,7 @@ class ModelLoader:
             model, fingerprint = source.load(source.policy_class, "causal language model")
             head = ValueHead(_hidden_size(model))
         trunk = model.base_model
-        critic = Critic(trunk, enable_fast_paths(trunk, "critic"), head)
+        critic = Critic(trunk, self.probe(trunk, "critic"), head)
         return self.make_trainable(critic, ModelWeights(trunk), fingerprint, "critic")
 
     def make_trainable(

@@ -7,6 +7,7 @@ from transformers import PreTrainedTokenizerBase
 
 from rlhf.config.entries import reward_entries
 from rlhf.config.schema import Config, RewardSource
+from rlhf.data.image_tokens import decode_with_images
 from rlhf.distributed.parallelize import Parallelizer
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
@@ -31,7 +32,7 @@ def check_reward(
     """
     options = config.reward
     caller = RewardCaller(options, lambda: bool(world.stop_signal))
-    decode = partial(tokenizer.decode, skip_special_tokens=False)
+    decode = partial(decode_with_images, tokenizer, skip_special_tokens=False)
 
     def check_source(source: RewardSource) -> Callable[[], Scorer]:
         if source.model:

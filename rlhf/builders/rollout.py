@@ -3,9 +3,11 @@
 from functools import partial
 
 from rlhf.builders.environments import build_env_runner, load_tools
+from rlhf.builders.images import check_rollout_with_images
 from rlhf.builders.rewards import check_reward
 from rlhf.builders.task import TaskData
 from rlhf.config.schema import Config
+from rlhf.data.image_tokens import decode_with_images
 from rlhf.data.prompts import encode_prompts
 from rlhf.data.template import check_tool_results_are_shown, stop_ids
 from rlhf.distributed.world import World
@@ -50,12 +52,14 @@ class RolloutSetup:
             models.append(critic)
         prompt_limit = _prompt_limit(config, models)
         self.prompts = task.encode(
-            partial(encode_prompts, task.tokenizer),
+            partial(encode_prompts, task.tokenizer, images=task.image_store),
             "prompts",
             prompt_limit,
             "Raise data.max_prompt_tokens, or lower rollout.max_new_tokens.",
             for_training,
         )
+        if task.images is not None:
+            check_rollout_with_images(config, critic)
         columns = {column for prompts in self.prompts.all() for column in prompts.columns}
         self.load_reward = check_reward(config, columns, task.tokenizer, world)
         self.multi_turn = None
@@ -72,7 +76,7 @@ class RolloutSetup:
             )
         if config.env.tools:
             first_prompt = self.prompts.all()[0][0]
-            _check_tools_are_shown(config, task.tokenizer.decode(first_prompt.tokens))
+            _check_tools_are_shown(config, decode_with_images(task.tokenizer, first_prompt.tokens))
             check_tool_results_are_shown(task.tokenizer, task.data)
 
     def build_collector(

@@ -21,6 +21,7 @@ from rlhf.inference.weight_sync import LiveWeights, SnapshotWeights, WeightSync
 from rlhf.kernels.cuda.graphs import compile_static
 from rlhf.models.capabilities import Capabilities
 from rlhf.models.export import Exporter
+from rlhf.models.image_probe import ban_media_tokens
 from rlhf.models.loading import Pretrained
 from rlhf.models.precision import Precision
 from rlhf.models.weights import ModelWeights
@@ -41,9 +42,9 @@ def build_local_sampler(
     rollout = config.rollout
     weight_sync_class = SnapshotWeights if runs_ahead else LiveWeights
     weight_sync = weight_sync_class(policy.weights, policy.precision)
-    model = SamplerModel(
-        policy.weights.new_skeleton(), weight_sync.stream, policy.precision, static=rollout.compile
-    )
+    skeleton = policy.weights.new_skeleton()
+    ban_media_tokens(skeleton)
+    model = SamplerModel(skeleton, weight_sync.stream, policy.precision, static=rollout.compile)
     if not policy.capabilities.decode_engine:
         if rollout.compile:
             raise UserError(

@@ -40,11 +40,10 @@ class SupervisedSetup:
     def __init__(self, config: Config, world: World, for_training: bool) -> None:
         self._world = world
         self._for_training = for_training
-        self._loader = ModelLoader(config, world)
         self._rollout = None
         with world.propagate_errors():
             self.task = TaskData(config, for_training)
-            encoder = ExampleEncoder(self.task.tokenizer, self.task.eos_ids)
+            encoder = ExampleEncoder(self.task.tokenizer, self.task.eos_ids, self.task.image_store)
             encoders = {
                 "sft": encoder.demonstrations,
                 "dpo": encoder.pairs,
@@ -59,6 +58,7 @@ class SupervisedSetup:
             )
             if config.reward.is_set and self.examples.eval:
                 self._rollout = RolloutSetup(config, self.task, world, for_training=False)
+        self._loader = ModelLoader(config, world, self.task.images)
         if self.examples.train is not None:
             config = settle_steps(config, len(self.examples.train))
         self.config = config

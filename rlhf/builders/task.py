@@ -7,7 +7,9 @@ from typing import Generic, NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from rlhf.builders.environments import load_tools
+from rlhf.builders.images import build_image_store
 from rlhf.config.schema import Config, DataConfig
+from rlhf.data.image_store import ImageStore
 from rlhf.data.schemas import Fields
 from rlhf.data.sets import EncodedSet, T
 from rlhf.data.splits import load_sources
@@ -35,6 +37,7 @@ class TaskData:
     Attributes:
         policy: The checkpoint that `model.name` names.
         data: The config's `data` section, with the run's tools among the template's arguments.
+        image_store: Takes the rows' images as they are encoded, unless the policy reads only text.
     """
 
     def __init__(self, config: Config, for_training: bool) -> None:
@@ -46,6 +49,7 @@ class TaskData:
         self.tokenizer: PreTrainedTokenizerBase = self.policy.tokenizer()
         set_chat_template(self.tokenizer, config.data)
         self.eos_ids = self.policy.eos_ids(self.tokenizer)
+        self.image_store = build_image_store(self.policy, self.tokenizer)
         self.data = config.data
         if config.env.tools:
             tools = {"tools": describe_tools(load_tools(config.env))}
@@ -55,6 +59,13 @@ class TaskData:
         self._train_sources, self._eval_sources = load_sources(self.data, needs_eval)
         # An environment hides the task behind the prompt, so equal prompts are no leak.
         self._can_leak = config.run.steps > 0 and not config.env.name
+
+    @property
+    def images(self) -> ImageStore | None:
+        """The images of the rows that have been encoded, or None if there are none."""
+        if self.image_store is None or self.image_store.is_empty:
+            return None
+        return self.image_store
 
     def encode(
         self,

@@ -19,6 +19,7 @@ _FIXED = (
     "env.name",
     "model.kind",
     "model.lora.",
+    "model.processor_kwargs.",
     "run.seed",
     "stage",
 )

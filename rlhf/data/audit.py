@@ -7,6 +7,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from rlhf.data.image_tokens import IMAGE_MARK
 from rlhf.data.messages import Message, Messages, parse_json, split_thought
 
 _FIX = "Set data.chat_template to a template that keeps it."
@@ -24,7 +25,7 @@ def audit_context(messages: Messages, text: str) -> Iterator[str]:
     for message in messages:
         role = message["role"]
         content = split_thought(message)[1] if role == "assistant" else message["content"]
-        if not _is_shown(content, text):
+        if not all(_is_shown(piece, text) for piece in content.split(IMAGE_MARK)):
             yield f"the chat template drops or rewrites a message of the role {role}. {_FIX}"
         yield from _audit_calls(message, text)
 

@@ -10,6 +10,7 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
+from rlhf.data.image_tokens import IMAGE_MARK, EncodedImage
 from rlhf.data.messages import Content, Message, Messages, parse_json
 from rlhf.errors import UserError
 
@@ -36,11 +37,13 @@ def render_chat(tokenizer: PreTrainedTokenizerBase, messages: Messages, **option
     try:
         template = _with_fixed_date(tokenizer.get_chat_template(tools=options.get("tools")))
         messages = [_with_fitting_calls(message, tokenizer, template) for message in messages]
-        if _needs_parts(tokenizer, template):
+        images = [image for message in messages for image in message.get("images", ())]
+        if images or _needs_parts(tokenizer, template):
             messages = [_as_parts(message) for message in messages]
-        return tokenizer.apply_chat_template(
+        text = tokenizer.apply_chat_template(
             messages, tokenize=False, **{"chat_template": template} | options
         )
+        return _with_expansions(text, images) if images else text
     except (TemplateError, TypeError, ValueError) as error:
         cause = str(error).partition("\n")[0].rstrip(".")
         raise TemplateRefusal(
@@ -62,7 +65,28 @@ def _try_template(tokenizer: PreTrainedTokenizerBase, template: str, messages: M
 
 
 def _as_parts(message: Message) -> Message:
-    return message | {"content": [{"type": "text", "text": message["content"]}]}
+    if not message.get("images"):
+        return message | {"content": [{"type": "text", "text": message["content"]}]}
+    parts = []
+    for piece in re.split(f"({IMAGE_MARK})", message["content"]):
+        if piece == IMAGE_MARK:
+            parts.append({"type": "image"})
+        elif piece:
+            parts.append({"type": "text", "text": piece})
+    return message | {"content": parts}
+
+
+def _with_expansions(text: str, images: list[EncodedImage]) -> str:
+    """Replace what the template wrote for each image, as the model's processor would."""
+    if not all(isinstance(image, EncodedImage) for image in images):
+        raise ValueError("only a row's prompt may hold images")
+    placeholder = images[0].placeholder
+    expanded, *pieces = text.split(placeholder)
+    if len(pieces) != len(images):
+        raise ValueError(f"it writes {placeholder} {len(pieces)} times for {len(images)} image(s)")
+    for image, piece in zip(images, pieces, strict=True):
+        expanded += image.expansion + piece
+    return expanded
 
 
 @functools.lru_cache(maxsize=8)

@@ -10,8 +10,11 @@ from rlhf.config.schema import DataConfig
 from rlhf.data.audit import audit_reply
 from rlhf.data.chat import as_text, encode_texts, tokenize_rendered
 from rlhf.data.episode import Episode, common_length
+from rlhf.data.image_store import ImageStore
+from rlhf.data.image_tokens import decode_with_images
 from rlhf.data.messages import Content, Messages, continue_prefill
-from rlhf.data.prompts import as_chat, has_prefill, render_audited, with_template
+from rlhf.data.prompts import NEEDS_TEMPLATE, as_chat, has_prefill, render_audited, with_template
+from rlhf.data.row_images import key_placeholders, refuse_images, with_images
 from rlhf.data.schemas import Fields
 from rlhf.data.turns import RenderedChat
 
@@ -42,7 +45,7 @@ def mark_trained(tokenizer: PreTrainedTokenizerBase, episode: Episode) -> str:
     pieces = []
     pairs = zip(episode.tokens, episode.actions, strict=True)
     for is_trained, run in itertools.groupby(pairs, key=lambda pair: pair[1]):
-        text = tokenizer.decode([token for token, _ in run])
+        text = decode_with_images(tokenizer, [token for token, _ in run])
         pieces.append(f"[[{text}]]" if is_trained else text)
     return "".join(pieces)
 
@@ -53,6 +56,7 @@ class ExampleEncoder:
 
     tokenizer: PreTrainedTokenizerBase
     eos_ids: frozenset[int]
+    images: ImageStore | None = None  # None if the model takes none
 
     def demonstrations(self, rows: list[Fields], data: DataConfig) -> list[Example]:
         """Encode rows for SFT. The actions are the completion, or the assistant's turns."""
@@ -83,6 +87,8 @@ class ExampleEncoder:
         return examples
 
     def _scored_tokens(self, prompt: Content, response: Content, row: Fields) -> list[int]:
+        for content in (prompt, response):
+            refuse_images(content, row, "a reward model reads only text.")
         if isinstance(prompt, str):
             return encode_texts(self.tokenizer, [prompt + _plain_response(response, row)])[0]
         messages, _ = _exchange(prompt, response, row)
@@ -118,6 +124,7 @@ class ExampleEncoder:
         return self._chat(messages, row, first_turn, prefill)
 
     def _text(self, prompt: str, completion: str, row: Fields) -> Episode:
+        refuse_images(prompt, row, NEEDS_TEMPLATE)
         prompt_tokens, tokens = encode_texts(self.tokenizer, [prompt, prompt + completion])
         # A token that spans the join belongs to the completion.
         start = common_length(prompt_tokens, tokens)
@@ -127,6 +134,7 @@ class ExampleEncoder:
         self, messages: Messages, row: Fields, first_turn: int, prefill: str | None = None
     ) -> Episode:
         """Train the assistant's turns from `first_turn` on, which begins with `prefill`."""
+        messages = with_images(messages, row, self.images)
         chat = RenderedChat(self.tokenizer, self.eos_ids, messages, row)
         actions = [False] * len(chat.tokens)
         for turn in range(max(first_turn, 1), len(messages)):
@@ -135,7 +143,8 @@ class ExampleEncoder:
                 continue
             for index in chat.reply_tokens(turn, prefill if turn == first_turn else None):
                 actions[index] = True
-        return self._episode(chat.tokens, actions, row)
+        tokens = key_placeholders(chat.tokens, messages, row, self.images)
+        return self._episode(tokens, actions, row)
 
     def _episode(self, tokens: list[int], actions: list[bool], row: Fields) -> Episode:
         """Cut after the last action and end in an EOS, without which a model would never stop."""
@@ -165,6 +174,7 @@ def _exchange(prompt: Messages, response: Content, row: Fields) -> tuple[Message
 
 def _plain_response(response: Content, row: Fields) -> str:
     """Return a response as text, for a run without a chat template."""
+    refuse_images(response, row, NEEDS_TEMPLATE)
     if not isinstance(response, str):
         for message in response:
             if message.get("tool_calls") or message.get("reasoning_content"):

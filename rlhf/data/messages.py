@@ -2,6 +2,9 @@
 
 A message has a `role` and text as its `content`. An assistant's may add `reasoning_content`,
 `tool_calls` in OpenAI's shape, and a `weight`. Any other key is passed on to the chat template.
+
+A message with images has a mark in its text for each, and lists them under `images`. An image that
+the row's image column holds is listed as None, or as its index in that column.
 """
 
 import json
@@ -9,6 +12,7 @@ from decimal import Decimal
 from typing import Any
 
 from rlhf.data.columns import plain_name
+from rlhf.data.image_tokens import IMAGE_MARK
 
 Message = dict[str, Any]
 Messages = list[Message]
@@ -30,6 +34,8 @@ _KEY_ALIASES = {
     "reasoning": "reasoning_content",
     "loss_weight": "weight",
 }
+_IMAGE_PARTS = ("image", "image_url", "input_image")
+_IMAGE_KEYS = ("image", "image_url", "path", "url", "value", "index")
 
 
 class MessageError(ValueError):
@@ -62,6 +68,10 @@ def normalize_message(raw: dict[str, Any]) -> Message:
         _merge_parts(message)
     if not isinstance(message["content"], str):
         raise MessageError("needs text under `content` or `value`.")
+    if not isinstance(message.get("images", []), list):
+        raise MessageError("must have a list under `images`.")
+    if message.get("images") and IMAGE_MARK not in message["content"]:
+        message["content"] = IMAGE_MARK * len(message["images"]) + message["content"]
     if not isinstance(message.get("reasoning_content", ""), str):
         raise MessageError("has a thought that is not text.")
     if not isinstance(message.get("weight", 1), int | float):
@@ -70,7 +80,7 @@ def normalize_message(raw: dict[str, Any]) -> Message:
 
 
 def _merge_parts(message: Message) -> None:
-    """Replace a list of parts by its text, and move its thoughts and calls to their own keys."""
+    """Replace a list of parts by its text, and move all the rest to keys of its own."""
     parts = message["content"]
     message["content"] = ""
     for part in parts:
@@ -79,6 +89,10 @@ def _merge_parts(message: Message) -> None:
         if not isinstance(part, dict):
             raise MessageError("has a part that is neither text nor an object.")
         kind = part.get("type")
+        if kind in _IMAGE_PARTS:
+            message["content"] += IMAGE_MARK
+            message["images"] = [*message.get("images", []), _image_of(part)]
+            continue
         values = [part.get(key) for key in ("text", "value", "content", str(kind))]
         value = number_as_text(next((item for item in values if item is not None), None))
 
@@ -86,7 +100,7 @@ def _merge_parts(message: Message) -> None:
             message["tool_calls"] = [*message.get("tool_calls", []), *_normalize_calls(value)]
         elif kind not in ("text", "input_text", "output_text", "reasoning", "thinking"):
             raise MessageError(
-                f"has a part of type {kind}. Only text, thoughts and calls are read."
+                f"has a part of type {kind}. Only text, images, thoughts and calls are read."
             )
         elif not isinstance(value, str):
             raise MessageError(f"has a {kind} part with no words under `text` or `value`.")
@@ -94,6 +108,12 @@ def _merge_parts(message: Message) -> None:
             message["reasoning_content"] = message.get("reasoning_content", "") + value
         else:
             message["content"] += value
+
+
+def _image_of(part: dict[str, Any]) -> Any:
+    if part.get("base64"):
+        return f"data:;base64,{str(part['base64']).rpartition(',')[2]}"
+    return next((part[key] for key in _IMAGE_KEYS if part.get(key) is not None), None)
 
 
 def _normalize_calls(value: Any) -> list[dict[str, Any]]:

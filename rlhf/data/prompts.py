@@ -9,7 +9,15 @@ from rlhf.config.schema import DataConfig
 from rlhf.data.audit import audit_context, audit_options
 from rlhf.data.chat import TemplateRefusal, as_text, encode_texts, render_chat, tokenize_rendered
 from rlhf.data.columns import CONVERSATION_COLUMNS, plain_name
+from rlhf.data.image_store import ImageStore
 from rlhf.data.messages import Content, Messages, continue_prefill, ends_in_prefill, parse_json
+from rlhf.data.row_images import (
+    key_placeholders,
+    opened_columns,
+    refuse_images,
+    with_images,
+    without_images,
+)
 from rlhf.data.schemas import PLACEHOLDER, Fields, fill
 from rlhf.data.sets import EncodedSet
 from rlhf.data.tables import Row
@@ -18,6 +26,7 @@ from rlhf.errors import UserError
 
 OPEN_REPLY = {"add_generation_prompt": True}
 CONTINUE_REPLY = {"add_generation_prompt": False, "continue_final_message": True}
+NEEDS_TEMPLATE = "only messages in a chat template can show one. Use a chat model and messages."
 
 
 @dataclass(frozen=True)
@@ -56,29 +65,36 @@ PromptSet = EncodedSet[Prompt]
 
 
 def encode_prompts(
-    tokenizer: PreTrainedTokenizerBase, rows: list[Fields], data: DataConfig
+    tokenizer: PreTrainedTokenizerBase,
+    rows: list[Fields],
+    data: DataConfig,
+    images: ImageStore | None = None,
 ) -> list[Prompt]:
-    """Format and tokenize the prompt of each row."""
+    """Format and tokenize the prompt of each row. A model that takes no `images` has no store."""
     prompts = []
+    chats: list[Messages] = []
     texts = []
     for row in rows:
         content = with_template(row.prompt(), row, data)
         messages = as_chat(content, row, data, tokenizer)
-        prompt = Prompt([], content, messages, row.columns(), data.path)
+        chats.append(with_images(messages, row, images) if messages else [])
+        columns = row.columns() | opened_columns(row)
+        prompt = Prompt([], without_images(content), without_images(messages), columns, data.path)
         if messages is None:
             texts.append(as_text(content))
         else:
             is_prefilled = has_prefill(messages, row)
             prompt = replace(prompt, chat_options=row.chat_options(), is_prefilled=is_prefilled)
             options = (CONTINUE_REPLY if is_prefilled else OPEN_REPLY) | prompt.chat_options
-            texts.append(render_audited(tokenizer, messages, row, options))
+            texts.append(render_audited(tokenizer, chats[-1], row, options))
         prompts.append(prompt)
 
     tokenize = tokenize_rendered if uses_template(tokenizer, data) else encode_texts
-    for prompt, row, tokens in zip(prompts, rows, tokenize(tokenizer, texts), strict=True):
+    encoded = tokenize(tokenizer, texts)
+    for prompt, row, chat, tokens in zip(prompts, rows, chats, encoded, strict=True):
         if not tokens:
             raise row.fault("it gives a prompt of no tokens. Fill it in, or remove the row.")
-        prompt.tokens.extend(tokens)
+        prompt.tokens.extend(key_placeholders(tokens, chat, row, images))
     return prompts
 
 
@@ -86,10 +102,16 @@ def reworded(
     prompt: Prompt, text: str, tokenizer: PreTrainedTokenizerBase, data: DataConfig
 ) -> Prompt:
     """Return a prompt with `text` in place of its own, for an environment that opens the talk."""
+    if min(prompt.tokens) < 0:
+        raise UserError(
+            "The environment replaces a prompt that has an image, which the model would then not "
+            "see. Have its reset return no text, or set data.image_column=null."
+        )
     data = replace(
         data,
         prompt_column="prompt",
         answer_column=None,
+        image_column=None,
         template=None,
         chat_template_kwargs=data.chat_template_kwargs | prompt.chat_options,
     )
@@ -174,6 +196,7 @@ def _history(row: Fields) -> Messages:
 
 def _check_plain_text(content: Content, row: Fields, data: DataConfig) -> None:
     """Refuse or report what only a chat template could show."""
+    refuse_images(content, row, NEEDS_TEMPLATE)
     if data.chat:
         raise UserError(
             "data.chat=true, but the model's tokenizer has no chat template. Set "

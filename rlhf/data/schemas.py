@@ -44,6 +44,8 @@ class Fields:
     Attributes:
         values: The columns. Those with a meaning have the config's spelling, not the file's.
         where: The row's file and line, for messages.
+        origin: The row as its table gave it.
+        image_column: The value of `data.image_column`.
         notices: What the user should be told about the row, such as a part that is not trained.
     """
 
@@ -51,6 +53,8 @@ class Fields:
         self._data = data
         self._is_padded = row.is_padded
         self.where = row.where
+        self.origin = row
+        self.image_column = data.image_column
         self.notices: set[str] = set()
         self.values: dict[str, Any] = {}
         spellings = known_columns(data).spellings

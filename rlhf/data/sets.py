@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection
 from typing import Any, Generic, Protocol, TypeVar
 
 from rlhf.config.schema import DataConfig
+from rlhf.data.image_files import is_image
 from rlhf.data.order import MixtureOrder, ShuffledOrder
 from rlhf.data.schemas import Fields
 from rlhf.data.splits import Source
@@ -150,12 +151,17 @@ class EncodedSet(Generic[T]):
         """Add a row to the columns, the fingerprint and the check for leaks."""
         identity = item.identity
         self.columns.update(item.columns)
-        self._digest.update(json.dumps(identity, sort_keys=True, default=str).encode())
+        self._digest.update(json.dumps(identity, sort_keys=True, default=_spell).encode())
         prompt_hash = hash(tuple(identity[0]))
         if self._held_out is None:
             self.prompt_hashes.add(prompt_hash)
         elif prompt_hash in self._held_out:
             self._leaked.add(prompt_hash)
+
+
+def _spell(value: Any) -> str:
+    """Spell what JSON cannot. An image prints as its address, and its tokens already tell it."""
+    return "image" if is_image(value) else str(value)
 
 
 class _Notices:

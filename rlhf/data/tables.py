@@ -21,6 +21,7 @@ from rlhf.config.schema import DataConfig
 from rlhf.data.columns import known_columns
 from rlhf.data.csv_rows import read_delimited
 from rlhf.data.encodings import DECOMPRESSORS, text_file
+from rlhf.data.image_files import without_image_decoding
 from rlhf.data.json_rows import read_json
 from rlhf.errors import UserError, first_line
 from rlhf.tasks.datasets import GENERATED
@@ -51,6 +52,8 @@ class Row(NamedTuple):
     values: dict[str, Any]
     where: str  # its file and line, for messages
     is_padded: bool = False  # whether Arrow gave its objects the other rows' keys, as nulls
+    folder: Path = Path()  # where the paths of its images start
+    reread: "Callable[[], Row] | None" = None
 
 
 class Table(Protocol):
@@ -69,6 +72,11 @@ class _DatasetTable:
 
     rows: Any
     name: str
+    folder: Path = Path()
+
+    def __post_init__(self) -> None:
+        if isinstance(self.rows, datasets.Dataset):
+            self.rows = without_image_decoding(self.rows)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -81,7 +89,8 @@ class _DatasetTable:
 
     def _row(self, index: int, values: dict[str, Any]) -> Row:
         is_padded = isinstance(self.rows, datasets.Dataset)
-        return Row(values, f"{self.name}, row {index + 1}", is_padded)
+        reread = partial(self.__getitem__, index)
+        return Row(values, f"{self.name}, row {index + 1}", is_padded, self.folder, reread)
 
 
 class _SpooledTable:
@@ -117,7 +126,9 @@ class _SpooledTable:
     def __getitem__(self, index: int) -> Row:
         start, end = self._ends[index : index + 2]
         file_index, line, values = json.loads(os.pread(self._spool.fileno(), end - start, start))
-        return Row(values, f"{self._paths[file_index]}, line {line}")
+        path = self._paths[file_index]
+        reread = partial(self.__getitem__, index)
+        return Row(values, f"{path}, line {line}", folder=path.parent, reread=reread)
 
     def __iter__(self) -> Iterator[Row]:
         return (self[index] for index in range(len(self)))
@@ -156,8 +167,10 @@ def find_splits(data: DataConfig, key: str) -> dict[str, Callable[[], Table]]:
     else:
         with _explain_read_errors(name, key):
             splits = datasets.load_dataset(name, data.subset)
+    folder = path if path.is_dir() else Path()
     return {
-        split: partial(_DatasetTable, rows, f"{name} ({split})") for split, rows in splits.items()
+        split: partial(_DatasetTable, rows, f"{name} ({split})", folder)
+        for split, rows in splits.items()
     }
 
 
@@ -222,5 +235,5 @@ def _read_files(paths: list[Path], data: DataConfig, key: str) -> Table:
     with _explain_read_errors(data.path, key):
         if formats == {".parquet"}:
             rows = datasets.Dataset.from_parquet([str(path) for path in paths])
-            return _DatasetTable(rows, str(paths[0]))
+            return _DatasetTable(rows, str(paths[0]), paths[0].parent)
         return _SpooledTable(paths, data)

@@ -38,10 +38,15 @@ class Capabilities:
     decode_engine: bool
 
 
-def enable_fast_paths(model: PreTrainedModel, role: str) -> Capabilities:
+def enable_fast_paths(
+    model: PreTrainedModel,
+    role: str,
+    further_probe: Callable[[PreTrainedModel], str | None] | None = None,
+) -> Capabilities:
     """Probe a float32 model on the CPU, and switch it to our attention if that changes nothing.
 
-    If it cannot be packed, the log says why, and calls the model by its `role`.
+    If it cannot be packed, the log says why, and calls the model by its `role`. `further_probe`
+    is run under our attention, and returns one more reason not to pack, or None.
     """
     config = model.config.get_text_config()
     stock_attention = config._attn_implementation
@@ -49,6 +54,8 @@ def enable_fast_paths(model: PreTrainedModel, role: str) -> Capabilities:
         stock_attention = "eager"  # the default of transformers leaves out the soft cap
 
     obstacle = _declared_obstacle(config) or _run_probe(_packing_obstacle, model)
+    if obstacle is None and further_probe is not None:
+        obstacle = _run_probe(further_probe, model)
     if obstacle is None:
         return Capabilities(packing=True, chunked_head=True, decode_engine=True)
     set_text_attention(model, stock_attention)
@@ -112,14 +119,14 @@ def _packing_obstacle(model: PreTrainedModel) -> str | None:
     windows = [(layer.index, layer.window) for layer in pack.layers]
     if windows != list(enumerate(_declared_windows(model.config.get_text_config()))):
         return "its attention layers are not those that its config declares"
-    if not _is_close(actual, expected):
+    if not is_close(actual, expected):
         return "its output changes when sequences are packed"
     return None
 
 
 def _head_obstacle(model: PreTrainedModel) -> str | None:
     hidden = hidden_states(model, ModelInput(torch.tensor(_PROBE[:1])))[0]
-    if not _is_close(output_logits(model, hidden), _stock_output(model, _PROBE[0])):
+    if not is_close(output_logits(model, hidden), _stock_output(model, _PROBE[0])):
         return "it changes its logits after the head"
     return None
 
@@ -140,5 +147,6 @@ def _declared_windows(config: PretrainedConfig) -> list[int | None]:
     return [window if kind == "sliding_attention" else None for kind in layer_types]
 
 
-def _is_close(actual: Tensor, expected: Tensor) -> bool:
+def is_close(actual: Tensor, expected: Tensor) -> bool:
+    """Whether two outputs differ only by float32's rounding."""
     return bool((actual - expected).abs().max() <= 1e-4 * expected.abs().max())

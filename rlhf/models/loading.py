@@ -98,8 +98,7 @@ class Pretrained:
                 f"{self.key}={self.name} has no tokenizer. Save the tokenizer beside the weights."
             )
         if self.is_multimodal:
-            # Stock transformers prompts such a model through its processor's template.
-            tokenizer.chat_template = self.processor().chat_template() or tokenizer.chat_template
+            tokenizer.chat_template = self.processor().chat_template(tokenizer)
         return tokenizer
 
     def processor(self) -> ProcessorFiles:

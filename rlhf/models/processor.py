@@ -17,6 +17,7 @@ _PROCESSOR_CONFIG = "processor_config.json"
 _IMAGE_CONFIG = "preprocessor_config.json"
 _VIDEO_CONFIG = "video_preprocessor_config.json"
 PROCESSOR_CONFIGS = (_PROCESSOR_CONFIG, _IMAGE_CONFIG, _VIDEO_CONFIG)
+_NO_VIDEOS = "none"  # stands in for a video processor, which would need torchvision
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,16 @@ class ProcessorFiles:
     hub_options: dict[str, Any]
     changes: dict[str, Any] = field(default_factory=dict)
 
-    def chat_template(self) -> Any:
-        """Return the processor's chat template, or None if it has none."""
-        return self._settings().get("chat_template")
+    def chat_template(self, tokenizer: PreTrainedTokenizerBase) -> Any:
+        """Return the template that prompts the model as its processor does, or else None."""
+        template = self._settings().get("chat_template")
+        if not isinstance(template, str):
+            return template or tokenizer.chat_template
+        # A processor adds the BOS that a template leaves out, and a tokenizer does not.
+        adds_bos = tokenizer("")["input_ids"][:1] == [tokenizer.bos_token_id]
+        if adds_bos and "bos_token" not in template and tokenizer.bos_token not in template:
+            return "{{ bos_token }}" + template
+        return template
 
     def load(self, tokenizer: PreTrainedTokenizerBase) -> ProcessorMixin:
         """Load the processor, with a copy of the tokenizer and without its part for videos."""
@@ -45,7 +53,7 @@ class ProcessorFiles:
             processor_class = self._processor_class()
             parts = {"tokenizer": copy.deepcopy(tokenizer)}
             if "video_processor" in processor_class.get_attributes():
-                parts["video_processor"] = _NoVideos()
+                parts["video_processor"] = _NO_VIDEOS
                 processor_class = _accepting_no_videos(processor_class)
             processor = processor_class.from_pretrained(
                 self.name, **parts, **self.hub_options, **self.changes
@@ -95,13 +103,9 @@ class ProcessorFiles:
                 )
 
 
-class _NoVideos:
-    """Stands in for a video processor, which would need torchvision."""
-
-
 def _accepting_no_videos(processor_class: Any) -> Any:
     def check_class(self: ProcessorMixin, name: str, part: Any) -> None:
-        if not isinstance(part, _NoVideos):
+        if name != "video_processor":
             processor_class.check_argument_for_proper_class(self, name, part)
 
     methods = {"check_argument_for_proper_class": check_class}

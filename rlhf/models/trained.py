@@ -70,8 +70,11 @@ def named_checkpoint(resume: str) -> Checkpoint | None:
 def open_policy(config: ModelConfig, checkpoint: Checkpoint | None) -> Pretrained:
     """Return the source of the policy: `model.name`, under a checkpoint if one is given."""
     if checkpoint is None:
-        return Pretrained(config.name, "model.name", config.trust_remote_code)
-    return Trained(checkpoint, config.name, "model.name", config.trust_remote_code)
+        source = Pretrained(config.name, "model.name", config.trust_remote_code)
+    else:
+        source = Trained(checkpoint, config.name, "model.name", config.trust_remote_code)
+    source.processor_kwargs = config.processor_kwargs
+    return source
 
 
 def check_base(checkpoint: Checkpoint, name: str, fingerprint: str) -> None:

@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable
 from typing import Any
 
+from rlhf.tasks.shapes import shapes
 from rlhf.tasks.shopping import shopping_labels
 
 Splits = dict[str, list[dict[str, Any]]]
@@ -162,4 +163,5 @@ GENERATED: dict[str, Callable[[], Splits]] = {
     "reviews": reviews,
     "shopping_labels": shopping_labels,
     "secret_numbers": secret_numbers,
+    "shapes": shapes,
 }

@@ -53,6 +53,11 @@ class DataConfig:
         "rejected",
         "The column that holds a pair's rejected response, or its whole rejected conversation.",
     )
+    image_column: str | None = option(
+        "image",
+        "The column that holds a row's image, or a list of them. `image` also finds `images`. "
+        "Null reads no such column.",
+    )
     template: str | None = option(
         None, "Text to put around each prompt, in which `{prompt}` marks the prompt's place."
     )

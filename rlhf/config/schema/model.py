@@ -61,6 +61,11 @@ class ModelConfig:
         "CUDA.",
         choices=("sdpa", "flex"),
     )
+    processor_kwargs: dict[str, Any] = option(
+        {},
+        "Settings of a vision-language model's processor, such as the `size` of an image. They "
+        "are exported with it.",
+    )
     trust_remote_code: bool = option(
         False, "If true, a checkpoint may run the Python code that it ships with."
     )

@@ -1,0 +1,108 @@
+"""Open the images that rows hold or name. Nothing here reaches the network."""
+
+import base64
+import copy
+import io
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import datasets
+from transformers.utils import is_vision_available
+
+from rlhf.errors import UserError, first_line
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+# Pillow knows more, but it hands some of them to other programs.
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+
+
+class ImageError(ValueError):
+    """An image cannot be read. The text completes a sentence that names the image."""
+
+
+def is_image(value: Any) -> bool:
+    """Whether a value is a PIL image."""
+    if not is_vision_available():
+        return False
+    import PIL.Image
+
+    return isinstance(value, PIL.Image.Image)
+
+
+def image_source(value: Any) -> Any:
+    """Return the image, bytes or path within the objects of `datasets` and of OpenAI."""
+    if isinstance(value, dict):
+        return value.get("bytes") or value.get("path") or value.get("url") or value
+    return value
+
+
+def open_image(source: Any, folder: Path) -> "Image":
+    """Return an image upright and in RGB, as transformers would load it.
+
+    Args:
+        source: A PIL image, a file's bytes, a `data:` URI, or a path.
+        folder: Where a relative path starts.
+    """
+    if not is_vision_available():
+        raise UserError("Images need a package that is not installed: pip install pillow")
+    import PIL.Image
+    import PIL.ImageOps
+
+    file = None if is_image(source) else _as_file(source, folder)
+    try:
+        if file is None:
+            return PIL.ImageOps.exif_transpose(source).convert("RGB")
+        with PIL.Image.open(file, formats=_FORMATS) as image:
+            return PIL.ImageOps.exif_transpose(image).convert("RGB")
+    except PIL.UnidentifiedImageError:
+        raise ImageError(f"is in none of the formats {', '.join(_FORMATS)}.") from None
+    except (OSError, SyntaxError, ValueError, PIL.Image.DecompressionBombError) as error:
+        raise ImageError(f"cannot be read: {first_line(error)}") from None
+
+
+def _as_file(source: Any, folder: Path) -> Path | io.BytesIO:
+    if isinstance(source, bytes):
+        return io.BytesIO(source)
+    if not isinstance(source, str | Path):
+        raise ImageError(
+            f"is of the type {type(source).__name__}. Give a PIL image, a path, a file's bytes or "
+            "a data: URI."
+        )
+    name = str(source).removeprefix("file://")
+    try:
+        if name.startswith("data:"):
+            return io.BytesIO(base64.b64decode(name.partition(",")[2]))
+        path = folder / name
+        is_file = "://" not in name and path.is_file()
+    except (OSError, ValueError):
+        raise ImageError("is neither a path nor a data: URI in base64.") from None
+    if "://" in name:
+        raise ImageError("is a URL, and no URL is fetched. Download it, and give its path.")
+    if not is_file:
+        raise ImageError(f"is not there: {path} is no file.")
+    return path
+
+
+def without_image_decoding(rows: datasets.Dataset) -> datasets.Dataset:
+    """Return a data set that gives its images as they are stored, or `rows` if it has none.
+
+    The library would otherwise fetch any URL that stands in an image's place.
+    """
+    if not _image_features(rows.features):
+        return rows
+    rows = copy.deepcopy(rows)  # the table itself is not copied
+    for feature in _image_features(rows.info.features):
+        feature.decode = False
+    return rows
+
+
+def _image_features(feature: Any) -> list[datasets.Image]:
+    if isinstance(feature, datasets.Image):
+        return [feature]
+    if isinstance(feature, dict):
+        return [image for child in feature.values() for image in _image_features(child)]
+    if isinstance(feature, datasets.List | datasets.LargeList):
+        return _image_features(feature.feature)
+    return []

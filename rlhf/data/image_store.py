@@ -1,0 +1,103 @@
+"""The images of a run's rows, by key. Only the way back to each image is kept in memory."""
+
+import hashlib
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
+
+from rlhf.data.image_files import ImageError
+from rlhf.data.image_tokens import KEY_BITS, MAX_IMAGE_TOKENS, EncodedImage
+from rlhf.errors import UserError, first_line
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+
+class _Entry(NamedTuple):
+    digest: bytes
+    reopen: Callable[[], "Image"]
+    where: str
+
+
+class ImageStore:
+    """Gives each image its key and tokens, and finds it again by its key.
+
+    Every rank checks every row at the start, so any rank can find any image.
+
+    Args:
+        tokenizer: The policy's tokenizer.
+        load_processor: Loads the policy's processor. It is called at the first image.
+        token_id: The model's placeholder for one of an image's features.
+    """
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        load_processor: Callable[[], ProcessorMixin],
+        token_id: int,
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.token_id = token_id
+        self._load_processor = load_processor
+        self._entries: dict[int, _Entry] = {}
+        self._expansions: dict[tuple[int, int], tuple[str, int]] = {}
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether no row so far has had an image."""
+        return not self._entries
+
+    @cached_property
+    def processor(self) -> ProcessorMixin:
+        return self._load_processor()
+
+    def add(self, image: "Image", reopen: Callable[[], "Image"], where: str) -> EncodedImage:
+        """Note an image, which `reopen` can read again. `where` names its row."""
+        expansion, num_tokens = self._expansion(image)
+        digest = _digest(image)
+        key = int.from_bytes(digest[:8]) % 2**KEY_BITS
+        entry = _Entry(digest, reopen, where)
+        # Two digests may begin alike, and the later image then takes the next free key.
+        while self._entries.setdefault(key, entry).digest != digest:
+            key += 1
+        return EncodedImage(key, self.processor.image_token, expansion, num_tokens)
+
+    def model_inputs(self, key: int) -> dict[str, Any]:
+        """Return the processor's tensors for a text that is nothing but this image."""
+        entry = self._entries[key]
+        try:
+            image = entry.reopen()
+        except ImageError as error:
+            raise UserError(f"{entry.where}: its image {error}") from None
+        if _digest(image) != entry.digest:
+            raise UserError(
+                f"{entry.where}: its image has changed since the run began. Put it back. Data that "
+                "is transformed at random must be transformed once, before the run."
+            )
+        return dict(self._process(image, return_tensors="pt"))
+
+    def _expansion(self, image: "Image") -> tuple[str, int]:
+        """Return the text that stands for an image of this size, and its number of placeholders."""
+        if image.size not in self._expansions:
+            try:
+                encoded = self._process(image, return_text_replacement_offsets=True)
+                expansion = encoded["text_replacement_offsets"][0][0]["replacement"]
+            except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+                raise ImageError(f"is refused by the processor: {first_line(error)}") from None
+            num_tokens = list(encoded["input_ids"][0]).count(self.token_id)
+            if not 0 < num_tokens <= MAX_IMAGE_TOKENS:
+                raise ImageError(
+                    f"takes {num_tokens} tokens, and must take from 1 to {MAX_IMAGE_TOKENS}."
+                )
+            self._expansions[image.size] = expansion, num_tokens
+        return self._expansions[image.size]
+
+    def _process(self, image: "Image", **options: Any) -> Any:
+        text = [self.processor.image_token]
+        return self.processor(images=[[image]], text=text, add_special_tokens=False, **options)
+
+
+def _digest(image: "Image") -> bytes:
+    return hashlib.sha256(str(image.size).encode() + image.tobytes()).digest()
