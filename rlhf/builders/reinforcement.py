@@ -16,10 +16,10 @@ from rlhf.builders.task import TaskData
 from rlhf.builders.training import build_episode_runner, build_optimizer, build_updater
 from rlhf.config.schema import Config
 from rlhf.data.episode import Episode
+from rlhf.data.image_tokens import decode_with_images
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
 from rlhf.models.actor_critic import Critic, trained_parameters
-from rlhf.models.capabilities import enable_fast_paths
 from rlhf.models.export import Exporter
 from rlhf.models.loading import Pretrained
 from rlhf.models.precision import Precision
@@ -80,7 +80,7 @@ class _RLBuilder:
         self.progress = self.context.progress
         self.checkpoints.expect({"data.path": self.setup.prompts.fingerprint})
 
-        loader = ModelLoader(config, world)
+        loader = ModelLoader(config, world, self.setup.task.images)
         self.precision = loader.precision
         self.critic: LoadedNetwork[Critic] | None = None
         with self.progress.phase("load"), memory_advice(LOADING_ADVICE):
@@ -134,7 +134,8 @@ class _RLBuilder:
             self.progress,
         )
         has_reference = self.policy.reference is not None
-        trace = partial(trace_rows, decode=task.tokenizer.decode, has_reference=has_reference)
+        decode = partial(decode_with_images, task.tokenizer)
+        trace = partial(trace_rows, decode=decode, has_reference=has_reference)
         return self.context.build_loop(
             RLStep(source, publisher, experience_builder, updater, config.kl, self.world, trace),
             optimizer,
@@ -242,7 +243,7 @@ def build_rl_evaluator(config: Config, world: World, progress: Progress) -> Eval
         rollout = RolloutSetup(config, task, world, for_training=False)
     with memory_advice(LOADING_ADVICE):
         model, _ = task.policy.load(task.policy.policy_class, "causal language model")
-        capabilities = enable_fast_paths(model, "policy")
+        capabilities = ModelLoader(config, world, task.images).probe(model, "policy")
         precision = Precision.resolve(config.model.precision, world.device)
         policy = SamplingPolicy(ModelWeights(model.to(world.device)), capabilities, precision)
         sampler, weight_sync = build_local_sampler(config, policy, rollout.stop)
