@@ -7,6 +7,7 @@ from torch import nn
 
 from rlhf.algorithms.regression import OptimalAdvantage
 from rlhf.builders.algorithm import Algorithm, build_algorithm
+from rlhf.builders.context_parallel import check_context
 from rlhf.builders.models import LOADING_ADVICE, LoadedNetwork, ModelLoader
 from rlhf.builders.rollout import RolloutSetup
 from rlhf.builders.run_context import RunContext
@@ -73,6 +74,7 @@ class _RLBuilder:
         self.world = world
         self.resources = resources
         self.setup = RLSetup(config, world)
+        check_context(config.parallel.context, world.size, self.setup.task, self.setup.critic)
         self.algorithm = self.setup.algorithm
         has_critic = self.algorithm.advantage.needs_critic
         self.context = RunContext(config, world, resources, has_critic)

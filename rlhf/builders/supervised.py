@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 from functools import partial
 
+from rlhf.builders.context_parallel import check_context
 from rlhf.builders.models import LOADING_ADVICE, LoadedNetwork, ModelLoader
 from rlhf.builders.reward_training import choose_pad_token, load_reward_model_to_train
 from rlhf.builders.rollout import RolloutSetup
@@ -66,6 +67,7 @@ class SupervisedSetup:
     def load_model(self, progress: Progress) -> LoadedNetwork:
         """Load the network that the stage trains."""
         config = self.config
+        check_context(config.parallel.context, self._world.size, self.task)
         with progress.phase("load"), memory_advice(LOADING_ADVICE):
             if config.stage != "reward_model":
                 return self._loader.load_policy(

@@ -5,6 +5,7 @@ from torch import nn
 from rlhf.builders.algorithm import Algorithm
 from rlhf.config.schema import Config
 from rlhf.data.episode import Episode
+from rlhf.distributed.context import ContextGroup
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
 from rlhf.models.actor_critic import Trainable
@@ -14,6 +15,7 @@ from rlhf.models.precision import Precision
 from rlhf.rollout.sources import Sample
 from rlhf.tracking.progress import Progress
 from rlhf.training.collator import EpisodeCollator
+from rlhf.training.context_collator import ContextCollator
 from rlhf.training.microbatches import MicrobatchRunner
 from rlhf.training.optimizer import Optimizer, ParameterGroup
 from rlhf.training.updater import Updater
@@ -48,6 +50,13 @@ def build_episode_runner(
         )
     pack_class = _PACK_CLASSES[config.model.attention] if can_pack else None
     collator = EpisodeCollator(config.update.microbatch_tokens, world.device, pack_class)
+    if config.parallel.context > 1:
+        if not can_pack:
+            raise UserError(
+                "parallel.context needs the fast path, which cannot serve this model. Set it to 1."
+            )
+        group = ContextGroup.join(config.parallel.context, world, config.parallel.timeout_seconds)
+        collator = ContextCollator(**vars(collator), group=group, world=world)
     return MicrobatchRunner(collator, precision, world, progress)
 
 

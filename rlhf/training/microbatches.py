@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from rlhf.distributed.balance import deal_to_ranks, rebalance
 from rlhf.distributed.parallelize import accumulating
 from rlhf.distributed.world import World
+from rlhf.models.context_parallel import MicrobatchSlice
 from rlhf.models.microbatch import ModelOutputs
 from rlhf.models.precision import Precision
 from rlhf.rollout.sources import Sample
@@ -17,7 +18,7 @@ from rlhf.tracking.progress import Progress
 from rlhf.training.collator import Collator
 from rlhf.training.ragged import Spans
 
-Forward = Callable[[Any], ModelOutputs]
+Forward = Callable[..., ModelOutputs]
 
 
 class LocalMicrobatch(NamedTuple):
@@ -93,7 +94,7 @@ class MicrobatchRunner(Generic[Sample]):
         results = []
         with self.precision.autocast():
             for microbatch in self.microbatches(samples, rows, interruptible):
-                outputs = model(microbatch.inputs)
+                outputs = _run(model, microbatch.inputs)
                 if microbatch.rows:
                     results.append((microbatch.rows, outputs))
         return results
@@ -128,11 +129,17 @@ class MicrobatchRunner(Generic[Sample]):
         """
         with accumulating(model, microbatch.is_last):
             with self.precision.autocast():
-                outputs = model(microbatch.inputs, **options)
+                outputs = _run(model, microbatch.inputs, **options)
             loss = loss_of(outputs) if microbatch.rows else _zero_loss(outputs)
             # The ranks' gradients are about to be averaged, and we want their sum.
             (loss * self.world.size).backward()
         return outputs
+
+
+def _run(model: Forward, inputs: Any, **options: Any) -> ModelOutputs:
+    """Return the model's outputs for this rank's rows, even if other ranks share their pack."""
+    outputs = model(inputs, **options)
+    return inputs.own_outputs(outputs) if isinstance(inputs, MicrobatchSlice) else outputs
 
 
 def _zero_loss(outputs: ModelOutputs) -> Tensor:

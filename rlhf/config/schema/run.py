@@ -93,6 +93,12 @@ class ParallelConfig:
         "How the ranks share the model. `auto` is DDP unless the launcher asks for FSDP2.",
         choices=("auto", "ddp", "fsdp2"),
     )
+    context: int = option(
+        1,
+        "How many ranks share each pack of tokens, for sequences that are too long for one rank. "
+        "It must divide the number of ranks, and the model's attention heads.",
+        least=1,
+    )
     offload: bool = option(
         False,
         "If true, the reference and reward models wait in host memory between their forward "
