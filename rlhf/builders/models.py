@@ -137,8 +137,9 @@ class ModelLoader:
             lora = add_lora(model, self._config.model.lora, seed)
         freeze_encoders(model)
         self.precision.prepare(model)
-        if self._config.model.activation_checkpointing:
-            checkpoint_activations(model, role)
+        offload = self._config.parallel.offload_activations
+        if self._config.model.activation_checkpointing or offload:
+            checkpoint_activations(model, role, offload)
         wrapped = self.parallel.place_trained(network, transformer_layers(model))
         return LoadedNetwork(network, wrapped, weights, lora, fingerprint)
 

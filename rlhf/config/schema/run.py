@@ -104,6 +104,11 @@ class ParallelConfig:
         "If true, the reference and reward models wait in host memory between their forward "
         "passes.",
     )
+    offload_activations: bool = option(
+        False,
+        "If true, each layer is recomputed as with `model.activation_checkpointing`, and its input "
+        "waits for that in host memory.",
+    )
     timeout_seconds: int = option(
         3600, "How long a rank waits for the other ranks before the run fails.", least=1
     )
