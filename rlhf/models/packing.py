@@ -7,6 +7,7 @@ of the tree attends to its ancestors and to itself.
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -14,8 +15,9 @@ from torch import Tensor
 from rlhf.data.episode import common_length
 from rlhf.models.attention import AttentionSpec, attention, causal_bias
 from rlhf.models.inputs import ModelInput, to_device
+from rlhf.models.varlen import Span, VarlenLayout
 
-# Each segment costs an attention call, so a prefix is shared only if that saves this many tokens.
+# Each segment has a cost of its own, so a prefix is shared only if that saves this many tokens.
 _MIN_SAVING = 8
 
 
@@ -27,6 +29,11 @@ class Segment:
     position: int  # of its first token in its sequences
     length: int
     ancestors: tuple[int, ...]  # the indices of the segments before it, from the root down
+
+    @property
+    def tokens(self) -> range:
+        """Where its tokens lie in the pack."""
+        return range(self.offset, self.offset + self.length)
 
 
 class Pack:
@@ -50,7 +57,7 @@ class Pack:
             tokens += sequences[rows[0]][segment.position : end]
             positions += range(segment.position, end)
             for row in rows:
-                self.paths[row] += range(segment.offset, segment.offset + segment.length)
+                self.paths[row] += segment.tokens
         self.tokens = to_device([tokens], device)
         self.positions = to_device([positions], device)
         self._biases: dict[tuple[Segment, int | None], Tensor] = {}
@@ -60,7 +67,23 @@ class Pack:
         return ModelInput(self.tokens, self.positions, self)
 
     def attend(self, layer: AttentionSpec, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Compute attention segment by segment. See `Layout.attend` for the shapes."""
+        """Compute attention, on CUDA in a single call. See `Layout.attend` for the shapes."""
+        if query.is_cuda and self.varlen.has_kernel(layer, query, key, value):
+            return self.varlen.attend_at_once(layer, query, key, value)
+        return self._attend_by_segment(layer, query, key, value)
+
+    @cached_property
+    def varlen(self) -> VarlenLayout:
+        """The same layout, as spans of queries that each have their ancestors' keys."""
+        spans = []
+        for segment in self.segments:
+            ancestors = [self.segments[index].tokens for index in segment.ancestors]
+            spans.append(Span(segment.length, [*ancestors, segment.tokens]))
+        return VarlenLayout(spans, self.tokens.device)
+
+    def _attend_by_segment(
+        self, layer: AttentionSpec, query: Tensor, key: Tensor, value: Tensor
+    ) -> Tensor:
         lengths = [segment.length for segment in self.segments]
         queries = query.split(lengths, 2)
         keys = key.split(lengths, 2)
