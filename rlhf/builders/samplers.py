@@ -8,10 +8,11 @@ from rlhf.config.entries import read_key
 from rlhf.config.schema import Config
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
-from rlhf.inference.engine import DecodeEngine, decode_step
+from rlhf.inference.engine import DecodeEngine
 from rlhf.inference.generate_sampler import GenerateSampler
 from rlhf.inference.sampler_model import SamplerModel
 from rlhf.inference.sampling import Sampler, StopRule
+from rlhf.inference.steps import decode_step
 from rlhf.inference.vllm.client import Server
 from rlhf.inference.vllm.probe import Probe
 from rlhf.inference.vllm.sampler import VllmSampler

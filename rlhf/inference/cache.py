@@ -1,92 +1,195 @@
-"""Keys and values for decoding: computed once for each prompt, then held in fixed buffers."""
+"""Keys and values for decoding, in pages that the responses to one prompt share."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from rlhf.inference.pages import SCRATCH_PAGE, CachedTokens, PagePool, count_pages
+from rlhf.kernels.cuda.attention import FLASH_PAGE_SIZE, Offsets, fits_flash, flash_attention
+from rlhf.kernels.cuda.self_check import SelfCheck, random_tensors
 from rlhf.models.attention import AttentionSpec, Layout, attention, causal_bias
-from rlhf.models.packing import Pack
+from rlhf.models.varlen import HeadShape
 
 
-class Prefill(Pack):
-    """A pack of prompts that keeps each layer's keys and values, (heads, tokens, dim) each."""
+class LayerStates(NamedTuple):
+    """What one layer has made of some prompts."""
 
-    def __init__(self, prompts: Sequence[list[int]], device: torch.device) -> None:
-        super().__init__(prompts, device)
-        self.keys: list[Tensor] = []
-        self.values: list[Tensor] = []
-
-    def attend(self, layer: AttentionSpec, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Attend as any pack does, and keep the keys and values."""
-        self.keys.append(key[0])
-        self.values.append(value[0])
-        return super().attend(layer, query, key, value)
+    layer: AttentionSpec
+    shape: HeadShape
+    keys: Tensor  # (tokens, key heads, dim)
+    values: Tensor  # (tokens, key heads, dim)
 
 
-class DecodeCache:
-    """A slot for each response in flight.
+class CacheSize(NamedTuple):
+    """How much a cache holds."""
+
+    num_rows: int  # of a decode step
+    capacity: int  # the most tokens in a row
+    num_pages: int
+    page_size: int
+
+
+class Placement(NamedTuple):
+    """Tokens of a prefill that go into pages, from the start of the first page on."""
+
+    path: Sequence[int]
+    pages: list[int]
+
+
+class PagedCache:
+    """The keys and values of the responses in flight. Every tensor keeps its address.
+
+    Args:
+        like: Gives each layer's heads, dtype and device.
+        size: How much to hold.
+        use_kernel: Whether flash attention may read the pages where they lie. Otherwise each step
+            gathers them.
 
     Attributes:
-        keys: For each layer, (slots, heads, capacity, dim).
+        keys: For each layer, (pages, page size, key heads, dim).
         values: The same for the values.
+        page_table: (rows, pages of a row), each row's pages in order.
+        pool: Says which pages are in use.
+        reads_in_place: For each layer, whether flash attention serves it.
     """
 
-    def __init__(self, like: Prefill, num_slots: int, capacity: int) -> None:
-        """Allocate room for `capacity` tokens a slot, with the heads and dtype of a prefill."""
-        self.num_slots = num_slots
-        self.capacity = capacity
-        self.keys = [self._allocate(states) for states in like.keys]
-        self.values = [self._allocate(states) for states in like.values]
+    def __init__(
+        self, like: Sequence[LayerStates], size: CacheSize, use_kernel: bool = False
+    ) -> None:
+        self.size = size
+        self.pool = PagePool(size.num_pages, size.page_size)
+        self.keys = [self._allocate_keys(states.keys) for states in like]
+        self.values = [self._allocate_values(states.values) for states in like]
+        pages_per_row = count_pages(size.capacity, size.page_size)
+        self.page_table = self.keys[0].new_zeros(size.num_rows, pages_per_row, dtype=torch.int32)
+        self.reads_in_place = [use_kernel and _has_paged_kernel(states) for states in like]
 
-    def fill(self, slots: Tensor, prefill: Prefill, path: Tensor) -> None:
-        """Copy the prompt that lies at `path` in `prefill` to each of `slots`."""
-        pairs = zip(self.keys + self.values, prefill.keys + prefill.values, strict=True)
-        for buffer, states in pairs:
-            buffer[slots, :, : len(path)] = states[:, path]
+    def fill(self, prefill: Sequence[LayerStates], placements: Sequence[Placement]) -> None:
+        """Copy tokens of a prefill into pages."""
+        sources = torch.tensor([index for path, _ in placements for index in path])
+        targets = self._locate([(pages, len(path)) for path, pages in placements])
+        sources, pages, columns = self._upload(torch.stack([sources, *targets]))
+        for keys, values, states in zip(self.keys, self.values, prefill, strict=True):
+            keys[pages, columns] = states.keys[sources]
+            values[pages, columns] = states.values[sources]
 
-    def move(self, source: int, target: int, length: int) -> None:
-        """Copy the first `length` tokens of one slot to another."""
-        for buffer in self.keys + self.values:
-            buffer[target, :, :length] = buffer[source, :, :length]
+    def locate(self, turns: Sequence[CachedTokens]) -> Tensor:
+        """Return the page and the column of each token of the turns, (2, tokens)."""
+        located = self._locate([(turn.pages, len(turn.tokens)) for turn in turns])
+        return self._upload(located)
 
-    def layout(self, positions: Tensor, width: int) -> Layout:
-        """Return the layout of a new token in each of the first slots.
+    def set_rows(self, pages_by_row: Sequence[list[int]]) -> None:
+        """Say which pages the first rows of the next steps use. Other rows get the scratch page."""
+        num_rows, width = self.page_table.shape
+        table = [pages + [SCRATCH_PAGE] * (width - len(pages)) for pages in pages_by_row]
+        table += [[SCRATCH_PAGE] * width] * (num_rows - len(table))
+        self.page_table.copy_(torch.tensor(table, dtype=torch.int32), non_blocking=True)
 
-        The tokens are at `positions` (rows,), all of which are below `width`.
+    def layout(self, positions: Tensor, num_pages: int) -> Layout:
+        """Return the layout of a new token in each of the first rows.
+
+        The tokens are at `positions` (rows,), all of which lie in a row's first `num_pages`.
         """
-        return _DecodeStep(self, positions, width)
+        return DecodeStep(self, positions, num_pages)
 
-    def _allocate(self, states: Tensor) -> Tensor:
-        heads, _, dim = states.shape
-        # Even a masked NaN would spoil the attention, so the buffer starts as zeros.
-        return states.new_zeros(self.num_slots, heads, self.capacity, dim)
+    def _locate(self, spans: Sequence[tuple[list[int], int]]) -> Tensor:
+        """Return (2, tokens) on the host, for spans that are a list of pages and a length."""
+        page_size = self.size.page_size
+        located = []
+        for pages, length in spans:
+            positions = torch.arange(length)
+            token_pages = torch.tensor(pages, dtype=torch.long)[positions // page_size]
+            located.append(torch.stack([token_pages, positions % page_size]))
+        return torch.cat(located, 1)
+
+    def _upload(self, indices: Tensor) -> Tensor:
+        return indices.to(self.page_table.device, non_blocking=True)
+
+    def _allocate_values(self, like: Tensor) -> Tensor:
+        # Even a masked NaN would spoil the attention, so the pages start as zeros.
+        return like.new_zeros(self.size.num_pages + 1, self.size.page_size, *like.shape[1:])
+
+    def _allocate_keys(self, like: Tensor) -> Tensor:
+        return self._allocate_values(like)
 
 
-class _DecodeStep:
-    def __init__(self, cache: DecodeCache, positions: Tensor, width: int) -> None:
+class DecodeStep:
+    """The layout of one new token in each row. See `Layout.attend` for the shapes."""
+
+    def __init__(self, cache: PagedCache, positions: Tensor, num_pages: int) -> None:
         self._cache = cache
         self._positions = positions
-        self._width = width
-        self._slots = torch.arange(len(positions), device=positions.device)
+        self._table = cache.page_table[: len(positions), :num_pages]
+        self._width = num_pages * cache.size.page_size
+        self._pages = self._table.gather(1, positions[:, None] // cache.size.page_size)[:, 0].long()
+        self._columns = positions % cache.size.page_size
         self._biases: dict[int | None, Tensor] = {}
+        if any(cache.reads_in_place):
+            self._lengths = (positions + 1).int()
+            starts = torch.arange(len(positions) + 1, dtype=torch.int32, device=positions.device)
+            self._offsets = Offsets(starts, starts * self._width, 1, self._width)
 
     def attend(self, layer: AttentionSpec, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        rows, heads, _, dim = query.shape
+        """Store the new keys and values, and attend over each row's pages."""
         keys = self._cache.keys[layer.index]
         values = self._cache.values[layer.index]
-        keys[self._slots, :, self._positions] = key[:, :, 0]
-        values[self._slots, :, self._positions] = value[:, :, 0]
-        if layer.window not in self._biases:
-            bias = causal_bias(self._positions, self._width, layer.window, query.dtype)
-            self._biases[layer.window] = bias[:, None, None]
+        keys[self._pages, self._columns] = key[:, :, 0]
+        values[self._pages, self._columns] = value[:, :, 0]
+        return self._read(layer, query[:, :, 0], keys, values)[:, None]
+
+    def _read(self, layer: AttentionSpec, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Return the attention (rows, heads, dim) of queries of that shape."""
+        if self._cache.reads_in_place[layer.index]:
+            paging = {"block_table": self._table, "seqused_k": self._lengths}
+            return flash_attention(
+                query, keys, values, self._offsets, layer.scale, layer.window, **paging
+            )
+        rows, heads, dim = query.shape
         # The query heads that share a key head stand in for its queries, so no key is repeated.
-        grouped_query = query.reshape(rows, key.shape[1], -1, dim)
         output = attention(
             layer,
-            grouped_query,
-            keys[:rows, :, : self._width],
-            values[:rows, :, : self._width],
-            self._biases[layer.window],
+            query.reshape(rows, keys.shape[2], -1, dim),
+            keys[self._table].flatten(1, 2).transpose(1, 2),
+            values[self._table].flatten(1, 2).transpose(1, 2),
+            self._bias(layer.window, query.dtype)[:, None, None],
         )
-        return output.reshape(rows, 1, heads, -1)
+        return output.reshape(rows, heads, -1)
+
+    def _bias(self, window: int | None, dtype: torch.dtype) -> Tensor:
+        """Return the mask (rows, tokens of a row), which the layers share."""
+        if window not in self._biases:
+            self._biases[window] = causal_bias(self._positions, self._width, window, dtype)
+        return self._biases[window]
+
+
+def _has_paged_kernel(states: LayerStates) -> bool:
+    layer, shape, keys, _ = states
+    if layer.softcap or not fits_flash(keys.dtype, shape.key_dim, shape.value_dim):
+        return False
+    return KERNEL_CHECK.passes(keys.device, keys.dtype, shape, layer.window is not None)
+
+
+def _compare_on_scattered_pages(
+    device: torch.device, dtype: torch.dtype, shape: HeadShape, has_window: bool
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Decode rows that end at the start, in the middle and at the end of pages out of order."""
+    random = random_tensors(device, dtype)
+    layer = AttentionSpec(0, 2 * shape.key_dim**-0.5, 20 if has_window else None, None)
+    sizes = [shape.heads, shape.key_heads, shape.key_heads]
+    query, key, value = random(4, sum(sizes), 1, shape.key_dim).split(sizes, 1)
+    size = CacheSize(4, 3 * FLASH_PAGE_SIZE, 7, FLASH_PAGE_SIZE)
+    cache = PagedCache([LayerStates(layer, shape, key[:, :, 0], value[:, :, 0])], size)
+    pages = random(2, *cache.keys[0].shape)
+    cache.keys[0].copy_(pages[0])
+    cache.values[0].copy_(pages[1])
+    cache.set_rows([[5, 2, 7], [5, 1], [3], [6, 4]])
+    positions = torch.tensor([600, FLASH_PAGE_SIZE, 4, 2 * FLASH_PAGE_SIZE - 1]).to(device)
+    plain = cache.layout(positions, 3).attend(layer, query, key, value)
+    cache.reads_in_place = [True]
+    fast = cache.layout(positions, 3).attend(layer, query, key, value)
+    return list(fast), list(plain)
+
+
+KERNEL_CHECK = SelfCheck("Attention over the paged cache", _compare_on_scattered_pages)

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from rlhf.inference import cpu_cache, engine
-from rlhf.inference.cache import DecodeCache
+from rlhf.inference import engine
+from rlhf.inference.cache import PagedCache
 from rlhf.kernels.cpu import head, linear
 from rlhf.models.head import Entropy
 from rlhf.models.microbatch import Microbatch
@@ -79,11 +79,11 @@ def test_scores_and_gradients_match_the_stock_layers(family, entropy_gradient):
 
 @pytest.mark.parametrize("page", [3, 64])
 @pytest.mark.parametrize("family", tiny.FAST)
-def test_the_paged_cache_samples_what_the_dense_one_does(monkeypatch, family, page):
+def test_the_transposed_cache_samples_what_the_plain_one_does(monkeypatch, family, page):
     sampler = sampler_for(both_paths(family)[1], max_rows=5)
-    monkeypatch.setattr(cpu_cache, "_PAGE", page)
+    sampler.page_size = page
     found = sample(sampler)
-    monkeypatch.setattr(engine, "CpuCache", DecodeCache)
+    monkeypatch.setattr(engine, "CpuCache", PagedCache)
     for ours, theirs in zip(found, sample(sampler), strict=True):
         assert ours.tokens == theirs.tokens
         assert ours.logprobs == pytest.approx(theirs.logprobs, abs=2e-5)

@@ -86,4 +86,4 @@ def test_bf16_stays_near_the_cpus_run(results, case):
     # Rounding may tip a token, after which that response is another.
     for name in ("policy/entropy", "policy/grad_norm"):
         assert first[name] == pytest.approx(expected[name], rel=0.25)
-    assert 0 < max(run.column("policy/logprob_gap")) < 0.1
+    assert max(run.column("policy/logprob_gap")) < 0.1

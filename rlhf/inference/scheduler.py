@@ -1,0 +1,224 @@
+"""Which responses are computed when: prompts are prefilled, wait in a queue, and join the batch."""
+
+import itertools
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from rlhf.inference.cache import LayerStates, PagedCache, Placement
+from rlhf.inference.prefill import Continuation, Prefill
+from rlhf.inference.sampling import FollowUps, Response, StopRule, choose_tokens
+from rlhf.models.head import output_logits
+from rlhf.models.inputs import hidden_states, to_device
+from rlhf.models.packing import split_by_tokens
+
+# A prefill only copies a cached token, so this many of them count as one towards its budget.
+_CACHED_TOKENS_PER_NEW = 4
+
+
+@dataclass
+class Row:
+    """A response, the random numbers (max_new_tokens,) that choose its tokens, and its pages."""
+
+    response: Response
+    uniforms: Tensor
+    pages: list[int] = field(default_factory=list)
+
+    @property
+    def length(self) -> int:
+        return len(self.response.prompt) + len(self.response.tokens)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.response.ending is not None
+
+    def next_uniforms(self, count: int) -> Tensor:
+        start = len(self.response.tokens)
+        return self.uniforms[start : start + count]
+
+
+@dataclass
+class PrefilledPrompt:
+    """A prompt's keys and values, and its responses that have a first token and wait for room."""
+
+    rows: deque[Row]
+    states: list[LayerStates]
+    path: list[int]  # where the prompt lies in `states`
+    shared_pages: list[int] = field(default_factory=list)  # those that it fills, once it has any
+
+
+@dataclass
+class Prefiller:
+    """Runs prompts through the model, and gives each of their responses its first token."""
+
+    model: PreTrainedModel
+    stop: StopRule
+    temperature: float
+    max_rows: int
+    token_budget: int
+    device: torch.device
+    cache: PagedCache | None = None  # the first prefill shows what shape it must have
+    num_ended: int = 0  # responses whose first token was their last
+
+    def prefill(self, responses: list[Response]) -> Iterator[PrefilledPrompt]:
+        """Yield the distinct prompts. A pack of them is run only when its first is asked for."""
+        ordered = sorted(responses, key=lambda response: response.prompt)
+        by_prompt = itertools.groupby(ordered, key=lambda response: response.prompt)
+        groups = [list(group) for _, group in by_prompt]
+        prompts = [group[0].prompt for group in groups]
+        costs = self._continuation_costs(prompts)
+        for indices in _split_by_cost(costs, self.token_budget):
+            assert self.cache is not None
+            continuation = Continuation([prompts[index] for index in indices], self.cache)
+            yield from self._run(continuation, [groups[index] for index in indices])
+        uncached = [index for index in range(len(prompts)) if index not in costs]
+        for indices in split_by_tokens(prompts, uncached, self.token_budget):
+            prefill = Prefill([prompts[index] for index in indices], self.device)
+            yield from self._run(prefill, [groups[index] for index in indices])
+
+    def _continuation_costs(self, prompts: list[list[int]]) -> dict[int, int]:
+        """Return the cost in tokens, by index, of each prompt that goes on from a kept turn."""
+        if self.cache is None:
+            return {}
+        costs = {}
+        for index, prompt in enumerate(prompts):
+            kept = self.cache.pool.find_kept(prompt)
+            # Negative ids stand for images, whose positions may depend on the whole prompt.
+            if kept is not None and min(prompt) >= 0:
+                num_cached = len(kept.tokens)
+                costs[index] = len(prompt) - num_cached + num_cached // _CACHED_TOKENS_PER_NEW
+        return costs
+
+    def _run(
+        self, prefill: Prefill | Continuation, groups: list[list[Response]]
+    ) -> Iterator[PrefilledPrompt]:
+        hidden = hidden_states(self.model, prefill.as_input())[0]
+        row_groups = [[self._new_row(response) for response in group] for group in groups]
+        rows: list[Row] = []
+        prompt_ends: list[int] = []
+        for group, path in zip(row_groups, prefill.paths, strict=True):
+            rows += group
+            prompt_ends += [path[-1]] * len(group)
+        for start in range(0, len(rows), self.max_rows):
+            part = slice(start, start + self.max_rows)
+            self._choose_first_tokens(rows[part], hidden[to_device(prompt_ends[part], self.device)])
+
+        for group, path in zip(row_groups, prefill.paths, strict=True):
+            open_rows = deque(row for row in group if not row.has_ended)
+            if open_rows:
+                yield PrefilledPrompt(open_rows, prefill.states, path)
+
+    def _new_row(self, response: Response) -> Row:
+        return Row(response, response.uniforms(self.stop.max_new_tokens))
+
+    def _choose_first_tokens(self, rows: list[Row], hidden: Tensor) -> None:
+        logits = output_logits(self.model, hidden)
+        uniforms = torch.cat([row.next_uniforms(1) for row in rows])
+        uniforms = uniforms.to(self.device, non_blocking=True)
+        tokens, logprobs = choose_tokens(logits, uniforms, self.temperature)
+        for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
+            if self.stop.extend(row.response, token, logprob):
+                self.num_ended += 1
+
+
+def _split_by_cost(costs: dict[int, int], budget: int) -> list[list[int]]:
+    parts: list[list[int]] = []
+    used = 0
+    for index, cost in costs.items():
+        if not parts or used + cost > budget:
+            parts.append([])
+            used = 0
+        parts[-1].append(index)
+        used += cost
+    return parts
+
+
+class WaitingQueue:
+    """The responses that wait for room: first those that were given, then any follow-ups."""
+
+    def __init__(
+        self, prefiller: Prefiller, responses: list[Response], follow_ups: FollowUps | None
+    ) -> None:
+        self._prefiller = prefiller
+        self._follow_ups = follow_ups
+        self._prompts = prefiller.prefill(responses)
+        self._head: PrefilledPrompt | None = None
+
+    def peek(self, wait: bool) -> PrefilledPrompt | None:
+        """Return the first prompt that has waiting responses. `wait` waits for follow-ups."""
+        while self._head is None or not self._head.rows:
+            self._head = next(self._prompts, None)
+            if self._head is not None:
+                break
+            ready = self._follow_ups.poll(wait) if self._follow_ups else []
+            if not ready:
+                return None
+            self._prompts = self._prefiller.prefill(ready)
+        return self._head
+
+
+class RunningBatch:
+    """The responses in flight. With `keeps_turns`, those that end stay in the cache for a while."""
+
+    def __init__(self, cache: PagedCache, keeps_turns: bool) -> None:
+        self.cache = cache
+        self.rows: list[Row] = []
+        self._pool = cache.pool
+        self._max_rows = cache.size.num_rows
+        self._keeps_turns = keeps_turns
+
+    def refill(self, queue: WaitingQueue) -> None:
+        """Take out the responses that have ended, and let waiting ones in."""
+        for row in self.rows:
+            if row.has_ended:
+                self._retire(row)
+        self.rows = [row for row in self.rows if not row.has_ended]
+
+        # The prompts of one prefill are copied together, which takes few launches.
+        states: list[LayerStates] = []
+        placements: list[Placement] = []
+        # The queue is asked even when there is no room, so that environments hear of ended turns.
+        while (prompt := queue.peek(wait=not self.rows)) and len(self.rows) < self._max_rows:
+            if placements and prompt.states is not states:
+                self.cache.fill(states, placements)
+                placements = []
+            states = prompt.states
+            placements += self._admit(prompt)
+        if placements:
+            self.cache.fill(states, placements)
+
+    def make_room(self, num_steps: int) -> None:
+        """Give each row the pages for its next steps, and tell the cache."""
+        for row in self.rows:
+            self._pool.grow(row.pages, row.length - 1 + num_steps)
+        self.cache.set_rows([row.pages for row in self.rows])
+
+    def _retire(self, row: Row) -> None:
+        if self._keeps_turns:
+            # The last token was chosen, but never fed to the model.
+            self._pool.keep(row.response.prompt + row.response.tokens[:-1], row.pages)
+        else:
+            self._pool.release(row.pages)
+
+    def _admit(self, prompt: PrefilledPrompt) -> list[Placement]:
+        """Let one of a prompt's responses in, and return what must be copied for it."""
+        placements = []
+        num_full_pages = len(prompt.path) // self._pool.page_size
+        num_shared = num_full_pages * self._pool.page_size
+        if len(prompt.shared_pages) < num_full_pages:
+            self._pool.grow(prompt.shared_pages, num_shared)
+            placements.append(Placement(prompt.path[:num_shared], prompt.shared_pages))
+
+        row = prompt.rows.popleft()
+        row.pages = self._pool.share(prompt.shared_pages)
+        self._pool.grow(row.pages, len(prompt.path))
+        if num_shared < len(prompt.path):
+            placements.append(Placement(prompt.path[num_shared:], row.pages[num_full_pages:]))
+        self.rows.append(row)
+        if not prompt.rows:
+            self._pool.release(prompt.shared_pages)
+        return placements
