@@ -56,9 +56,9 @@ def choose_hardware(requested: str) -> str:
     """Settle `hardware=auto`."""
     if requested != "auto":
         return requested
-    import torch
+    from rlhf.utils.cards import has_usable_card  # it imports torch
 
-    return "gpu" if torch.cuda.is_available() else "cpu"
+    return "gpu" if has_usable_card() else "cpu"
 
 
 def _check_hydra_settings(values: Layer) -> None:

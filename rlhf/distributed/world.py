@@ -1,5 +1,6 @@
 """This process's device, and the collectives through which it talks to the other ranks."""
 
+import atexit
 import json
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -16,7 +17,9 @@ from accelerate.utils import patch_environment
 from torch import Tensor
 
 from rlhf.distributed import wire
+from rlhf.distributed.network import choose_gloo_interface
 from rlhf.errors import Interrupted, RunError, UserError, first_line
+from rlhf.utils.cards import check_card_computes, require_card
 
 T = TypeVar("T")
 
@@ -36,11 +39,8 @@ class World:
 
     def __init__(self, hardware: str = "cpu", timeout_seconds: float = 3600) -> None:
         on_gpu = hardware == "gpu"
-        if on_gpu and not torch.cuda.is_available():
-            raise UserError(
-                "hardware=gpu, but torch sees no CUDA device. "
-                "Use hardware=cpu, or a CUDA build of torch."
-            )
+        if on_gpu:
+            require_card()
         self._timeout = timedelta(seconds=timeout_seconds)
         accelerator = _join_launch(on_gpu, self._timeout)
         self.rank: int = accelerator.process_index
@@ -50,6 +50,8 @@ class World:
             raise UserError(
                 "The launcher asks for the CPU, but hardware=gpu was chosen. Set hardware=cpu."
             )
+        if on_gpu:
+            check_card_computes(self.device)
         self.stop_signal = 0
         self._host_groups: list[Any] = []
         self._thread_state = threading.local()
@@ -61,10 +63,15 @@ class World:
         return self.rank == 0
 
     def close(self) -> None:
-        """Leave the process group. A rank that exits with its groups open may abort instead."""
+        """Leave this run's groups now, and the launcher's when the process exits.
+
+        A rank that exits with a group open may abort. But if the launcher's group were made again
+        for a later run, its ranks would read each other's old addresses from the launcher's store.
+        """
         if self.size > 1:
-            self._host_groups.clear()
-            dist.destroy_process_group()
+            while self._host_groups:
+                dist.destroy_process_group(self._host_groups.pop())
+            atexit.register(_leave_launch)
 
     def open_side_channel(self) -> Callable[[], None]:
         """Make a group for a background thread, so that its collectives do not mix with ours.
@@ -206,13 +213,29 @@ class World:
 
 def _join_launch(on_gpu: bool, timeout: timedelta) -> Accelerator:
     """Let Accelerate read the launcher's variables, start the process group and pick a device."""
-    if not dist.is_initialized():
+    atexit.unregister(_leave_launch)  # after a crash, leaving would wait for the other ranks
+    choose_gloo_interface()
+    is_joined = dist.is_initialized() and dist.get_world_size() > 1
+    if is_joined and dist.get_backend() == ("gloo" if on_gpu else "nccl"):
+        raise UserError(
+            f"These ranks have already joined over {dist.get_backend()}, which does not serve this "
+            "run's hardware. Start new processes for it."
+        )
+    if not is_joined:
         # An earlier run in this process may have chosen another device.
         AcceleratorState._reset_state(reset_partial_state=True)
     # Accelerate shards one model only, and none on a CPU, so `Parallelizer` does that instead.
     with patch_environment(ACCELERATE_USE_FSDP="false"):
-        return Accelerator(
-            cpu=not on_gpu,
-            mixed_precision="no",
-            kwargs_handlers=[InitProcessGroupKwargs(backend=None, timeout=timeout)],
-        )
+        try:
+            return Accelerator(
+                cpu=not on_gpu,
+                mixed_precision="no",
+                kwargs_handlers=[InitProcessGroupKwargs(backend=None, timeout=timeout)],
+            )
+        except NotImplementedError as error:  # it names the variables that such cards need
+            raise UserError(str(error)) from error
+
+
+def _leave_launch() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

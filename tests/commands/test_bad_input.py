@@ -51,6 +51,7 @@ from tests.helpers import launching, tiny
 def test_a_mistake_is_named_before_any_weights_load(runs, monkeypatch, override, message):
     monkeypatch.setattr(Pretrained, "load", None)
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert message in runs.refusal(*override.split())
 
 
