@@ -9,6 +9,7 @@ from typing import Any
 
 from rlhf.config.schema import EnvConfig
 from rlhf.envs.calculator import calculator
+from rlhf.envs.calls import CallParser
 from rlhf.envs.protocol import EnvRunner
 from rlhf.envs.tools import ToolUse
 from rlhf.errors import UserError
@@ -24,10 +25,10 @@ def load_tools(options: EnvConfig) -> dict[str, Callable[..., Any]]:
     return {tool.__name__: tool for tool in tools}
 
 
-def build_env_runner(options: EnvConfig) -> EnvRunner | None:
+def build_env_runner(options: EnvConfig, call_parser: CallParser | None = None) -> EnvRunner | None:
     """Return what makes and calls each episode's environment, or None for episodes of one turn."""
     if options.tools:
-        return _tool_use(options)
+        return _tool_use(options, call_parser)
     if options.name is None:
         return None
     if options.processes:
@@ -43,7 +44,7 @@ def build_env_runner(options: EnvConfig) -> EnvRunner | None:
     )
 
 
-def _tool_use(options: EnvConfig) -> EnvRunner:
+def _tool_use(options: EnvConfig, call_parser: CallParser | None) -> EnvRunner:
     seconds = options.timeout_seconds
     make = partial(
         ToolUse,
@@ -51,6 +52,7 @@ def _tool_use(options: EnvConfig) -> EnvRunner:
         seconds,
         runner=Runner("env", seconds, options.concurrency),
         workers=WorkerPool("env.processes") if options.processes else None,
+        parser=call_parser,
     )
     # Each call of a tool has the limit, and passing it gives an observation. A turn needs none.
     return EnvRunner("env.tools", make, math.inf, reads_markup=True)

@@ -7,9 +7,11 @@ from rlhf.builders.images import check_rollout_with_images
 from rlhf.builders.rewards import check_reward
 from rlhf.builders.task import TaskData
 from rlhf.config.schema import Config
+from rlhf.data.calls import find_call_parser
 from rlhf.data.image_tokens import decode_with_images
 from rlhf.data.prompts import encode_prompts
-from rlhf.data.template import check_tool_results_are_shown, stop_ids
+from rlhf.data.template import check_tool_results_are_shown, stop_ids, uses_template
+from rlhf.data.thoughts import ReplyReader
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
 from rlhf.inference.sampling import Sampler, StopRule
@@ -41,7 +43,10 @@ class RolloutSetup:
     ) -> None:
         self._config = config
         self._world = world
-        self._tokenizer = task.tokenizer
+        chat_options = None
+        if uses_template(task.tokenizer, task.data):
+            chat_options = task.data.chat_template_kwargs
+        self._reader = ReplyReader(task.tokenizer, chat_options)
         eos_ids = stop_ids(task.tokenizer, task.data, task.eos_ids)
         self.stop = StopRule(
             config.rollout.max_new_tokens, eos_ids, config.rollout.stop, task.tokenizer.decode
@@ -63,13 +68,17 @@ class RolloutSetup:
         columns = {column for prompts in self.prompts.all() for column in prompts.columns}
         self.load_reward = check_reward(config, columns, task.tokenizer, world)
         self.multi_turn = None
-        if (env_runner := build_env_runner(config.env)) is not None:
+        call_parser = None
+        if config.env.tools:
+            call_parser = find_call_parser(task.tokenizer, task.data, eos_ids)
+        if (env_runner := build_env_runner(config.env, call_parser)) is not None:
             self.multi_turn = MultiTurnSettings(
                 env_runner=env_runner,
                 options=config.env,
                 data=task.data,
                 max_new_tokens=config.rollout.max_new_tokens,
                 tokenizer=task.tokenizer,
+                reader=self._reader,
                 eos_ids=eos_ids,
                 prompt_limit=prompt_limit,
                 is_stopping=lambda: bool(world.stop_signal),
@@ -86,7 +95,7 @@ class RolloutSetup:
         return RolloutCollector(
             sampler=sampler,
             weight_sync=weight_sync,
-            tokenizer=self._tokenizer,
+            reader=self._reader,
             reward=self.load_reward(),
             world=self._world,
             progress=progress,

@@ -3,7 +3,6 @@
 import functools
 import json
 import re
-from collections.abc import Collection
 from datetime import datetime
 from typing import Any
 
@@ -18,6 +17,7 @@ from rlhf.errors import UserError
 MARKER = "RLHFSTANDIN7391"
 # Some templates state the date. The real one would change the prompts at midnight and bar a resume.
 _TEMPLATE_DATE = datetime(2026, 1, 1)
+_THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")
 _DATE_CALL = re.compile(r"""strftime_now\((['"])(.*?)\1\)""")
 
 
@@ -37,6 +37,7 @@ def render_chat(tokenizer: PreTrainedTokenizerBase, messages: Messages, **option
     try:
         template = _with_fixed_date(tokenizer.get_chat_template(tools=options.get("tools")))
         messages = [_with_fitting_calls(message, tokenizer, template) for message in messages]
+        messages = [_with_fitting_thought(message, tokenizer, template) for message in messages]
         images = [image for message in messages for image in message.get("images", ())]
         if images or _needs_parts(tokenizer, template):
             messages = [_as_parts(message) for message in messages]
@@ -98,6 +99,27 @@ def _needs_parts(tokenizer: PreTrainedTokenizerBase, template: str) -> bool:
     return MARKER in _try_template(tokenizer, template, [_as_parts(message)])
 
 
+def _with_fitting_thought(
+    message: Message, tokenizer: PreTrainedTokenizerBase, template: str
+) -> Message:
+    """Give a message's thought under the key that the template reads."""
+    if not message.get("reasoning_content"):
+        return message
+    return message | {_thought_key(tokenizer, template): message["reasoning_content"]}
+
+
+@functools.lru_cache(maxsize=8)
+def _thought_key(tokenizer: PreTrainedTokenizerBase, template: str) -> str:
+    for key in _THOUGHT_KEYS:
+        messages: Messages = [
+            {"role": "user", "content": "?"},
+            {"role": "assistant", "content": "!", key: MARKER},
+        ]
+        if MARKER in _try_template(tokenizer, template, messages):
+            return key
+    return _THOUGHT_KEYS[0]
+
+
 def _with_fitting_calls(
     message: Message, tokenizer: PreTrainedTokenizerBase, template: str
 ) -> Message:
@@ -152,60 +174,3 @@ def encode_texts(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[l
     double_bos = [tokenizer.bos_token_id] * 2
     encoded = tokenizer(texts, return_attention_mask=False, verbose=False)["input_ids"]
     return [tokens[1:] if tokens[:2] == double_bos else tokens for tokens in encoded]
-
-
-def encode_observation(
-    tokenizer: PreTrainedTokenizerBase,
-    messages: Messages,
-    chat_options: dict[str, Any] | None,
-    last_token: int,
-    eos_ids: Collection[int],
-) -> list[int]:
-    """Return the tokens that go between one reply and the next.
-
-    The template is shown a stand-in for the history, which is never decoded or encoded again.
-
-    Args:
-        tokenizer: The policy's tokenizer.
-        messages: What the environment or the tools answered.
-        chat_options: The options of the chat template. With None, the bare text is encoded.
-        last_token: The token that the reply ended in.
-        eos_ids: The tokens that end a reply.
-    """
-
-    def tokenize(text: str, is_literal: bool) -> list[int]:
-        return tokenizer(
-            text, add_special_tokens=False, split_special_tokens=is_literal, verbose=False
-        )["input_ids"]
-
-    if chat_options is None:
-        return tokenize(as_text(messages), is_literal=True)
-
-    # Text that spells a special token is encoded apart, so that it cannot close its own turn.
-    added_tokens = tokenizer.added_tokens_decoder.values()
-    reserved_words = [MARKER, *(token.content for token in added_tokens if token.special)]
-    conversation = [{"role": "user", "content": "?"}, {"role": "assistant", "content": MARKER}]
-    literal_texts = []
-    for message in messages:
-        if any(word in message["content"] for word in reserved_words):
-            literal_texts.append(message["content"])
-            message = message | {"content": MARKER}
-        conversation.append(message)
-
-    options = chat_options | {"add_generation_prompt": True}
-    _, *pieces = render_chat(tokenizer, conversation, **options).split(MARKER)
-    if len(pieces) != len(literal_texts) + 1:
-        raise UserError(
-            f"The chat template of {tokenizer.name_or_path} drops messages, so it cannot hold a "
-            "conversation. Set data.chat_template to one that keeps them."
-        )
-    tokens = tokenize(pieces[0], is_literal=False)
-    for text, piece in zip(literal_texts, pieces[1:], strict=True):
-        tokens += tokenize(text, is_literal=True) + tokenize(piece, is_literal=False)
-
-    # The template closes the reply, which the policy may have done itself.
-    if last_token in eos_ids:
-        for index, token in enumerate(tokens[:2]):
-            if token in eos_ids:
-                return tokens[index + 1 :]
-    return tokens

@@ -33,7 +33,10 @@ class Episode:
         failure_cause: The cause of the last such failure.
         baseline: ReMax's greedy score, or A*-PO's V*.
         prompt: The prompt as text.
-        response: The response as text. In a conversation it is the last reply.
+        response: The response as text. In a conversation it is the last reply. It holds the
+            thought only if that is marked by ordinary text, such as `<think>`.
+        thought: That reply's thought alone.
+        answer: That reply without its thought.
         extras: Whatever else the reward reported, by name.
         transcript: In a conversation, all the messages after the prompt.
         turn_rewards: In a conversation, the reward of each turn with the position of the turn's
@@ -53,6 +56,8 @@ class Episode:
     baseline: float | None = None
     prompt: str = ""
     response: str = ""
+    thought: str = ""
+    answer: str = ""
     extras: dict[str, Any] = field(default_factory=dict)
     transcript: list[dict[str, Any]] = field(default_factory=list)
     turn_rewards: list[tuple[int, float]] = field(default_factory=list)
@@ -60,7 +65,20 @@ class Episode:
     @property
     def messages(self) -> list[dict[str, Any]]:
         """All that follows the prompt, as chat messages."""
-        return self.transcript or [{"role": "assistant", "content": self.response}]
+        return self.transcript or [self.last_message]
+
+    @property
+    def last_message(self) -> dict[str, Any]:
+        """The last reply as a chat message."""
+        message = {"role": "assistant", "content": self.response}
+        if self.has_separate_thought:
+            message["reasoning_content"] = self.thought
+        return message
+
+    @property
+    def has_separate_thought(self) -> bool:
+        """Whether the last reply has a thought that `response` leaves out."""
+        return bool(self.thought) and self.response == self.answer
 
     @property
     def start(self) -> int:

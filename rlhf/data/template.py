@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 TOOL_RESULTS = "tool results"
 _QUESTION = {"role": "user", "content": "?"}
 _ANSWER = {"role": "assistant", "content": "!"}
+_RESULT = {"role": "tool", "name": "probe", "tool_call_id": "call00001", "content": MARKER}
 
 
 def set_chat_template(tokenizer: PreTrainedTokenizerBase, data: DataConfig) -> None:
@@ -69,8 +70,27 @@ def undeclared_turn_end(
     closing = at_end[: common_length(at_end, before_question)]
     if any(token in eos_ids for token in closing):
         return None
+    return _last_special_token(tokenizer, closing)
+
+
+def undeclared_call_end(
+    tokenizer: PreTrainedTokenizerBase, options: dict[str, Any], eos_ids: Collection[int]
+) -> int | None:
+    """Return the special token that ends a tool call, if no EOS comes before the tool's result."""
+    call = call_message("probe", {"key": MARKER})
+    texts = [
+        _probe(tokenizer, messages, options).partition(MARKER)[2].partition(MARKER)[0]
+        for messages in ([_QUESTION, call], [_QUESTION, call, _RESULT])
+    ]
+    at_end, before_result = tokenize_rendered(tokenizer, texts)
+    if any(token in eos_ids for token in before_result):
+        return None
+    return _last_special_token(tokenizer, at_end[: common_length(at_end, before_result)])
+
+
+def _last_special_token(tokenizer: PreTrainedTokenizerBase, tokens: list[int]) -> int | None:
     added_tokens = tokenizer.added_tokens_decoder
-    special = [token for token in closing if token in added_tokens and added_tokens[token].special]
+    special = [token for token in tokens if token in added_tokens and added_tokens[token].special]
     return special[-1] if special else None
 
 
@@ -80,28 +100,33 @@ def stop_ids(
     """Return the tokens that end a sampled response: each EOS, and the template's end of turn."""
     if not uses_template(tokenizer, data):
         return eos_ids
-    turn_end = undeclared_turn_end(tokenizer, data.chat_template_kwargs, eos_ids)
-    if turn_end is None:
-        return eos_ids
-    logger.warning(
-        "The chat template ends a reply with %s, which the model does not declare as an EOS. "
-        "Responses stop there too. When you serve the model, add %d to its eos_token_id.",
-        tokenizer.decode([turn_end]),
-        turn_end,
-    )
-    return eos_ids | {turn_end}
+    options = data.chat_template_kwargs
+    finders = {"reply": undeclared_turn_end}
+    if options.get("tools"):
+        finders["tool call"] = undeclared_call_end
+    for kind, find_end in finders.items():
+        end = find_end(tokenizer, options, eos_ids)
+        if end is not None:
+            logger.warning(
+                "The chat template ends a %s with %s, which the model does not declare as an EOS. "
+                "Responses stop there too. When you serve the model, add %d to its eos_token_id.",
+                kind,
+                tokenizer.decode([end]),
+                end,
+            )
+            eos_ids |= {end}
+    return eos_ids
 
 
 def dropped_parts(tokenizer: PreTrainedTokenizerBase, options: dict[str, Any]) -> list[str]:
     """Return the kinds of content that the template leaves out or refuses."""
     thinking = _ANSWER | {"reasoning_content": MARKER}
-    result = {"role": "tool", "name": "probe", "tool_call_id": "call00001", "content": MARKER}
     probes = {
         "system messages": [{"role": "system", "content": MARKER}, _QUESTION],
         "the last reply's reasoning_content": [_QUESTION, thinking],
         "earlier replies' reasoning_content": [_QUESTION, thinking, _QUESTION, _ANSWER],
-        "tool calls": [_QUESTION, _call_with(MARKER)],
-        TOOL_RESULTS: [_QUESTION, _call_with("?"), result],
+        "tool calls": [_QUESTION, call_message("probe", {"key": MARKER})],
+        TOOL_RESULTS: [_QUESTION, call_message("probe", {"key": "?"}), _RESULT],
     }
     return [kind for kind, chat in probes.items() if MARKER not in _probe(tokenizer, chat, options)]
 
@@ -117,10 +142,25 @@ def check_tool_results_are_shown(tokenizer: PreTrainedTokenizerBase, data: DataC
         )
 
 
-def _call_with(argument: str) -> Message:
-    function = {"name": "probe", "arguments": {"key": argument}}
-    call = {"type": "function", "id": "call00001", "function": function}
+def call_message(name: str, arguments: dict[str, Any], call_id: str = "call00001") -> Message:
+    """Return a reply that is one tool call. Some templates insist on an id of nine characters."""
+    call = {"type": "function", "id": call_id, "function": {"name": name, "arguments": arguments}}
     return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
+def written_reply(
+    tokenizer: PreTrainedTokenizerBase, message: Message, options: dict[str, Any]
+) -> str:
+    """Return what the model would write for a message, or "" if the template refuses it."""
+    question = _QUESTION | {"content": MARKER + "?"}
+    try:
+        prompt = render_chat(tokenizer, [question], **options | {"add_generation_prompt": True})
+    except TemplateRefusal:
+        return ""
+    exchange = _probe(tokenizer, [question, message], options)
+    texts = [text.partition(question["content"])[2] for text in (prompt, exchange)]
+    opening, tokens = tokenize_rendered(tokenizer, texts)
+    return tokenizer.decode(tokens[common_length(opening, tokens) :])
 
 
 def _probe(tokenizer: PreTrainedTokenizerBase, messages: Messages, options: dict[str, Any]) -> str:

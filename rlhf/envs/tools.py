@@ -1,13 +1,13 @@
 """The environment in which the policy calls Python functions until it answers without a call."""
 
 import json
-import re
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from rlhf.envs.calls import CallParser, JsonCallParser, ToolCall
 from rlhf.envs.protocol import Feedback
 from rlhf.errors import UserError, first_line
 from rlhf.usercode.failures import CallFailed, CallTimedOut, OutOfTime
@@ -16,11 +16,6 @@ from rlhf.usercode.workers import WorkerPool
 from rlhf.utils.threads import awaited
 
 MOST_CALLS = 8  # in one turn
-_TAGGED_CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|$)", re.DOTALL)
-_BARE_CALL = re.compile(
-    r"""\s*(?:<\|python_tag\|>)?\s*(\{(?=.*"name")(?=.*"(?:parameters|arguments)").*\})\s*""",
-    re.DOTALL,
-)
 
 
 def describe_tools(tools: dict[str, Callable[..., Any]]) -> list[dict[str, Any]]:
@@ -53,8 +48,7 @@ def describe_tools(tools: dict[str, Callable[..., Any]]) -> list[dict[str, Any]]
 class ToolUse:
     """An environment that runs the tool calls in each reply, and ends at a reply without one.
 
-    A call is JSON with a `name`, between `<tool_call>` tags (Qwen, Hermes) or as the whole reply
-    (Llama 3). Whatever goes wrong in a call becomes the observation `Error: ...`.
+    Whatever goes wrong in a call becomes the observation `Error: ...`.
 
     Args:
         tools: The functions by name, sync or async.
@@ -64,6 +58,9 @@ class ToolUse:
         runner: Makes the calls, and may be shared by many episodes to bound their number. Without
             one, all calls of a turn run at once.
         workers: The processes in which to make the calls. Without them, threads do.
+        parser: Finds the calls in a family's own form, and each result then has its tool's `name`.
+            Without one, a call is JSON between `<tool_call>` tags (Qwen, Hermes) or as the whole
+            reply (Llama 3).
 
     Example:
         >>> tools = ToolUse({"double": lambda number: 2 * number}, seconds=60)
@@ -77,13 +74,14 @@ class ToolUse:
     errors: int = 0
     runner: Runner | None = field(default=None, kw_only=True)
     workers: WorkerPool | None = field(default=None, kw_only=True)
+    parser: CallParser | None = field(default=None, kw_only=True)
 
     def reset(self, row: dict[str, Any], seed: int) -> None:
         """Keep the row's prompt, which is the task."""
 
     def step(self, reply: str) -> Feedback:
         """Run the calls in `reply`, and return a tool message for each."""
-        calls = _find_calls(reply)
+        calls = (self.parser or JsonCallParser()).parse(reply)
         runner = self.runner or Runner("env", self.seconds, MOST_CALLS)
         runner.check_abandoned_calls()
         futures = [runner.submit(partial(self._run, call)) for call in calls[:MOST_CALLS]]
@@ -93,17 +91,26 @@ class ToolUse:
             results.append(f"Error: only the first {MOST_CALLS} calls of a turn are run.")
         # A lone surrogate in a result could not be tokenised.
         results = [result.encode(errors="replace").decode() for result in results]
+        messages = [{"role": "tool", "content": result} for result in results]
+        if self.parser is not None:
+            for message, call in zip(messages, calls, strict=False):
+                # A chat template may show the name, so it is never a word of the policy's own.
+                message["name"] = call.name if call.name in self.tools else "unknown"
         return Feedback(
-            [{"role": "tool", "content": result} for result in results],
+            messages,
             done=not calls,
             metrics={"tool_calls": self.calls, "tool_errors": self.errors},
         )
 
-    def _run(self, call: str) -> str:
-        name, arguments = _parse_call(call)
-        if name not in self.tools:
+    def _run(self, call: ToolCall) -> str:
+        if call.error is not None:
+            raise ValueError(call.error)
+        arguments = call.arguments
+        if isinstance(arguments, str):
+            arguments = json.loads(arguments)
+        if call.name not in self.tools:
             raise ValueError(f"there is no such tool. The tools are: {', '.join(self.tools)}")
-        job = partial(_call_tool, self.tools[name], arguments)
+        job = partial(_call_tool, self.tools[call.name], arguments)
         return self.workers.call(job) if self.workers else job()
 
     def _result_or_error(self, future: Future[str]) -> str:
@@ -116,26 +123,6 @@ class ToolUse:
             cause = first_line(failure.__cause__ or failure)
         self.errors += 1
         return f"Error: {cause}"
-
-
-def _find_calls(reply: str) -> list[str]:
-    answer = reply.rpartition("</think>")[2]
-    if tagged := _TAGGED_CALL.findall(answer):
-        return tagged
-    bare = _BARE_CALL.fullmatch(answer)
-    return [bare[1]] if bare else []
-
-
-def _parse_call(text: str) -> tuple[str, Any]:
-    try:
-        call = json.loads(text)
-        name = str(call["name"])
-        arguments = call.get("arguments", call.get("parameters", {}))
-    except (ValueError, KeyError, TypeError, RecursionError):
-        raise ValueError('a call is JSON of the form {"name": ..., "arguments": {...}}') from None
-    if isinstance(arguments, str):
-        arguments = json.loads(arguments)
-    return name, arguments
 
 
 def _call_tool(tool: Callable[..., Any], arguments: Any) -> str:

@@ -6,9 +6,9 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
 
 from rlhf.data.episode import Ending
+from rlhf.data.thoughts import Reply, ReplyReader
 from rlhf.errors import RunError
 from rlhf.models.head import tempered_logprobs
 
@@ -101,10 +101,8 @@ class Sampler(Protocol):
         """Fill in this rank's responses. Temperature 0 is greedy. Every rank must call this."""
 
 
-def decode_response(
-    response: Response, tokenizer: PreTrainedTokenizerBase, with_markup: bool = False
-) -> str:
-    """Return the text of a response that has ended. `with_markup` keeps its special tokens."""
+def decode_response(response: Response, reader: ReplyReader) -> Reply:
+    """Return the text of a response that has ended."""
     if not sum(response.logprobs) <= 0:  # a NaN fails this comparison too
         raise RunError(
             "The policy's logits are not finite. "
@@ -112,7 +110,7 @@ def decode_response(
         )
     # An EOS that only the model's config declares is no special token to the tokenizer.
     tokens = response.tokens[:-1] if response.ending == "eos" else response.tokens
-    return tokenizer.decode(tokens, skip_special_tokens=not with_markup)
+    return reader.read(response.prompt, tokens)
 
 
 def choose_tokens(logits: Tensor, uniforms: Tensor, temperature: float) -> tuple[Tensor, Tensor]:

@@ -26,6 +26,8 @@ _TRL_NAMES = (
     "trainer_state",
     *_TRL_LOGGERS,
 )
+# A function gets these only if it names them, and a column of the same name comes first.
+_TRL_PARTS = {"thoughts": "thought", "final_answers": "answer"}
 # verl's own scorers call the response by each of these names.
 _VERL_RESPONSE_NAMES = ("solution_str", "model_output", "predict_str")
 _VERL_BATCH_NAMES = ("data_sources", "solution_strs", "ground_truths", "extra_infos")
@@ -88,7 +90,9 @@ class TrlForm:
             for column in sorted(columns)
             if column not in _TRL_NAMES
         }
-        self.names = [*_TRL_NAMES, *self._parameter_of_column.values()]
+        column_names = self._parameter_of_column.values()
+        self._parts = [name for name in _TRL_PARTS if name not in column_names]
+        self.names = [*_TRL_NAMES, *self._parts, *column_names]
 
     def arguments(self, prompts: list[Prompt], episodes: list[Episode], step: int) -> Arguments:
         kwargs: dict[str, Any] = {
@@ -101,6 +105,9 @@ class TrlForm:
             episode.response if isinstance(prompt.content, str) else deepcopy(episode.messages)
             for prompt, episode in zip(prompts, episodes, strict=True)
         ]
+        for name in self._parts:
+            if name in self._parameters.names:
+                kwargs[name] = [getattr(episode, _TRL_PARTS[name]) for episode in episodes]
         kwargs["completion_ids"] = [episode.tokens[episode.start :] for episode in episodes]
         kwargs["finished"] = [episode.finished for episode in episodes]
         kwargs["trainer_state"] = SimpleNamespace(global_step=step, max_steps=self._max_steps)

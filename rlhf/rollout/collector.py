@@ -7,11 +7,10 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from transformers import PreTrainedTokenizerBase
-
 from rlhf.data.episode import Episode
 from rlhf.data.outcome import Outcome
 from rlhf.data.prompts import Prompt
+from rlhf.data.thoughts import ReplyReader
 from rlhf.distributed.balance import even_share
 from rlhf.distributed.world import World
 from rlhf.inference.sampling import FollowUps, Response, Sampler, decode_response
@@ -54,7 +53,7 @@ class RolloutCollector:
 
     sampler: Sampler
     weight_sync: WeightSync
-    tokenizer: PreTrainedTokenizerBase
+    reader: ReplyReader
     reward: Reward
     world: World
     progress: Progress
@@ -157,12 +156,15 @@ class RolloutCollector:
 
     def _to_episode(self, response: Response) -> Episode:
         assert response.ending is not None
+        reply = decode_response(response, self.reader)
         return Episode(
             tokens=response.prompt + response.tokens,
             actions=[False] * len(response.prompt) + [True] * len(response.tokens),
             logprobs=response.logprobs,
             ending=response.ending,
-            response=decode_response(response, self.tokenizer),
+            response=reply.text,
+            thought=reply.thought,
+            answer=reply.answer,
         )
 
     def _reunite_groups(

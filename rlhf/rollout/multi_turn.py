@@ -12,9 +12,10 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from rlhf.config.schema import DataConfig, EnvConfig
-from rlhf.data.chat import encode_observation
 from rlhf.data.episode import Episode
+from rlhf.data.observations import encode_observation
 from rlhf.data.prompts import Prompt, reworded
+from rlhf.data.thoughts import ReplyReader
 from rlhf.envs.protocol import Environment, EnvRunner, Feedback
 from rlhf.errors import UserError
 from rlhf.inference.sampling import Response, decode_response
@@ -37,6 +38,7 @@ class MultiTurnSettings:
     data: DataConfig
     max_new_tokens: int  # of an episode's replies and observations together
     tokenizer: PreTrainedTokenizerBase
+    reader: ReplyReader
     eos_ids: frozenset[int]
     prompt_limit: int | None
     is_stopping: Callable[[], bool]
@@ -212,25 +214,26 @@ class Conversations:
         return turn
 
     def _end_turn(self, conversation: _Conversation, turn: Response) -> None:
-        tokenizer = self._settings.tokenizer
         conversation.turns += 1
         conversation.append(turn.tokens, are_actions=True)
         episode = conversation.episode
         episode.logprobs += turn.logprobs
-        episode.response = decode_response(turn, tokenizer)
-        episode.transcript.append({"role": "assistant", "content": episode.response})
+        reply = decode_response(turn, self._settings.reader)
+        episode.response = reply.text
+        episode.thought = reply.thought
+        episode.answer = reply.answer
+        episode.transcript.append(episode.last_message)
         episode.extras["turns"] = float(conversation.turns)
         episode.ending = "length"  # unless the environment says that it is done
         if episode.failures or not self._is_passed_on(turn):
             self._close_environment(conversation)
             return
-        marked_reply = decode_response(turn, tokenizer, with_markup=True)
         assert conversation.environment is not None
         step = partial(
             self._environments.step,
             conversation.environment,
             episode.response,
-            marked_reply,
+            reply.marked_answer,
             conversation.turns,
         )
         self._unanswered += 1

@@ -61,6 +61,8 @@ def sample_rows(episodes: Iterable[Episode], step: int, split: str) -> list[Row]
             "ending": episode.ending,
             "extras": episode.extras,
         }
+        if episode.has_separate_thought:
+            row["thought"] = episode.thought
         if episode.transcript:
             row["transcript"] = episode.transcript
         rows.append(json_safe(row))

@@ -16,9 +16,9 @@ from tests.helpers.byte_models import (
 SFT = ["stage=sft", "reward.function=null", "supervised.batch_size=1"]
 
 
-def options_for(folder, tokenizer, rows):
+def options_for(folder, tokenizer, rows, **changes):
     return [
-        f"model.name={save_byte_model(folder / 'model', tokenizer)}",
+        f"model.name={save_byte_model(folder / 'model', tokenizer, **changes)}",
         f"data.path={tiny.write_rows(folder / 'rows.jsonl', rows)}",
         "eval.every=0",
         "run.steps=1",

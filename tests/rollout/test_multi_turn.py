@@ -7,7 +7,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from rlhf.data.chat import encode_observation
+from rlhf.data.observations import encode_observation
 from rlhf.envs import Feedback
 from tests.helpers import tiny
 from tests.helpers.running import experience_of
