@@ -12,7 +12,7 @@ _COLORS = {
     "Blue": (30, 60, 220),
     "Yellow": (245, 220, 20),
 }
-_QUESTION = "What color is the shape at the bottom? Answer in one word.<image>"
+_QUESTION = "Which color is at the bottom? Answer in one word."
 _SIDE = 256
 _ROWS = {"train": 96, "test": 120}
 

@@ -15,9 +15,11 @@ from tests.helpers.byte_models import byte_tokenizer
 from tests.helpers.families import BOS, CLOSE, IMAGE, OPEN
 
 VIDEO = CLOSE + 1
+AUDIO = CLOSE + 2
 _SPECIAL_TOKENS = (
     *families.SPECIAL_TOKENS,
-    *("<|video|>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"),
+    *("<|video|>", "<audio>"),
+    *("<fake_token_around_image>", "<global-img>", "<end_of_utterance>"),
 )
 _TEMPLATE = (
     "{% for m in messages %}{{ m.role[0] }}:{% if m.content is string %}{{ m.content }}{% else %}"
@@ -91,6 +93,22 @@ VISION_FAMILIES = {
         "processor": ("Gemma3Processor", {"image_seq_length": 4}),
         "placeholder": "<open>",
     },
+    "gemma4": {
+        "text": "gemma4_text",
+        "tower": _TOWER
+        | {
+            "patch_size": 16,
+            "head_dim": 8,
+            "num_key_value_heads": 2,
+            "position_embedding_size": 64,
+        },
+        "model": {"video_token_id": VIDEO, "audio_token_id": AUDIO},
+        "pixels": (
+            "Gemma4ImageProcessor",
+            {"max_soft_tokens": 70, "feature_extractor_type": "Gemma4AudioFeatureExtractor"},
+        ),
+        "processor": ("Gemma4Processor", {}),
+    },
     "qwen2_5_vl": _QWEN
     | {
         "text": "qwen2_5_vl_text",
@@ -115,6 +133,8 @@ def save_vision_family(name, folder):
     text_changes = {"vocab_size": len(tokenizer), "max_position_embeddings": 512}
     if name == "qwen2_5_vl":
         text_changes |= families.SETTINGS["qwen3_vl_text"]
+    if name == "gemma4":
+        text_changes["vocab_size_per_layer_input"] = len(tokenizer)
     config = transformers.AutoConfig.for_model(
         name,
         text_config=families.family_config(family["text"], **text_changes).to_dict(),
@@ -154,6 +174,7 @@ def _tokenizer():
         "video_token": "<|video|>",
         "boi_token": "<open>",
         "eoi_token": "<close>",
+        **dict.fromkeys(("audio_token", "boa_token", "eoa_token"), "<audio>"),
     }
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend,
@@ -185,7 +206,7 @@ class Stock:
 
     def __init__(self, folder):
         self.model = transformers.AutoModelForImageTextToText.from_pretrained(folder).eval()
-        if self.model.config.model_type.startswith("qwen"):
+        if self.model.config.model_type.startswith(("qwen", "gemma4")):
             # AutoProcessor would want torchvision, for videos.
             source = Pretrained(str(folder), "model.name")
             self.processor = source.processor().load(source.tokenizer())

@@ -6,11 +6,12 @@ import torch
 from tests.helpers import tiny
 from tests.helpers.families import IMAGE
 from tests.helpers.running import experience_of, policy_of
-from tests.helpers.vision import VIDEO, VISION_FAMILIES, Stock, picture, question
+from tests.helpers.vision import VISION_FAMILIES, Stock, picture, question
 
 pytestmark = pytest.mark.slow
 
-PACKED = {"idefics3", "llava", "llava_next"}
+PACKED = {"idefics3", "llava", "llava_next", "gemma4"}
+OTHER_PLACEHOLDERS = {"video_token_id", "audio_token_id"}
 # The first two differ only in their image. The others have two images, or none.
 PROMPTS = [
     [question("Look at this: ", picture(0), "What is it?")],
@@ -39,7 +40,8 @@ def test_sampled_and_trained_logprobs_are_those_of_stock_transformers(
     runs, checkpoint, tmp_path, family
 ):
     stock = Stock(checkpoint(family))
-    banned = [IMAGE, VIDEO] if family.startswith("qwen") else [IMAGE]
+    settings = VISION_FAMILIES[family].get("model", {})
+    banned = [IMAGE, *(settings[key] for key in settings.keys() & OTHER_PLACEHOLDERS)]
     options = ["algorithm=grpo", "kl.coef=0.1", "rollout.prompts=4", "rollout.samples=2"]
     with runs.trainer(
         f"model.name={checkpoint(family)}", *write_prompts(tmp_path), *options

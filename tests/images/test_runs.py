@@ -74,7 +74,8 @@ def test_dpo_moves_the_stock_margins(runs, toy, checkpoint, llava):
     def margins(folder):
         stock = Stock(folder)
         differences = [
-            reply_logprobs(stock, seed, f" c{seed}").sum() - reply_logprobs(stock, seed, " no").sum()
+            reply_logprobs(stock, seed, f" c{seed}").sum()
+            - reply_logprobs(stock, seed, " no").sum()
             for seed in range(NUM_ROWS)
         ]
         return torch.stack(differences)

@@ -1,0 +1,70 @@
+"""Score one reply after two prompts that differ only in their image, here and in transformers.
+
+    python -m scripts.check_images +recipe=shapes
+
+It takes the recipe's model and its processor settings, and exits with status 1 if they disagree.
+"""
+
+import sys
+
+import torch
+from transformers import AutoModelForImageTextToText
+
+from rlhf.builders.images import build_image_store
+from rlhf.config.loader import load_config
+from rlhf.data.episode import Episode
+from rlhf.data.prompts import encode_prompts
+from rlhf.data.schemas import Fields
+from rlhf.data.tables import Row
+from rlhf.models.actor_critic import Policy
+from rlhf.models.image_probe import enable_images
+from rlhf.models.microbatch import Microbatch
+from rlhf.models.trained import open_policy
+from rlhf.tasks.shapes import shapes
+
+_TOLERANCE = 1e-3
+
+
+@torch.no_grad()
+def main() -> int:
+    config = load_config(sys.argv[1:])
+    source = open_policy(config.model, None)
+    tokenizer = source.tokenizer()
+    store = build_image_store(source, tokenizer)
+    assert store is not None, "The model must be a vision-language model."
+    rows = shapes()["test"][:2]
+    (reply, *_) = tokenizer.encode(" " + rows[0]["answer"], add_special_tokens=False)
+
+    model = source.load(source.policy_class, "vision-language model").model
+    policy = Policy(model, enable_images(model, store, "policy"), 1.0, head_chunk_size=16)
+    fields = [Fields(Row(row, "shapes"), config.data) for row in rows]
+    episodes = [
+        Episode([*prompt.tokens, reply], [False] * prompt.size + [True], [0.0])
+        for prompt in encode_prompts(tokenizer, fields, config.data, store)
+    ]
+    cpu = torch.device("cpu")
+    if policy.capabilities.packing:
+        batches = [Microbatch(episodes, cpu)]
+    else:
+        batches = [Microbatch([episode], cpu, None) for episode in episodes]
+    ours = torch.cat([policy(batch).logprobs[:, 0] for batch in batches]).tolist()
+
+    stock_model = AutoModelForImageTextToText.from_pretrained(source.name, dtype=torch.float32)
+    gaps = []
+    for row, logprob in zip(rows, ours, strict=True):
+        parts = [{"type": "image", "image": row["image"]}, {"type": "text", "text": row["prompt"]}]
+        inputs = store.processor.apply_chat_template(
+            [{"role": "user", "content": parts}],
+            add_generation_prompt=True,
+            tokenize=True,
+            return_dict=True,
+            return_tensors="pt",
+        )
+        stock = stock_model(**inputs).logits[0, -1].log_softmax(-1)[reply].item()
+        gaps.append(abs(logprob - stock))
+        print(f"{row['answer']} at the bottom: ours {logprob:.6f}, stock {stock:.6f}")
+    return int(max(gaps) > _TOLERANCE)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
