@@ -51,6 +51,8 @@ class PagedCache:
         keys: For each layer, (pages, page size, key heads, dim).
         values: The same for the values.
         page_table: (rows, pages of a row), each row's pages in order.
+        position_shifts: (rows,), what the model's position is ahead of a token's index in its row.
+            It is 0 but for a model that places images on a grid.
         pool: Says which pages are in use.
         reads_in_place: For each layer, whether flash attention serves it.
     """
@@ -64,6 +66,7 @@ class PagedCache:
         self.values = [self._allocate_values(states.values) for states in like]
         pages_per_row = count_pages(size.capacity, size.page_size)
         self.page_table = self.keys[0].new_zeros(size.num_rows, pages_per_row, dtype=torch.int32)
+        self.position_shifts = self.page_table.new_zeros(size.num_rows, dtype=torch.long)
         self.reads_in_place = [use_kernel and _has_paged_kernel(states) for states in like]
 
     def fill(self, prefill: Sequence[LayerStates], placements: Sequence[Placement]) -> None:
@@ -86,6 +89,11 @@ class PagedCache:
         table = [pages + [SCRATCH_PAGE] * (width - len(pages)) for pages in pages_by_row]
         table += [[SCRATCH_PAGE] * width] * (num_rows - len(table))
         self.page_table.copy_(torch.tensor(table, dtype=torch.int32), non_blocking=True)
+
+    def set_position_shifts(self, shifts: list[int]) -> None:
+        """Give the first rows of the next steps their `position_shifts`, and the others 0."""
+        padding = [0] * (self.size.num_rows - len(shifts))
+        self.position_shifts.copy_(torch.tensor(shifts + padding), non_blocking=True)
 
     def layout(self, positions: Tensor, num_pages: int) -> Layout:
         """Return the layout of a new token in each of the first rows.

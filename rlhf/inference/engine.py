@@ -122,7 +122,7 @@ class DecodeEngine:
         cache = self._static_cache
         if cache is None or cache.size.capacity < capacity:
             cache = PagedCache(like, self._unshared_size(self._max_rows, capacity))
-            mark_static([*cache.keys, *cache.values, cache.page_table])
+            mark_static([*cache.keys, *cache.values, cache.page_table, cache.position_shifts])
             self._static_cache = cache
         cache.pool = PagePool(cache.size.num_pages, cache.size.page_size)
         return cache

@@ -13,6 +13,7 @@ from rlhf.inference.cache import LayerStates, PagedCache, Placement
 from rlhf.inference.prefill import Continuation, Prefill
 from rlhf.inference.sampling import FollowUps, Response, StopRule, choose_tokens
 from rlhf.models.head import output_logits
+from rlhf.models.image_feeder import position_shift
 from rlhf.models.inputs import hidden_states, to_device
 from rlhf.models.packing import split_by_tokens
 
@@ -26,6 +27,7 @@ class Row:
 
     response: Response
     uniforms: Tensor
+    position_shift: int = 0  # by the images in its prompt
     pages: list[int] = field(default_factory=list)
 
     @property
@@ -97,7 +99,7 @@ class Prefiller:
         self, prefill: Prefill | Continuation, groups: list[list[Response]]
     ) -> Iterator[PrefilledPrompt]:
         hidden = hidden_states(self.model, prefill.as_input())[0]
-        row_groups = [[self._new_row(response) for response in group] for group in groups]
+        row_groups = [self._new_rows(group) for group in groups]
         rows: list[Row] = []
         prompt_ends: list[int] = []
         for group, path in zip(row_groups, prefill.paths, strict=True):
@@ -112,8 +114,10 @@ class Prefiller:
             if open_rows:
                 yield PrefilledPrompt(open_rows, prefill.states, path)
 
-    def _new_row(self, response: Response) -> Row:
-        return Row(response, response.uniforms(self.stop.max_new_tokens))
+    def _new_rows(self, group: list[Response]) -> list[Row]:
+        shift = position_shift(self.model, group[0].prompt)
+        count = self.stop.max_new_tokens
+        return [Row(response, response.uniforms(count), shift) for response in group]
 
     def _choose_first_tokens(self, rows: list[Row], hidden: Tensor) -> None:
         logits = output_logits(self.model, hidden)
@@ -196,6 +200,7 @@ class RunningBatch:
         for row in self.rows:
             self._pool.grow(row.pages, row.length - 1 + num_steps)
         self.cache.set_rows([row.pages for row in self.rows])
+        self.cache.set_position_shifts([row.position_shift for row in self.rows])
 
     def _retire(self, row: Row) -> None:
         if self._keeps_turns:

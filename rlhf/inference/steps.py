@@ -18,7 +18,8 @@ def decode_states(
     model: PreTrainedModel, cache: PagedCache, tokens: Tensor, positions: Tensor, num_pages: int
 ) -> Tensor:
     """Return the last states (N, hidden) after `tokens` (N,), without waiting for the device."""
-    inputs = ModelInput(tokens[:, None], positions[:, None], cache.layout(positions, num_pages))
+    position_ids = positions + cache.position_shifts[: len(positions)]
+    inputs = ModelInput(tokens[:, None], position_ids[:, None], cache.layout(positions, num_pages))
     return hidden_states(model, inputs)[:, 0]
 
 

@@ -98,10 +98,8 @@ def _probe_images() -> list[Any]:
 
 
 def _packing_obstacle(probe: _Probe, model: PreTrainedModel) -> str | None:
-    if hasattr(model.base_model, "get_rope_index"):
-        return "it places an image's tokens on a grid"
-    # A sequence that parts from the probe after its first token comes before it in the pack.
-    other = [probe.tokens[0], min(probe.tokens), *probe.tokens[1:]]
+    # This sequence sorts first, so the probe follows other images in the pack.
+    other = sorted(token for token in probe.tokens if token < 0)
     pack = Pack([probe.tokens, other], torch.device("cpu"))
     if not is_close(hidden_states(model, pack.as_input())[0, pack.paths[0]], probe.expected):
         return "an image's tokens do not attend as those of text do"

@@ -10,7 +10,7 @@ from tests.helpers.vision import VISION_FAMILIES, Stock, picture, question
 
 pytestmark = pytest.mark.slow
 
-PACKED = {"idefics3", "llava", "llava_next", "gemma4"}
+PACKED = {"idefics3", "llava", "llava_next", "gemma4", "qwen2_5_vl", "qwen3_vl"}
 OTHER_PLACEHOLDERS = {"video_token_id", "audio_token_id"}
 # The first two differ only in their image. The others have two images, or none.
 PROMPTS = [
@@ -43,6 +43,7 @@ def test_sampled_and_trained_logprobs_are_those_of_stock_transformers(
     settings = VISION_FAMILIES[family].get("model", {})
     banned = [IMAGE, *(settings[key] for key in settings.keys() & OTHER_PLACEHOLDERS)]
     options = ["algorithm=grpo", "kl.coef=0.1", "rollout.prompts=4", "rollout.samples=2"]
+    options.append("rollout.max_rows=3")  # so that rows of several prompts come and go
     with runs.trainer(
         f"model.name={checkpoint(family)}", *write_prompts(tmp_path), *options
     ) as trainer:
