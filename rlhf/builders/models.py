@@ -9,8 +9,9 @@ from typing import Generic, TypeVar
 
 from peft import LoraConfig
 from torch import nn
-from transformers import AutoModelForSequenceClassification, PreTrainedModel
+from transformers import PreTrainedModel
 
+from rlhf.checkpoint.formats import Checkpoint
 from rlhf.config.schema import Config
 from rlhf.data.image_store import ImageStore
 from rlhf.distributed.parallelize import Parallelizer
@@ -21,9 +22,14 @@ from rlhf.models.capabilities import Capabilities, enable_fast_paths
 from rlhf.models.image_probe import ban_media_tokens, enable_images
 from rlhf.models.layers import checkpoint_activations, transformer_layers
 from rlhf.models.loading import Pretrained
+from rlhf.models.longrope import score_as_sampled
 from rlhf.models.lora import adapters_off, add_lora
 from rlhf.models.multimodal import freeze_encoders
+from rlhf.models.nf4 import packed_layers
 from rlhf.models.precision import Precision
+from rlhf.models.score_models import single_score_head
+from rlhf.models.stored_names import adapted_paths
+from rlhf.models.trunks import headless
 from rlhf.models.weights import ModelWeights
 from rlhf.utils.seeding import derive_seed
 
@@ -70,6 +76,8 @@ class ModelLoader:
         self.precision = Precision.resolve(config.model.precision, world.device)
         self.parallel = Parallelizer(world, config.parallel)
         self._config = config
+        self._world = world
+        self._resumed_names: list[str] | None = None
         self._images = images
 
     def probe(self, model: PreTrainedModel, role: str) -> Capabilities:
@@ -81,11 +89,19 @@ class ModelLoader:
             ban_media_tokens(model)
         return capabilities
 
+    def resume_from(self, checkpoint: Checkpoint | None) -> None:
+        """Have the networks that are loaded next get the adapters that the checkpoint holds."""
+        if checkpoint is not None and self._config.model.lora.rank:
+            self._resumed_names = self._world.on_main(
+                lambda: [name for name, _ in checkpoint.weights()]
+            )
+
     def load_policy(
         self, source: Pretrained, temperature: float, with_reference: bool, with_value_head: bool
     ) -> LoadedNetwork[Policy]:
         """Load a language model to train."""
         model, fingerprint = source.load(source.policy_class, "causal language model")
+        score_as_sampled(model)
         make_policy = partial(
             Policy,
             capabilities=self.probe(model, "policy"),
@@ -110,7 +126,7 @@ class ModelLoader:
     def load_critic(self, source: Pretrained) -> LoadedNetwork[Critic]:
         """Load a separate critic. A reward model gives it a head, and else the head is new."""
         if source.is_classifier:
-            model, fingerprint = source.load(AutoModelForSequenceClassification, "reward model")
+            model, fingerprint = source.load(source.classifier_class, "reward model")
             score = single_score_head(model)
             if score is None:
                 raise UserError(
@@ -122,7 +138,8 @@ class ModelLoader:
         else:
             model, fingerprint = source.load(source.policy_class, "causal language model")
             head = ValueHead(_hidden_size(model))
-        trunk = model.base_model
+        trunk = headless(model)
+        score_as_sampled(trunk)
         critic = Critic(trunk, self.probe(trunk, "critic"), head)
         return self.make_trainable(critic, ModelWeights(trunk), fingerprint, "critic")
 
@@ -131,10 +148,14 @@ class ModelLoader:
     ) -> LoadedNetwork[Network]:
         """Give a network its adapters, precision and activation checkpointing, and place it."""
         model = network.model
+        if self.parallel.is_sharded and packed_layers(model):
+            raise UserError(
+                f"The {role} is stored in 4 bits, and cannot be sharded. Set parallel.mode=ddp."
+            )
         lora = None
         if self._config.model.lora.rank:
             seed = derive_seed(self._config.run.seed, "lora", role)
-            lora = add_lora(model, self._config.model.lora, seed)
+            lora = add_lora(model, self._config.model.lora, seed, self._resumed_adapters(role))
         freeze_encoders(model)
         self.precision.prepare(model)
         offload = self._config.parallel.offload_activations
@@ -158,13 +179,11 @@ class ModelLoader:
 
         return reference
 
-
-def single_score_head(model: PreTrainedModel) -> nn.Linear | None:
-    """Return the head of a causal sequence classifier, if it has just one output."""
-    score = getattr(model, "score", None)
-    if isinstance(score, nn.Linear) and score.out_features == 1:
-        return score
-    return None
+    def _resumed_adapters(self, role: str) -> frozenset[str] | None:
+        if self._resumed_names is None:
+            return None
+        # A reward model in training is saved as the policy.
+        return adapted_paths(self._resumed_names, "critic" if role == "critic" else "policy")
 
 
 def _hidden_size(model: PreTrainedModel) -> int:

@@ -2,13 +2,14 @@
 
 import torch
 from torch import nn
-from transformers import AutoModelForSequenceClassification, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
-from rlhf.builders.models import LoadedNetwork, ModelLoader, single_score_head
+from rlhf.builders.models import LoadedNetwork, ModelLoader
 from rlhf.errors import UserError
 from rlhf.models.actor_critic import Critic, ValueHead
 from rlhf.models.capabilities import enable_fast_paths
 from rlhf.models.loading import Pretrained
+from rlhf.models.score_models import single_score_head
 from rlhf.models.weights import ModelWeights
 from rlhf.utils.seeding import derive_seed
 
@@ -25,7 +26,7 @@ def load_reward_model_to_train(
     if needs_head:
         config_changes["num_labels"] = 1
     model, fingerprint = source.load(
-        AutoModelForSequenceClassification, "language or reward model", needs_head, **config_changes
+        source.classifier_class, "language or reward model", needs_head, **config_changes
     )
     score = single_score_head(model)
     if score is None:
@@ -40,6 +41,7 @@ def load_reward_model_to_train(
     else:
         head.load_state_dict(score.state_dict())
     model.score = head
+    model.config.get_text_config().pad_token_id = pad_token_id  # a multimodal model reads this one
     trunk = model.base_model
     network = Critic(trunk, enable_fast_paths(trunk, "reward model"), head)
     return loader.make_trainable(network, ModelWeights(model), fingerprint, "reward model")

@@ -1,9 +1,10 @@
 """What has changed since a checkpoint was saved, and which changes a resume must refuse."""
 
 from collections.abc import Iterable, Mapping
+from operator import attrgetter
 
 from rlhf.checkpoint.formats import Checkpoint
-from rlhf.config.keys import OPEN_SECTIONS, flatten
+from rlhf.config.keys import OPEN_SECTIONS, OPTIONS, flatten
 from rlhf.config.schema import Config
 from rlhf.config.secrets import changed_settings, stored_form
 from rlhf.errors import UserError
@@ -20,6 +21,8 @@ _FIXED = (
     "model.kind",
     "model.lora.",
     "model.processor_kwargs.",
+    "model.quantization",
+    "optim.name",
     "run.seed",
     "stage",
 )
@@ -56,6 +59,12 @@ def changes_since(checkpoint: Checkpoint, config: Config) -> dict[str, str]:
     changes = changed_settings(checkpoint.config, config, checkpoint.state.get("digests"))
     saved_keys = flatten(checkpoint.config).keys()
     keys = flatten(stored_form(config)).keys()
+    for key in sorted(keys - saved_keys):
+        # An option that the checkpoint's release lacked had its default.
+        if key in OPTIONS and key.startswith(_FIXED):
+            read = attrgetter(key)
+            if read(config) != read(Config()):
+                changes[key] = f"{key} was {read(Config())}, now {read(config)}"
     for key in sorted(saved_keys ^ keys):
         # A release may add options, to algorithms too. Other open sections hold the user's keys.
         if key in changes or not key.startswith(OPEN_SECTIONS) or key.startswith("algorithm."):

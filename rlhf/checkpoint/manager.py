@@ -91,6 +91,11 @@ class CheckpointManager:
             self.close()
             raise
 
+    @property
+    def resumed(self) -> Checkpoint | None:
+        """The checkpoint that the run goes on from, if any. Only rank 0 may read its files."""
+        return self._checkpoint
+
     def expect(self, fingerprints: dict[str, str]) -> None:
         """Record what the run is made of, by config key, and refuse to resume if that differs."""
         self._fingerprints |= fingerprints

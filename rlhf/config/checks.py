@@ -9,6 +9,7 @@ from rlhf.config.entries import data_entries, reward_entries
 from rlhf.config.keys import OPTIONS
 from rlhf.config.schema import Config, RewardSource
 from rlhf.errors import UserError, refuse_first
+from rlhf.utils.plugins import require_package
 
 _CREDENTIAL_PARAMETER = re.compile(
     r"(key|token|secret|password|auth|sig|signature)=", re.IGNORECASE
@@ -22,6 +23,9 @@ _LANGUAGE_ONLY_KEYS = (
     "critic.kind",
     "critic.name",
     "model.lora.",
+    "model.quantization",
+    "model.revision",
+    "model.tokenizer",
     "model.attention",
     "model.activation",
     "rollout.prompts",
@@ -168,10 +172,40 @@ def check_combinations(config: Config) -> None:
     refuse_first(faults)
     if is_choice_policy:
         _check_choice_policy(config)
+    _check_adapter_and_quantization(config)
     for section in ("mixture", "eval_sets"):
         data_entries(config.data, section)
     for name, (source, _) in reward_entries(reward).items():
         _check_source(source, f"reward.terms.{name}" if name else "reward", config.unresolved)
+
+
+def _check_adapter_and_quantization(config: Config) -> None:
+    lora = config.model.lora
+    is_8_bit = config.optim.name == "adamw_8bit"
+    refuse_first(
+        [
+            (
+                not lora.rank and bool(lora.dora or lora.rslora or lora.modules_to_save),
+                "model.lora.dora, rslora and modules_to_save need an adapter. Set model.lora.rank.",
+            ),
+            (
+                not lora.rank and config.model.quantization is not None,
+                "model.quantization freezes the model, so only an adapter can learn. Set "
+                "model.lora.rank.",
+            ),
+            (
+                config.model.quantization is not None and config.parallel.mode == "fsdp2",
+                "model.quantization cannot be sharded. Set parallel.mode=ddp, or leave it out.",
+            ),
+            (
+                is_8_bit and config.parallel.mode == "fsdp2",
+                "optim.name=adamw_8bit cannot update sharded weights. Set parallel.mode=ddp, or "
+                "optim.name=adamw.",
+            ),
+        ]
+    )
+    if is_8_bit:
+        require_package("bitsandbytes", "optim.name=adamw_8bit")
 
 
 def _check_choice_policy(config: Config) -> None:

@@ -10,6 +10,8 @@ from transformers import PreTrainedModel
 
 from rlhf.inference.weight_sync import SamplerWeight
 from rlhf.kernels.cpu.linear import is_supported, prepacked_forward
+from rlhf.models.low_rank import apply_factors
+from rlhf.models.nf4 import Nf4Linear
 from rlhf.models.precision import Precision
 
 
@@ -61,6 +63,8 @@ class SamplerModel:
         module, attribute = self._locate(weight.name)
         if weight.adapter:
             _set_adapter(module, weight.adapter, weight.value.dtype)
+        if isinstance(module, Nf4Linear) and attribute == "weight":
+            return  # it shares its 4-bit weight with the policy
         parameter = getattr(module, attribute)
         if parameter.is_meta:
             setattr(module, attribute, nn.Parameter(weight.value, requires_grad=False))
@@ -84,10 +88,9 @@ def _set_adapter(layer: Any, factors: tuple[Tensor, ...], dtype: torch.dtype) ->
         for held, factor in zip(layer.adapter, factors, strict=True):
             held.copy_(factor)
     else:
-        layer.adapter = tuple(factor.to(dtype) for factor in factors)
+        layer.adapter = tuple(factor.to(dtype, copy=True) for factor in factors)
         layer.register_forward_hook(_add_adapter_output)
 
 
 def _add_adapter_output(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-    down, up = layer.adapter
-    return output + inputs[0] @ down.T @ up.T
+    return apply_factors(layer.adapter, inputs[0], output, layer.bias)

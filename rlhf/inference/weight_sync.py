@@ -24,7 +24,7 @@ class SamplerWeight(NamedTuple):
 
     name: str
     value: Tensor
-    adapter: tuple[Tensor, ...] = ()  # the two LoRA factors, unless they are folded into `value`
+    adapter: tuple[Tensor, ...] = ()  # the LoRA factors, unless they are folded into `value`
 
 
 class LiveWeights:
@@ -38,6 +38,7 @@ class LiveWeights:
             for path, module in weights.new_skeleton().named_modules()
             for name, _ in module.named_parameters(prefix=path, recurse=False)
         }
+        self._dtypes |= dict.fromkeys(weights.packed_names, precision.matmul_dtype)
 
     def capture(self, version: int) -> Callable[[], None]:
         """Do nothing, since `stream` always gives the newest weights."""
@@ -46,12 +47,7 @@ class LiveWeights:
     def stream(self) -> Iterator[SamplerWeight]:
         """Yield every parameter. If the policy is sharded, every rank must call this."""
         for name, dtype in self._dtypes.items():
-            if dtype.itemsize == 4:
-                yield SamplerWeight(name, self._weights.merged_parameter(name))
-                continue
-            # Folded into a 16-bit weight, a small adapter would round away.
-            value = self._weights.base_parameter(name).to(dtype)
-            yield SamplerWeight(name, value, self._weights.adapter_factors(name) or ())
+            yield SamplerWeight(name, *self._weights.sampler_form(name, dtype))
 
 
 class SnapshotWeights:

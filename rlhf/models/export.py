@@ -9,7 +9,9 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from rlhf.distributed.world import World
-from rlhf.models.loading import ADAPTER_WEIGHTS, Pretrained
+from rlhf.models.loading import Pretrained
+from rlhf.models.quantization import QUANTIZATION_FILE
+from rlhf.models.stored_adapter import ADAPTER_WEIGHTS
 from rlhf.models.weights import ModelWeights
 from rlhf.utils.files import new_folder
 
@@ -76,7 +78,11 @@ class Exporter:
         assert config is not None
         base = Path(self._base_name)
         config.base_model_name_or_path = str(base.resolve()) if base.exists() else self._base_name
+        config.revision = self._source.options.revision
         config.task_type = "CAUSAL_LM"
         config.inference_mode = True
         config.save_pretrained(folder)
+        settings = self._source.nf4_settings(self._source.policy_class)
+        if settings is not None:
+            settings.to_json_file(folder / QUANTIZATION_FILE)
         save_file(tensors, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})

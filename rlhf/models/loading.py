@@ -1,34 +1,63 @@
 """Load Hugging Face checkpoints: from safetensors only, in float32, and with dropout off."""
 
 import copy
-import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from peft import PeftConfig, PeftModel
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from peft import PeftConfig
+from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoTokenizer,
+    BitsAndBytesConfig,
     GenerationConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
 from transformers.utils import cached_file
 
+from rlhf.config.schema import ModelConfig
 from rlhf.errors import UserError, first_line
+from rlhf.models import quantization
+from rlhf.models.fingerprint import fingerprint_of
+from rlhf.models.key_report import KeyReport
+from rlhf.models.longrope import exact_context
 from rlhf.models.multimodal import is_multimodal
+from rlhf.models.nf4 import widen_layers
 from rlhf.models.processor import PROCESSOR_CONFIGS, ProcessorFiles
+from rlhf.models.score_models import classifier_class, complete_score_head, declare_openrlhf_head
+from rlhf.models.stored_adapter import ADAPTER_WEIGHTS, StoredAdapter
 from rlhf.utils.hub import is_local
 
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
-_HEAD_PREFIXES = ("score.", "classifier.", "pooler.")
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """How to read a checkpoint.
+
+    Attributes:
+        revision: Its branch, tag or commit on the hub.
+        tokenizer: The hub id or folder of another tokenizer than its own.
+        nf4: Whether to round its linear layers to 4 bits.
+        keeps_4_bits: Whether weights in 4 bits stay so, and frozen. Otherwise they are widened.
+    """
+
+    revision: str | None = None
+    tokenizer: str | None = None
+    nf4: bool = False
+    keeps_4_bits: bool = False
+
+    @classmethod
+    def of_policy(cls, config: ModelConfig) -> "LoadOptions":
+        """Return the options of `model.name`."""
+        nf4 = config.quantization == "nf4"
+        return cls(config.revision, config.tokenizer, nf4, keeps_4_bits=config.lora.rank > 0)
 
 
 class LoadedModel(NamedTuple):
@@ -46,20 +75,40 @@ class Pretrained:
         base: The model beneath the adapter, or else `name` again.
         key: The config key that named it, for messages.
         config: The Hugging Face config.
+        options: How it is read.
         processor_kwargs: Changes to the settings of a multimodal checkpoint's processor.
     """
 
-    def __init__(self, name: str, key: str, trust_remote_code: bool = False) -> None:
+    def __init__(
+        self,
+        name: str,
+        key: str,
+        trust_remote_code: bool = False,
+        options: LoadOptions | None = None,
+    ) -> None:
         self.name = name
         self.key = key
         self.trust_remote_code = trust_remote_code
+        self.options = options or LoadOptions()
         self.processor_kwargs: dict[str, Any] = {}
-        self.base = self._find_base()
+        self._label = f"{key}={name}"
+        if self.options.revision and Path(name).exists():
+            raise UserError(
+                f"{self._label} is a folder, which has no model.revision. Leave it out."
+            )
+        self._revisions = {name: self.options.revision}
         with self._explaining_failure():
+            self._adapter = self._find_adapter()
+            self.base = name
+            if self._adapter is not None:
+                self.base = self._adapter.config.base_model_name_or_path
+                self._revisions[self.base] = self._adapter.config.revision
             self.config = AutoConfig.from_pretrained(self.base, **self._code_options(self.base))
-            if self.is_adapter and (num_labels := self._adapter_labels()):
-                self.config.num_labels = num_labels
-                self.config.architectures = ["PeftModelForSequenceClassification"]
+        declare_openrlhf_head(self.config)
+        if self._adapter is not None and self._adapter.num_labels:
+            self.config.num_labels = self._adapter.num_labels
+            self.config.architectures = ["PeftModelForSequenceClassification"]
+        quantization.check_quantization(self.config, self.options.nf4, self._label)
 
     @property
     def is_classifier(self) -> bool:
@@ -70,7 +119,7 @@ class Pretrained:
     @property
     def is_adapter(self) -> bool:
         """Whether it is a PEFT adapter for another model."""
-        return self.base != self.name
+        return self._adapter is not None
 
     @property
     def is_multimodal(self) -> bool:
@@ -83,21 +132,33 @@ class Pretrained:
         return AutoModelForImageTextToText if self.is_multimodal else AutoModelForCausalLM
 
     @property
+    def classifier_class(self) -> Any:
+        """The class that loads it with a head that scores a whole sequence."""
+        return classifier_class(self.config)
+
+    @property
+    def vocabulary_size(self) -> int:
+        """The number of tokens that it has embeddings for, with those that an adapter adds."""
+        added = self._adapter.vocabulary_size if self._adapter else None
+        return added or self.config.get_text_config().vocab_size
+
+    @property
     def context(self) -> int | None:
         """The most tokens that the model can take, if its config says."""
-        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        return exact_context(self.config)
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         """Load the tokenizer. An adapter without one uses that of its base."""
         name = self.name if self._has_file(self.name, "tokenizer_config.json") else self.base
-        with self._explaining_failure():
-            tokenizer = AutoTokenizer.from_pretrained(name, **self._code_options(name))
-        # Without its files, transformers makes an empty tokenizer and says nothing.
-        if len(tokenizer) <= len(tokenizer.all_special_ids):
+        tokenizer = self._read_tokenizer(self.options.tokenizer or name)
+        # Some publishers give a model a few tokens that it has no embeddings for.
+        if len(tokenizer) > self.vocabulary_size and len(tokenizer) > self._published_tokens():
             raise UserError(
-                f"{self.key}={self.name} has no tokenizer. Save the tokenizer beside the weights."
+                f"The tokenizer of {self.options.tokenizer or name} has {len(tokenizer)} tokens, "
+                f"but {self._label} has embeddings for {self.vocabulary_size}. Set "
+                "model.tokenizer to one that fits, or resize the model's embeddings and save it."
             )
-        if self.is_multimodal:
+        if self.is_multimodal and not self.options.tokenizer:
             tokenizer.chat_template = self.processor().chat_template(tokenizer)
         return tokenizer
 
@@ -124,7 +185,7 @@ class Pretrained:
         for declared in declarations:
             ids += declared if isinstance(declared, list) else [declared]
         # A config class's default id may lie outside a small vocabulary.
-        usable = frozenset(i for i in ids if i is not None and 0 <= i < text_config.vocab_size)
+        usable = frozenset(i for i in ids if i is not None and 0 <= i < self.vocabulary_size)
         if not usable:
             raise UserError(
                 f"{self.key}={self.name} declares no EOS token, so no response could end. "
@@ -147,90 +208,101 @@ class Pretrained:
         for name, value in config_changes.items():
             setattr(config, name, value)
         with self._explaining_failure():
-            model, report = auto_class.from_pretrained(
-                self.base,
-                config=config,
-                dtype=torch.float32,
-                use_safetensors=True,
-                output_loading_info=True,
-                **self._code_options(self.base),
-            )
-            missing = set(report["missing_keys"])
+            model, keys = self._load_base(auto_class, config)
             head_comes_later = new_head or (self.is_adapter and self.is_classifier)
-            self._refuse_missing_weights(missing, head_comes_later, description)
-            adapted = self._attach_adapter(model, new_head) if self.is_adapter else None
-            # The fingerprint comes before the merge, whose last bits differ between machines.
-            fingerprint = _fingerprint(
-                weight
-                for name, weight in model.named_parameters()
-                if name.replace(".original_module", "") not in missing
-            )
-            if adapted is not None:
-                model = adapted.merge_and_unload()
+            keys.check(self._label, description, head_comes_later)
+            if self._adapter is None:
+                fingerprint = fingerprint_of(model, keys.missing)
+            else:
+                attached = self._adapter.attach(model, drop_head=new_head)
+                # The fingerprint comes before the merge, whose last bits differ between machines.
+                fingerprint = fingerprint_of(attached.target, keys.missing)
+                attached.merge()
+        if not self.options.keeps_4_bits:
+            widen_layers(model, self._label)
         # The model is never put back in training mode, which keeps every kind of dropout off.
         return LoadedModel(model.eval().requires_grad_(True), fingerprint)
 
-    def _find_base(self) -> str:
-        if not self._has_file(self.name, "adapter_config.json"):
-            return self.name
-        if not self._has_file(self.name, ADAPTER_WEIGHTS):
-            raise UserError(
-                f"{self.key}={self.name} has no {ADAPTER_WEIGHTS}, and pickles are not loaded."
-            )
-        with self._explaining_failure():
-            return self._adapter_config().base_model_name_or_path
+    def nf4_settings(self, auto_class: Any) -> BitsAndBytesConfig | None:
+        """Return how loading rounds the base to 4 bits, or None if it takes it as it is stored."""
+        if quantization.stored_quantization(self.config):
+            return None
+        if self.is_adapter and (path := self._find_file(self.name, quantization.QUANTIZATION_FILE)):
+            return quantization.read_settings(path, self._label)
+        if not self.options.nf4:
+            return None
+        return quantization.nf4_settings(auto_class, self.config, self.trust_remote_code)
 
-    def _adapter_config(self) -> PeftConfig:
-        return PeftConfig.from_pretrained(self.name, **self._hub_options(self.name))
-
-    def _adapter_labels(self) -> int | None:
-        """Return the number of outputs of the score head that the adapter brings, if any."""
-        path = cached_file(self.name, ADAPTER_WEIGHTS, **self._hub_options(self.name))
-        with safe_open(path, "pt") as file:
-            names = file.keys()
-            for name in names:
-                if name.endswith((".score.weight", ".classifier.weight")):
-                    return file.get_slice(name).get_shape()[0]
-        return None
-
-    def _attach_adapter(self, model: PreTrainedModel, new_head: bool) -> PeftModel:
-        config = self._adapter_config()
-        if new_head:
-            config.task_type = None  # the head that it was made for is gone
-        return PeftModel.from_pretrained(
-            model, self.name, config=config, torch_device="cpu", **self._hub_options(self.name)
+    def _load_base(self, auto_class: Any, config: Any) -> tuple[PreTrainedModel, KeyReport]:
+        model, report = auto_class.from_pretrained(
+            self.base,
+            config=config,
+            dtype=torch.float32,
+            use_safetensors=True,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # the report refuses them, in plainer words
+            **quantization.loading_options(config, self.nf4_settings(auto_class)),
+            **self._code_options(self.base),
         )
+        stored = quantization.stored_quantization(self.config)
+        quantization.adopt_quantized(model, stored, self._label)
+        keys = KeyReport(report)
+        keys.mark_loaded(
+            complete_score_head(model, keys.unused, partial(self._find_file, self.base))
+        )
+        return model, keys
 
-    def _refuse_missing_weights(
-        self, missing: set[str], head_comes_later: bool, description: str
-    ) -> None:
-        if head_comes_later:
-            missing = {name for name in missing if not name.startswith(_HEAD_PREFIXES)}
-        if missing:
+    def _find_adapter(self) -> StoredAdapter | None:
+        if not self._has_file(self.name, "adapter_config.json"):
+            return None
+        weights_path = self._find_file(self.name, ADAPTER_WEIGHTS)
+        if weights_path is None:
+            raise UserError(f"{self._label} has no {ADAPTER_WEIGHTS}, and pickles are not loaded.")
+        config = PeftConfig.from_pretrained(self.name, **self._hub_options(self.name))
+        return StoredAdapter(config, weights_path, self._label)
+
+    def _read_tokenizer(self, name: str) -> PreTrainedTokenizerBase:
+        label = f"model.tokenizer={name}" if name == self.options.tokenizer else self._label
+        with self._explaining_failure(label):
+            tokenizer = AutoTokenizer.from_pretrained(name, **self._code_options(name))
+        # Without its files, transformers makes an empty tokenizer and says nothing.
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise UserError(
-                f"{self.key}={self.name} is not a trained {description}: "
-                f"it has no weights for {min(missing)}."
+                f"{label} has no tokenizer. Save the tokenizer beside the weights, or name one in "
+                "model.tokenizer."
             )
+        return tokenizer
+
+    def _published_tokens(self) -> int:
+        """Return the size of the base's own tokenizer, or 0 if it has none."""
+        if not self._has_file(self.base, "tokenizer_config.json"):
+            return 0
+        return len(self._read_tokenizer(self.base))
 
     def _hub_options(self, name: str) -> dict[str, Any]:
-        return {"local_files_only": is_local(name, self.key)}
+        is_own = name in self._revisions
+        key = self.key if is_own else "model.tokenizer"
+        return {"local_files_only": is_local(name, key), "revision": self._revisions.get(name)}
 
     def _code_options(self, name: str) -> dict[str, Any]:
         return self._hub_options(name) | {"trust_remote_code": self.trust_remote_code}
 
-    def _has_file(self, name: str, file: str) -> bool:
+    def _find_file(self, name: str, file: str) -> str | None:
         if Path(name).exists():
-            return Path(name, file).exists()
+            return str(Path(name, file)) if Path(name, file).exists() else None
         try:
-            return cached_file(name, file, **self._hub_options(name)) is not None
+            return cached_file(name, file, **self._hub_options(name))
         except OSError:
-            return False
+            return None
+
+    def _has_file(self, name: str, file: str) -> bool:
+        return self._find_file(name, file) is not None
 
     @contextmanager
-    def _explaining_failure(self) -> Iterator[None]:
+    def _explaining_failure(self, label: str | None = None) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError, SafetensorError) as error:
+        except (OSError, ValueError, NotImplementedError, SafetensorError) as error:
             if "trust_remote_code" in str(error):
                 advice = "If you trust its code, set model.trust_remote_code=true."
             else:
@@ -239,15 +311,5 @@ class Pretrained:
                     "weights."
                 )
             raise UserError(
-                f"Cannot load {self.key}={self.name}: {first_line(error)}\n{advice}"
+                f"Cannot load {label or self._label}: {first_line(error)}\n{advice}"
             ) from error
-
-
-def _fingerprint(weights: Iterable[Tensor]) -> str:
-    """Digest about a thousand numbers of each weight, which is quick at any size."""
-    digest = hashlib.sha256()
-    for weight in weights:
-        stride = weight.numel() // 1021 + 1
-        sample = weight.detach().flatten()[::stride]
-        digest.update(str(tuple(weight.shape)).encode() + sample.float().numpy().tobytes())
-    return digest.hexdigest()[:16]

@@ -1,69 +1,98 @@
-"""Add LoRA adapters through peft, and switch them off to get the reference."""
+"""Add LoRA adapters through peft, switch them off to get the reference, and fold them in."""
 
+import copy
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import AuxiliaryTrainingWrapper
 from torch import nn
 from transformers import PreTrainedModel
 
 from rlhf.config import schema
-from rlhf.errors import UserError
-from rlhf.kernels.cpu.linear import LINEAR_LAYERS
+from rlhf.models.lora_targets import find_targets, shortest_names
+from rlhf.models.low_rank import read_factors
+from rlhf.models.nf4 import Nf4Linear
 
-ADAPTER = "default"
+_PEFT_MODULES = (BaseTunerLayer, AuxiliaryTrainingWrapper)
+# This stack of experts holds two projections. As in peft, it gets the rank of both.
+_FUSED_EXPERTS = r".*\.gate_up_proj"
 
 
-def add_lora(model: PreTrainedModel, config: schema.LoraConfig, seed: int) -> LoraConfig:
-    """Freeze the model and give it adapters, in place. Return their settings in peft's form."""
+def add_lora(
+    model: PreTrainedModel,
+    config: schema.LoraConfig,
+    seed: int,
+    resumed: Collection[str] | None = None,
+) -> LoraConfig:
+    """Freeze the model and give it adapters, in place. Return their settings in peft's form.
+
+    See `find_targets` for `resumed`.
+    """
+    targets = find_targets(model, config, resumed)
     peft_config = LoraConfig(
         r=config.rank,
         lora_alpha=config.alpha or 2 * config.rank,
-        target_modules=_target_names(model, config),
+        target_modules=shortest_names(model, targets.layers),
+        target_parameters=targets.experts or None,
+        use_dora=config.dora,
+        use_rslora=config.rslora,
+        modules_to_save=targets.whole_modules or None,
+        ensure_weight_tying=targets.trains_tied_head,
     )
+    if any(path.endswith(".gate_up_proj") for path in targets.experts):
+        peft_config.rank_pattern = {_FUSED_EXPERTS: 2 * peft_config.r}
+        peft_config.alpha_pattern = {_FUSED_EXPERTS: 2 * peft_config.lora_alpha}
     with torch.random.fork_rng([]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right by itself
         torch.default_generator.manual_seed(seed)
-        inject_adapter_in_model(peft_config, model)
+        # peft shortens the paths in the config that it is given, which changes what they match.
+        inject_adapter_in_model(copy.deepcopy(peft_config), model)
     model.eval()
     return peft_config
 
 
-def _target_names(model: PreTrainedModel, config: schema.LoraConfig) -> list[str]:
-    head = model.get_output_embeddings()
-    paths = [
-        path
-        for path, module in model.named_modules()
-        if isinstance(module, LINEAR_LAYERS) and module is not head
-    ]
-    layer_names = sorted({path.rpartition(".")[2] for path in paths})
-    requested = config.targets if isinstance(config.targets, list) else [config.targets]
-    targets = layer_names if requested == ["all-linear"] else list(map(str, requested))
-    unknown = [
-        target for target in targets if not any(f".{path}".endswith(f".{target}") for path in paths)
-    ]
-    if unknown or not targets:
-        raise UserError(
-            f"model.lora.targets: the model has no linear layer {unknown}. "
-            f"It has: {', '.join(layer_names)}."
-        )
-    return targets
-
-
 @contextmanager
 def adapters_off(model: nn.Module) -> Iterator[nn.Module]:
-    """Scale the adapters to 0, so that the model gives the outputs that it started with.
+    """Bypass the adapters, so that the model gives the outputs that it started with.
 
-    The switch of peft flips `requires_grad` instead, which sharded parameters do not allow.
+    The public switch of peft also flips `requires_grad`, which sharded parameters do not allow.
     """
-    layers = [module for module in model.modules() if isinstance(module, LoraLayer)]
+    layers = [module for module in model.modules() if isinstance(module, _PEFT_MODULES)]
     for layer in layers:
-        layer.set_scale(ADAPTER, 0.0)
+        layer._disable_adapters = True
     try:
         yield model
     finally:
         for layer in layers:
-            layer.set_scale(ADAPTER, 1.0)
+            layer._disable_adapters = False
+
+
+def merge_adapters(model: nn.Module) -> None:
+    """Fold every adapter into the weights of an unsharded model, and remove peft's modules."""
+    vars(model).pop("peft_config", None)
+    for name, child in list(model.named_children()):
+        if isinstance(child, _PEFT_MODULES):
+            setattr(model, name, _merged_module(child))
+        else:
+            merge_adapters(child)
+
+
+def _merged_module(wrapper: Any) -> nn.Module:
+    if hasattr(wrapper, "unload_and_optionally_merge_module"):
+        return wrapper.unload_and_optionally_merge_module(
+            merge=True, safe_merge=False, adapter_names=None
+        )
+    layer = wrapper.get_base_layer()
+    if not isinstance(layer, Nf4Linear):
+        wrapper.merge()
+    elif isinstance(wrapper, LoraLayer):
+        layer.packed.adapters.append(read_factors(wrapper))
+    else:
+        raise NotImplementedError("only a LoRA adapter can lie on 4-bit weights")
+    return layer

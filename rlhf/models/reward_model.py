@@ -4,13 +4,13 @@ import itertools
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForSequenceClassification
 
 from rlhf.distributed.parallelize import Parallelizer
 from rlhf.errors import UserError
 from rlhf.models.inputs import to_device
 from rlhf.models.layers import transformer_layers
 from rlhf.models.loading import Pretrained
+from rlhf.models.longrope import score_as_sampled
 from rlhf.models.precision import Precision
 
 # A sequence is padded by at most this share of its batch's width.
@@ -48,9 +48,10 @@ class RewardModel:
         tokenizer_limit = self.tokenizer.model_max_length
         self.context = min(source.context or tokenizer_limit, tokenizer_limit)
         self.model, self.fingerprint = source.load(
-            AutoModelForSequenceClassification, "sequence classifier", use_cache=False
+            source.classifier_class, "sequence classifier", use_cache=False
         )
         self.model.requires_grad_(False)
+        score_as_sampled(self.model)  # or a longer neighbour in the batch would change a score
         precision.prepare(self.model)
         parallel.place_frozen(self.model, transformer_layers(self.model))
 

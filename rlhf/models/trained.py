@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -12,8 +11,9 @@ from rlhf.checkpoint.formats import Checkpoint, read_checkpoint
 from rlhf.checkpoint.resume import RESUME_KEYWORDS
 from rlhf.config.schema import LoraConfig, ModelConfig
 from rlhf.errors import UserError
-from rlhf.models.loading import LoadedModel, Pretrained
-from rlhf.models.lora import add_lora
+from rlhf.models.loading import LoadedModel, LoadOptions, Pretrained
+from rlhf.models.lora import add_lora, merge_adapters
+from rlhf.models.stored_names import StoredNames, adapted_paths
 
 
 class Trained(Pretrained):
@@ -23,9 +23,14 @@ class Trained(Pretrained):
     """
 
     def __init__(
-        self, checkpoint: Checkpoint, base: str, key: str, trust_remote_code: bool = False
+        self,
+        checkpoint: Checkpoint,
+        base: str,
+        key: str,
+        trust_remote_code: bool = False,
+        options: LoadOptions | None = None,
     ) -> None:
-        super().__init__(base, key, trust_remote_code)
+        super().__init__(base, key, trust_remote_code, options)
         self._checkpoint = checkpoint
         self._stage = checkpoint.config.get("stage", "rl")
         self._has_new_head = self.is_classifier and not super().is_classifier
@@ -46,9 +51,10 @@ class Trained(Pretrained):
         trunk = model.base_model if self.is_classifier else model
         lora = LoraConfig(**self._checkpoint.config["model"]["lora"])
         if lora.rank:
-            add_lora(trunk, lora, seed=0)
+            stored = [name for name, _ in self._checkpoint.weights()]
+            add_lora(trunk, lora, seed=0, resumed=adapted_paths(stored, "policy"))
         load_weights(self._as_trained(model), self._checkpoint, roles=("policy",))
-        _merge_adapters(trunk)
+        merge_adapters(trunk)
         return LoadedModel(model.requires_grad_(True), self._checkpoint.fingerprint)
 
     def _as_trained(self, model: PreTrainedModel) -> nn.Module:
@@ -69,10 +75,11 @@ def named_checkpoint(resume: str) -> Checkpoint | None:
 
 def open_policy(config: ModelConfig, checkpoint: Checkpoint | None) -> Pretrained:
     """Return the source of the policy: `model.name`, under a checkpoint if one is given."""
+    options = LoadOptions.of_policy(config)
     if checkpoint is None:
-        source = Pretrained(config.name, "model.name", config.trust_remote_code)
+        source = Pretrained(config.name, "model.name", config.trust_remote_code, options)
     else:
-        source = Trained(checkpoint, config.name, "model.name", config.trust_remote_code)
+        source = Trained(checkpoint, config.name, "model.name", config.trust_remote_code, options)
     source.processor_kwargs = config.processor_kwargs
     return source
 
@@ -90,17 +97,14 @@ def check_base(checkpoint: Checkpoint, name: str, fingerprint: str) -> None:
 def load_weights(module: nn.Module, checkpoint: Checkpoint, roles: tuple[str, ...]) -> None:
     """Copy the checkpoint's weights of the roles "policy" or "critic" into an unsharded module."""
     parameters: dict[str, Tensor] = dict(module.named_parameters())
+    names = StoredNames(parameters)
     for key, weight in checkpoint.weights():
-        role, _, name = key.partition(".")
-        if role not in roles:
+        role, _, stored_name = key.partition(".")
+        if role not in roles or names.is_obsolete(stored_name):
             continue
-        if name not in parameters or parameters[name].shape != weight.shape:
-            raise UserError(f"The weight {name} of {checkpoint.path} does not fit this model.")
+        name = names.find(stored_name)
+        if name is None or parameters[name].shape != weight.shape:
+            raise UserError(
+                f"The weight {stored_name} of {checkpoint.path} does not fit this model."
+            )
         parameters[name].copy_(weight)
-
-
-def _merge_adapters(model: nn.Module) -> None:
-    for path, layer in list(model.named_modules()):
-        if isinstance(layer, LoraLayer):
-            layer.merge()
-            model.set_submodule(path, layer.get_base_layer())

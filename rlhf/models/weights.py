@@ -8,12 +8,15 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
-from peft.tuners.lora import LoraLayer
+import torch
+from peft import get_peft_model_state_dict
+from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rlhf.distributed.tensors import full_tensor, local_shard
-from rlhf.models.lora import ADAPTER
+from rlhf.models.low_rank import Factors, experts_delta, merge_factors, read_factors
+from rlhf.models.nf4 import packed_layers
 
 NamedWeights = Iterator[tuple[str, Tensor]]
 
@@ -24,11 +27,16 @@ class ModelWeights:
     Make it before the model gets adapters or is sharded. Once the model is sharded, every rank
     must read the same weights in the same order. A tensor that needs no gathering or merging is
     the model's own, not a copy.
+
+    Attributes:
+        packed_names: The names of the weights that are stored in 4 bits. They are no parameters,
+            and every skeleton already has them.
     """
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
-        self._names = [name for name, _ in model.named_parameters()]
+        self.packed_names = [f"{path}.weight" for path in packed_layers(model)]
+        self._names = [name for name, _ in model.named_parameters()] + self.packed_names
         # deepcopy takes whatever is in its memo in place of a copy.
         memo = {
             id(weight): nn.Parameter(weight.detach().to("meta"), requires_grad=False)
@@ -47,43 +55,62 @@ class ModelWeights:
 
     def adapter(self) -> NamedWeights:
         """Yield the parameters that learn, under the names that peft gives them in its files."""
-        for name, weight in self._model.named_parameters():
-            if weight.requires_grad:
-                peft_name = "base_model.model." + name.replace(f".{ADAPTER}.", ".")
-                yield peft_name, full_tensor(weight)
-
-    def base_parameter(self, name: str) -> Tensor:
-        """Return a parameter without its adapter."""
-        layer, attribute = self._locate(name)
-        if isinstance(layer, LoraLayer):
-            layer = layer.get_base_layer()
-        return full_tensor(getattr(layer, attribute))
-
-    def adapter_factors(self, name: str) -> tuple[Tensor, Tensor] | None:
-        """Return (rank, in) and (out, rank), whose product an adapter adds to this parameter."""
-        layer, attribute = self._locate(name)
-        if attribute != "weight" or not isinstance(layer, LoraLayer):
-            return None
-        down = full_tensor(layer.lora_A[ADAPTER].weight)
-        up = full_tensor(layer.lora_B[ADAPTER].weight) * layer.scaling[ADAPTER]
-        return down, up
+        tensors = get_peft_model_state_dict(self._model, save_embedding_layers=False)
+        is_tied = self._model.peft_config["default"].ensure_weight_tying
+        for name in sorted(tensors):
+            tensor = full_tensor(tensors[name])
+            # peft wants a tied matrix under both its names, and a file cannot share it.
+            yield f"base_model.model.{name}", tensor.clone() if is_tied else tensor
 
     def merged_parameter(self, name: str) -> Tensor:
         """Return a parameter with its adapter folded in."""
-        base = self.base_parameter(name)
-        factors = self.adapter_factors(name)
-        if factors is None:
+        layer, attribute = self._locate(name)
+        base = self._base_parameter(name)
+        while isinstance(layer, ParamWrapper):  # each stack of experts has a wrapper of its own
+            if layer.parameter_name == attribute:
+                return base + experts_delta(layer)
+            layer = layer.base_layer
+        factors = self._factors(name)
+        if not factors:
             return base
-        down, up = factors
-        delta = up @ down
-        layer, _ = self._locate(name)
-        return base + (delta.T if layer.fan_in_fan_out else delta)
+        if layer.fan_in_fan_out:
+            return merge_factors(base.T, factors).T.contiguous()
+        return merge_factors(base, factors)
+
+    def sampler_form(self, name: str, dtype: torch.dtype) -> tuple[Tensor, Factors]:
+        """Return a parameter in `dtype`, and the factors of an adapter that is not folded in.
+
+        Folded into a weight of 16 or 4 bits, a small adapter would round away. For one of the
+        `packed_names`, the tensor is empty.
+        """
+        if name in self.packed_names:
+            return torch.empty(0, dtype=dtype), self._factors(name)
+        if dtype.itemsize < 4 and (factors := self._factors(name)):
+            return self._base_parameter(name).to(dtype), factors
+        return self.merged_parameter(name).to(dtype), ()
 
     def trained_addresses(self) -> set[int]:
         """Return the addresses of the tensors that the optimiser changes in place."""
         trained = (weight for weight in self._model.parameters() if weight.requires_grad)
         return {local_shard(weight).data_ptr() for weight in trained}
 
+    def _base_parameter(self, name: str) -> Tensor:
+        layer, attribute = self._locate(name)
+        return full_tensor(getattr(_without_adapter(layer), attribute))
+
+    def _factors(self, name: str) -> Factors:
+        """Return the factors of the linear layer whose weight this is, if it has an adapter."""
+        layer, attribute = self._locate(name)
+        is_linear = isinstance(layer, LoraLayer) and not isinstance(layer, ParamWrapper)
+        return read_factors(layer) if is_linear and attribute == "weight" else ()
+
     def _locate(self, name: str) -> tuple[Any, str]:
-        path, _, attribute = name.rpartition(".")
-        return self._model.get_submodule(path), attribute
+        *path, attribute = name.split(".")
+        module = self._model
+        for child in path:
+            module = getattr(_without_adapter(module), child)
+        return module, attribute
+
+
+def _without_adapter(module: nn.Module) -> nn.Module:
+    return module.get_base_layer() if isinstance(module, LoraLayer) else module

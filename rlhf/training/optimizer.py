@@ -1,8 +1,9 @@
-"""AdamW over the policy and the critic, with its schedule, gradient clipping and saved state."""
+"""The optimiser of the policy and the critic: its schedule, gradient clipping and saved state."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,11 @@ from rlhf.config.schema import OptimConfig
 from rlhf.distributed.tensors import local_shard, placed_like, total_norm
 from rlhf.errors import UserError
 from rlhf.kernels.foreach import scale_all
+from rlhf.models.stored_names import StoredNames
+from rlhf.training.update_rules import build_rule, rule_for
+
+# These states of 8-bit AdamW are tables and scales, which do not have their parameter's shape.
+_UNSHAPED_STATES = ("qmap1", "qmap2", "absmax1", "absmax2")
 
 
 class ParameterGroup(NamedTuple):
@@ -56,22 +62,22 @@ class Optimizer:
             for role, group in groups.items()
             for name, parameter in group.parameters.items()
         }
-        self._adamw = torch.optim.AdamW(
-            [{"params": list(group.parameters.values())} for group in groups.values()],
-            betas=(config.beta1, config.beta2),
-            eps=config.eps,
-            weight_decay=config.weight_decay,
-            fused=True,
-        )
+        self._rules = {
+            name: rule_for(config, name, parameter) for name, parameter in self._parameters.items()
+        }
+        self._optimizers = {
+            rule: build_rule(rule, self._torch_groups(rule), config)
+            for rule in dict.fromkeys(self._rules.values())
+        }
 
     def schedule(self, step: int) -> dict[str, float]:
         """Set the learning rates for `step`, and return them as metrics."""
         factor = schedule_factor(self._config, step, self._total_steps)
-        metrics = {}
-        for role, torch_group in zip(self._groups, self._adamw.param_groups, strict=True):
-            torch_group["lr"] = self._groups[role].lr * factor
-            metrics[f"{role}/lr"] = torch_group["lr"]
-        return metrics
+        rates = {role: group.lr * factor for role, group in self._groups.items()}
+        for optimizer in self._optimizers.values():
+            for torch_group in optimizer.param_groups:
+                torch_group["lr"] = rates[torch_group["role"]]
+        return {f"{role}/lr": rate for role, rate in rates.items()}
 
     def step(self) -> dict[str, float] | None:
         """Apply the gradients, and clear them. Every rank must call this.
@@ -93,43 +99,66 @@ class Optimizer:
         for role, norm in norms.items():
             if max_norm is not None and norm > max_norm:
                 scale_all([local_shard(gradient) for gradient in gradients[role]], max_norm / norm)
-        self._adamw.step()
+        for optimizer in self._optimizers.values():
+            optimizer.step()
         self.discard_gradients()
         return norms
 
     def discard_gradients(self) -> None:
         """Free the gradients without applying them."""
-        self._adamw.zero_grad()
+        for optimizer in self._optimizers.values():
+            optimizer.zero_grad()
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Yield what a checkpoint holds, as `weight/NAME`, `exp_avg/NAME` and so on."""
         for name, parameter in self._parameters.items():
             yield f"weight/{name}", parameter
-            for kind, value in sorted(self._adamw.state.get(parameter, {}).items()):
+            for kind, value in sorted(self._state_of(name).items()):
+                if kind == "step":
+                    value = torch.as_tensor(value)  # bitsandbytes counts in plain integers
+                elif kind in _UNSHAPED_STATES:
+                    value = value.clone()  # all parameters share a table, and a file cannot
                 yield f"{kind}/{name}", value
 
     @torch.no_grad()
     def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         """Take back what `tensors` gave. They must be whole, and on the host."""
         missing = set(self._parameters)
+        names = StoredNames(self._parameters)
         for key, value in tensors:
-            kind, _, name = key.partition("/")
-            parameter = self._parameters.get(name)
-            if parameter is None or (kind != "step" and value.shape != parameter.shape):
+            kind, _, stored_name = key.partition("/")
+            if names.is_obsolete(stored_name):
+                continue
+            name = names.find(stored_name)
+            has_any_shape = kind == "step" or kind in _UNSHAPED_STATES
+            if name is None or not (has_any_shape or value.shape == self._parameters[name].shape):
                 raise UserError(
-                    f"The checkpoint's {name} does not fit this model. Choose a new run.dir."
+                    f"The checkpoint's {stored_name} does not fit this model. Choose a new run.dir."
                 )
+            parameter = self._parameters[name]
             if kind == "weight":
                 parameter.copy_(placed_like(value, parameter))
                 missing.discard(name)
-            elif kind == "step":
-                self._adamw.state[parameter][kind] = value.to(parameter.device)
+            elif kind == "step" and self._rules[name] == "adamw_8bit":
+                self._state_of(name)[kind] = int(value)
+            elif has_any_shape:
+                self._state_of(name)[kind] = value.to(parameter.device)
             else:
-                self._adamw.state[parameter][kind] = placed_like(value, parameter)
+                self._state_of(name)[kind] = placed_like(value, parameter)
         if missing:
             raise UserError(
                 f"The checkpoint has no weights for {min(missing)}. Choose a new run.dir."
             )
+
+    def _torch_groups(self, rule: str) -> list[dict[str, Any]]:
+        by_role = defaultdict(list)
+        for name, parameter in self._parameters.items():
+            if self._rules[name] == rule:
+                by_role[name.partition(".")[0]].append(parameter)
+        return [{"params": parameters, "role": role} for role, parameters in by_role.items()]
+
+    def _state_of(self, name: str) -> dict[str, Any]:
+        return self._optimizers[self._rules[name]].state[self._parameters[name]]
 
     def _gradients_by_role(self) -> dict[str, list[Tensor]]:
         by_role = {}

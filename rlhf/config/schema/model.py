@@ -22,8 +22,19 @@ class LoraConfig:
     )
     targets: Any = option(
         "all-linear",
-        "The layers that get an adapter: `all-linear`, or a list of names such as "
-        "`[q_proj,v_proj]`.",
+        "The layers of the language model that get an adapter: `all-linear`, which includes "
+        "experts, or a list of names or paths such as `[q_proj,v_proj]`.",
+    )
+    dora: bool = option(
+        False, "If true, the adapter also learns the length of each row of a weight (DoRA)."
+    )
+    rslora: bool = option(
+        False, "If true, the adapter's output is scaled by alpha / sqrt(rank) instead (rsLoRA)."
+    )
+    modules_to_save: list[str] = option(
+        [],
+        "Modules that are trained in full and saved with the adapter, such as "
+        "`[embed_tokens,lm_head]`. A tied head and embedding stay tied.",
     )
 
 
@@ -33,6 +44,12 @@ class ModelConfig:
 
     name: str = option(
         "", "The hub id or folder of a causal language model, or of a PEFT adapter for one."
+    )
+    revision: str | None = option(
+        None, "The branch, tag or commit of `model.name` on the hub. Null means its main branch."
+    )
+    tokenizer: str | None = option(
+        None, "The hub id or folder of the tokenizer. Null means the one beside `model.name`."
     )
     kind: str = option(
         "language",
@@ -44,6 +61,12 @@ class ModelConfig:
         [64, 64], "The widths of the hidden layers when `model.name` is `builtin:mlp`."
     )
     lora: LoraConfig = field(default_factory=LoraConfig)
+    quantization: str | None = option(
+        None,
+        "With `nf4`, the frozen linear layers beneath the adapter are stored in 4 bits (QLoRA). "
+        "It needs the `quantization` extra.",
+        choices=("nf4",),
+    )
     precision: str = option(
         "auto",
         "The precision of matrix products. `auto` is bf16 on a GPU that supports it, and fp32 "

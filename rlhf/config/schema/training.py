@@ -153,6 +153,12 @@ class SupervisedConfig:
 class OptimConfig:
     """The optimiser and its learning-rate schedule."""
 
+    name: str = option(
+        "adamw",
+        "The optimiser of the matrices in a model's blocks; all else takes AdamW. `adamw_8bit` "
+        "needs the `quantization` extra. `muon` takes `optim.beta1` as its momentum.",
+        choices=("adamw", "adamw_8bit", "muon"),
+    )
     lr: float = option(1e-6, "The policy's learning rate.", least=0)
     schedule: str = option(
         "constant",

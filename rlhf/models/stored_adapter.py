@@ -1,0 +1,167 @@
+"""Fold a PEFT adapter from disk into its base model, and account for each of its tensors."""
+
+import copy
+import warnings
+from collections.abc import Iterable
+
+import torch
+from peft import PeftConfig, get_peft_model, set_peft_model_state_dict
+from peft.mapping import PEFT_TYPE_TO_PREFIX_MAPPING
+from peft.tuners.tuners_utils import BaseTunerLayer
+from safetensors import safe_open
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from rlhf.errors import UserError, first_line
+from rlhf.models.lora import merge_adapters
+from rlhf.models.multimodal import is_multimodal
+from rlhf.models.trunks import has_tied_head, language_model
+
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_EMBEDDINGS = ("embed_tokens", "wte", "embed_in", "word_embeddings", "embeddings")
+_OUTPUT_HEADS = ("lm_head", "embed_out")
+
+
+class StoredAdapter:
+    """An adapter's files. Making one reads the shapes of its tensors, and no values.
+
+    Args:
+        config: Its `adapter_config.json`.
+        weights_path: Its safetensors file.
+        label: Names it in messages.
+    """
+
+    def __init__(self, config: PeftConfig, weights_path: str, label: str) -> None:
+        if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+            raise UserError(
+                f"{label} is an adapter that cannot be folded into its model's weights. "
+                "Name a LoRA adapter or a whole model."
+            )
+        self.config = config
+        self._weights_path = weights_path
+        self._label = label
+        with safe_open(weights_path, "pt") as file:
+            self._shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+
+    @property
+    def num_labels(self) -> int | None:
+        """The number of outputs of the score head that it brings, if any."""
+        return self._rows_of(("score", "classifier"))
+
+    @property
+    def vocabulary_size(self) -> int | None:
+        """The number of rows of the embedding that it brings, if any."""
+        return self._rows_of(_EMBEDDINGS)
+
+    def attach(self, model: PreTrainedModel, drop_head: bool) -> "AttachedAdapter":
+        """Put the adapter on a model. With `drop_head`, the head that it was made for is gone."""
+        config = copy.deepcopy(self.config)
+        tensors = load_file(self._weights_path)
+        if drop_head:
+            config.task_type = None
+            tensors = {name: tensors[name] for name in tensors if not _is_in(name, _OUTPUT_HEADS)}
+        self._fit_vocabulary(model)
+        attached = AttachedAdapter(model, self._is_for_text_class(model))
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # what matters among them is refused below
+                adapted = get_peft_model(attached.target, config)
+                report = set_peft_model_state_dict(adapted, tensors)
+        except (KeyError, RuntimeError, ValueError) as error:
+            details = " ".join(str(error).split()[:40]) or first_line(error)
+            raise self._misfit(details) from error
+
+        prefix = PEFT_TYPE_TO_PREFIX_MAPPING[config.peft_type]
+        if report.unexpected_keys:
+            raise self._misfit(f"the model has no place for {min(report.unexpected_keys)}")
+        if missing := [name for name in report.missing_keys if f".{prefix}" in name]:
+            raise self._misfit(f"it has no weights for {min(missing)}")
+        return attached
+
+    def _misfit(self, reason: str) -> UserError:
+        return UserError(
+            f"{self._label} does not fit its base, {self.config.base_model_name_or_path}: "
+            f"{reason}.\nCheck base_model_name_or_path in its adapter_config.json, or merge it "
+            "where it was made and name the result."
+        )
+
+    def _rows_of(self, modules: tuple[str, ...]) -> int | None:
+        for name, shape in self._shapes.items():
+            path = name.replace(".base_layer.", ".").replace(".token_adapter.", ".")
+            if path.endswith(tuple(f".{module}.weight" for module in modules)):
+                return shape[0]
+        return None
+
+    def _is_for_text_class(self, model: PreTrainedModel) -> bool:
+        """Whether it was made on the language model of a multimodal checkpoint, loaded alone."""
+        in_text_class = (name.startswith("base_model.model.model.layers.") for name in self._shapes)
+        return is_multimodal(model.config) and any(in_text_class)
+
+    @torch.no_grad()
+    def _fit_vocabulary(self, model: PreTrainedModel) -> None:
+        """Make room for the tokens that the adapter has added."""
+        size = self.vocabulary_size
+        if size is None or size == len(model.get_input_embeddings().weight):
+            return
+        old_size = len(model.get_input_embeddings().weight)
+        has_own_head = model.get_output_embeddings() is not None and not has_tied_head(model)
+        if has_own_head and self._rows_of(_OUTPUT_HEADS) != size:
+            raise self._misfit(f"it brings embeddings for {size} tokens, but no head for them")
+        with torch.random.fork_rng([]):
+            model.resize_token_embeddings(size, mean_resizing=False)
+        # The new rows are random, and would make the fingerprint so.
+        for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+            if layer is not None:
+                layer.weight[old_size:] = 0
+
+
+class AttachedAdapter:
+    """A model whose adapter is yet to be merged.
+
+    Attributes:
+        target: The model that peft is given. For an adapter that was made on a multimodal
+            checkpoint's text class, it is that class around the model's own modules.
+    """
+
+    def __init__(self, model: PreTrainedModel, as_text_class: bool) -> None:
+        self._model = model
+        self._tied_head = model.get_output_embeddings() if has_tied_head(model) else None
+        self.target = model
+        if as_text_class:
+            with torch.device("meta"):
+                self.target = AutoModelForCausalLM.from_config(model.config.get_text_config())
+            self.target.model = language_model(model)
+            self.target.lm_head = model.get_output_embeddings()
+
+    def named_parameters(self) -> Iterable[tuple[str, Tensor]]:
+        """Return the parameters of the model and of the adapter."""
+        return self.target.named_parameters()
+
+    @torch.no_grad()
+    def merge(self) -> None:
+        """Fold the adapter in, so that the model gives what it gave with it."""
+        head = self._tied_head
+        must_untie = head is not None and self._adapts_embedding_or_head()
+        if must_untie:  # or each of the two would get the other's adapter too
+            head.weight = nn.Parameter(head.weight.clone())
+        merge_adapters(self.target)
+        model = self._model
+        if self.target is not model and self.target.lm_head is not None:
+            model.set_output_embeddings(self.target.lm_head)
+
+        embedding = model.get_input_embeddings()
+        if must_untie and head.weight.equal(embedding.weight):
+            head.weight = embedding.weight
+        if head is not None and not has_tied_head(model):
+            model.config.tie_word_embeddings = False
+            model.config.get_text_config().tie_word_embeddings = False
+
+    def _adapts_embedding_or_head(self) -> bool:
+        ends = nn.ModuleList([self.target.get_input_embeddings()])
+        ends.append(self.target.get_output_embeddings())
+        return any(isinstance(module, BaseTunerLayer) for module in ends.modules())
+
+
+def _is_in(name: str, modules: tuple[str, ...]) -> bool:
+    return any(f".{module}." in name for module in modules)
