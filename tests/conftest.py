@@ -22,6 +22,14 @@ from tests.helpers.running import Runs
 gc.freeze()  # or every full collection would walk through all that the libraries have imported
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """No test reads or fills the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RLHF_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def toy(tmp_path_factory):
     """The overrides of a two-step run on a tiny Llama."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Generic, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
@@ -15,6 +16,7 @@ from rlhf.data.sets import EncodedSet, T
 from rlhf.data.splits import load_sources
 from rlhf.data.tables import check_available
 from rlhf.data.template import set_chat_template
+from rlhf.data.token_cache import TokenCache
 from rlhf.envs.tools import describe_tools
 from rlhf.models.trained import named_checkpoint, open_policy
 
@@ -59,6 +61,7 @@ class TaskData:
         self._train_sources, self._eval_sources = load_sources(self.data, needs_eval)
         # An environment hides the task behind the prompt, so equal prompts are no leak.
         self._can_leak = config.run.steps > 0 and not config.env.name
+        self._stage = config.stage
 
     @property
     def images(self) -> ImageStore | None:
@@ -76,10 +79,14 @@ class TaskData:
         for_training: bool,
     ) -> EncodedSplits[T]:
         """Check every row, and drop those over `max_tokens`. `noun` and `advice` go in messages."""
+        # The stage and the noun, which is in each set's name, tell which function encodes.
+        settings = [self._stage, sorted(self.eos_ids), self.image_store is None]
+        cache = TokenCache(self.tokenizer, settings, has_images=lambda: self.images is not None)
+        make_set = partial(
+            EncodedSet, encode=encode_rows, max_tokens=max_tokens, advice=advice, cache=cache
+        )
         eval_sets = {
-            name: EncodedSet(
-                sources, encode_rows, f"{name or 'evaluation'} {noun}", max_tokens, advice
-            )
+            name: make_set(sources, name=f"{name or 'evaluation'} {noun}")
             for name, sources in self._eval_sources.items()
         }
         if not for_training:
@@ -87,7 +94,5 @@ class TaskData:
         held_out: set[int] = set()
         if self._can_leak:
             held_out.update(*(rows.prompt_hashes for rows in eval_sets.values()))
-        train = EncodedSet(
-            self._train_sources, encode_rows, f"training {noun}", max_tokens, advice, held_out
-        )
+        train = make_set(self._train_sources, name=f"training {noun}", held_out=held_out)
         return EncodedSplits(train, eval_sets)

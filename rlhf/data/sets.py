@@ -1,4 +1,4 @@
-"""Rows that are encoded when they are asked for, from one source or a weighted mixture."""
+"""Encoded rows, which are read when they are asked for, from one source or a weighted mixture."""
 
 import bisect
 import hashlib
@@ -16,6 +16,7 @@ from rlhf.data.image_files import is_image
 from rlhf.data.order import MixtureOrder, ShuffledOrder
 from rlhf.data.schemas import Fields
 from rlhf.data.splits import Source
+from rlhf.data.token_cache import Scan, TokenCache
 from rlhf.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -53,6 +54,7 @@ class EncodedSet(Generic[T]):
         max_tokens: Longer rows are dropped and counted.
         advice: What to tell the user if every row is too long.
         held_out: For a training set, the `prompt_hashes` of the evaluation sets.
+        cache: Keeps the encoded rows on disk. Without it, a row is encoded whenever it is read.
     """
 
     def __init__(
@@ -63,27 +65,30 @@ class EncodedSet(Generic[T]):
         max_tokens: int | None,
         advice: str,
         held_out: Collection[int] | None = None,
+        cache: TokenCache | None = None,
     ) -> None:
         self._sources = sources
         self._encode = encode
-        self._name = name
-        self._held_out = held_out
-        self._leaked: set[int] = set()
-        self._digest = hashlib.sha256()
-        self.columns: set[str] = set()
-        self.prompt_hashes: set[int] = set()
+        self._mixture = MixtureOrder([source.weight for source in sources])
 
-        self._kept = [self._scan(source, max_tokens, advice) for source in sources]
+        def scan_rows(keep: Callable[[T], None]) -> Scan:
+            scanner = _Scanner(encode, name, max_tokens, advice, keep)
+            return scanner.scan(sources, self._mixture)
+
+        self._stored = cache.open(sources, [name, max_tokens], scan_rows) if cache else None
+        scan = self._stored.scan if self._stored else scan_rows(keep=lambda item: None)
+        self._kept = [array("q", kept) for kept in scan.kept]
         self._starts = [0, *itertools.accumulate(map(len, self._kept))]
         self._orders = [ShuffledOrder(len(kept)) for kept in self._kept]
-        self._mixture = MixtureOrder([source.weight for source in sources])
-        if len(sources) > 1:
-            self._digest.update(str(self._mixture.counts).encode())
-        self.fingerprint = self._digest.hexdigest()[:16]
-        if self._leaked:
-            logger.warning(
-                "%d evaluation prompts also occur in the training data.", len(self._leaked)
-            )
+        self.fingerprint = scan.fingerprint
+        self.columns = set(scan.columns)
+        for warning in scan.warnings:
+            logger.warning("%s", warning)
+
+        hashes = array("q", scan.prompt_hashes)
+        self.prompt_hashes = set(hashes) if held_out is None else set()
+        if leaked := set(held_out or ()).intersection(hashes):
+            logger.warning("%d evaluation prompts also occur in the training data.", len(leaked))
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -93,7 +98,8 @@ class EncodedSet(Generic[T]):
         source = self._sources[source_index]
         row_index = self._kept[source_index][index - self._starts[source_index]]
         row = Fields(source.table[row_index], source.data)
-        return self._encode([row], source.data)[0]
+        stored = self._stored.read(index, row) if self._stored else None
+        return stored or self._encode([row], source.data)[0]
 
     def index_at(self, position: int, seed: int) -> int:
         """Return the index that training meets at `position`. Each source has its own epochs."""
@@ -108,9 +114,40 @@ class EncodedSet(Generic[T]):
         indices = (index for index in interleaved if index is not None)
         return list(itertools.islice(indices, limit))
 
-    def _scan(self, source: Source, max_tokens: int | None, advice: str) -> "array[int]":
+
+class _Scanner(Generic[T]):
+    """Encodes and checks every row of a set, and hands those that fit to `keep`."""
+
+    def __init__(
+        self,
+        encode: Callable[[list[Fields], DataConfig], list[T]],
+        name: str,
+        max_tokens: int | None,
+        advice: str,
+        keep: Callable[[T], None],
+    ) -> None:
+        self._encode = encode
+        self._name = name
+        self._max_tokens = max_tokens
+        self._advice = advice
+        self._keep = keep
+        self._digest = hashlib.sha256()
+        self._columns: set[str] = set()
+        self._prompt_hashes = array("q")
+        self._warnings: list[str] = []
+
+    def scan(self, sources: list[Source], mixture: MixtureOrder) -> Scan:
+        kept = [self._scan_source(source).tobytes() for source in sources]
+        if len(sources) > 1:
+            self._digest.update(str(mixture.counts).encode())
+        fingerprint = self._digest.hexdigest()[:16]
+        hashes = self._prompt_hashes.tobytes()
+        return Scan(kept, fingerprint, list(self._columns), hashes, self._warnings)
+
+    def _scan_source(self, source: Source) -> "array[int]":
         """Encode every row of a source once, and return the indices of those that fit."""
         path = source.data.path
+        max_tokens = self._max_tokens
         kept = array("q")
         num_seen = 0
         notices = _Notices()
@@ -134,29 +171,23 @@ class EncodedSet(Generic[T]):
         if not kept:
             raise UserError(
                 f"The {self._name} of {path} cannot be used: all are longer than {max_tokens} "
-                f"tokens. {advice}"
+                f"tokens. {self._advice}"
             )
         if len(kept) < num_seen:
-            logger.warning(
-                "Dropped %d of %d %s: they are longer than %d tokens.",
-                num_seen - len(kept),
-                num_seen,
-                self._name,
-                max_tokens,
+            self._warnings.append(
+                f"Dropped {num_seen - len(kept)} of {num_seen} {self._name}: they are longer than "
+                f"{max_tokens} tokens."
             )
-        notices.log()
+        self._warnings += notices.warnings()
         return kept
 
     def _record(self, item: T) -> None:
         """Add a row to the columns, the fingerprint and the check for leaks."""
         identity = item.identity
-        self.columns.update(item.columns)
+        self._columns.update(item.columns)
         self._digest.update(json.dumps(identity, sort_keys=True, default=_spell).encode())
-        prompt_hash = hash(tuple(identity[0]))
-        if self._held_out is None:
-            self.prompt_hashes.add(prompt_hash)
-        elif prompt_hash in self._held_out:
-            self._leaked.add(prompt_hash)
+        self._prompt_hashes.append(hash(tuple(identity[0])))
+        self._keep(item)
 
 
 def _spell(value: Any) -> str:
@@ -176,7 +207,9 @@ class _Notices:
             self._counts[notice] += 1
             self._first_rows.setdefault(notice, row.where)
 
-    def log(self) -> None:
+    def warnings(self) -> list[str]:
+        warnings = []
         for notice, count in self._counts.items():
             others = f" and {count - 1:,} more" if count > 1 else ""
-            logger.warning("%s%s: %s", self._first_rows[notice], others, notice)
+            warnings.append(f"{self._first_rows[notice]}{others}: {notice}")
+        return warnings

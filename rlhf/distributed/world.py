@@ -16,9 +16,9 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import patch_environment
 from torch import Tensor
 
-from rlhf.distributed import wire
 from rlhf.distributed.network import choose_gloo_interface
 from rlhf.errors import Interrupted, RunError, UserError, first_line
+from rlhf.utils import wire
 from rlhf.utils.cards import check_card_computes, require_card
 
 T = TypeVar("T")
@@ -115,7 +115,7 @@ class World:
     def exchange(self, outgoing: Mapping[int, T]) -> list[T]:
         """Send each record to the rank that is its key, and return those that came, by sender.
 
-        Only its receiver sees a record. `rlhf.distributed.wire` says what one may hold.
+        Only its receiver sees a record. `rlhf.utils.wire` says what one may hold.
         """
         if self.size == 1:
             return list(outgoing.values())

@@ -2,11 +2,10 @@
 
 import hashlib
 import json
-import os
-from pathlib import Path
 from typing import Any
 
 from rlhf.config.schema import EnvConfig, RewardConfig, RolloutConfig
+from rlhf.utils.cache import cache_folder
 from rlhf.utils.files import writing
 
 FORMAT_VERSION = 1
@@ -49,9 +48,7 @@ class VStarCache:
     """A file with a line of JSON for each prompt."""
 
     def __init__(self, key: str) -> None:
-        default_root = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "rlhf")
-        root = Path(os.environ.get("RLHF_CACHE_DIR", default_root))
-        self.path = root / "vstar" / f"v{FORMAT_VERSION}-{key}.jsonl"
+        self.path = cache_folder() / "vstar" / f"v{FORMAT_VERSION}-{key}.jsonl"
 
     def read(self) -> list[tuple[int, list[float]]]:
         """Return the index and the scores of each stored prompt."""

@@ -1,4 +1,4 @@
-"""How records travel between ranks: their numbers as tensors, and the rest as JSON.
+"""Records as bytes, for another rank or a cache: their numbers as tensors, the rest as JSON.
 
 A record is made of None, numbers, text, bytes, tensors, lists, tuples, dictionaries, and this
 package's own dataclasses and named tuples. A new field of `Episode` therefore needs no code here.
@@ -72,7 +72,7 @@ def _outline(value: Any, tensors: dict[str, Tensor]) -> Any:
         names = value._fields if isinstance(value, tuple) else [f.name for f in fields(value)]
         values = each(getattr(value, name) for name in names)
         return ["record", record_class.__module__, record_class.__name__, values]
-    raise TypeError(f"A {record_class.__name__} cannot be sent to another rank.")
+    raise TypeError(f"A {record_class.__name__} cannot be encoded.")
 
 
 def _restore(outline: Any, tensors: dict[str, Tensor]) -> Any:
@@ -100,7 +100,7 @@ def _restore(outline: Any, tensors: dict[str, Tensor]) -> Any:
 def _make_record(record_class: Any, values: list[Any]) -> Any:
     """Fill in a record's fields, without running any code of its class."""
     if not _is_record_class(record_class):
-        raise TypeError(f"{record_class} is none of the records that ranks exchange.")
+        raise TypeError(f"{record_class} is none of the records that can be encoded.")
     if issubclass(record_class, tuple):
         return tuple.__new__(record_class, values)
     record = object.__new__(record_class)
