@@ -52,6 +52,8 @@ class World:
             )
         if on_gpu:
             check_card_computes(self.device)
+            # cuDNN plans each new shape of attention for about half a second, and we have many.
+            torch.backends.cuda.enable_cudnn_sdp(False)
         self.stop_signal = 0
         self._host_groups: list[Any] = []
         self._thread_state = threading.local()
