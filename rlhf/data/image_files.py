@@ -38,6 +38,13 @@ def image_source(value: Any) -> Any:
     return value
 
 
+def is_stored_image(value: Any) -> bool:
+    """Whether a value is an image that a data set holds, or names on this machine, undecoded."""
+    if not isinstance(value, dict) or value.keys() != {"bytes", "path"}:
+        return False
+    return isinstance(value["bytes"], bytes) or "://" not in str(value["path"])
+
+
 def open_image(source: Any, folder: Path) -> "Image":
     """Return an image upright and in RGB, as transformers would load it.
 
@@ -88,9 +95,10 @@ def _as_file(source: Any, folder: Path) -> Path | io.BytesIO:
 def without_image_decoding(rows: datasets.Dataset) -> datasets.Dataset:
     """Return a data set that gives its images as they are stored, or `rows` if it has none.
 
-    The library would otherwise fetch any URL that stands in an image's place.
+    The library would otherwise fetch any URL that stands in an image's place. A data set with a
+    transform is left alone, as the user's own code then asks for the decoded images.
     """
-    if not _image_features(rows.features):
+    if rows.format["type"] == "custom" or not _image_features(rows.features):
         return rows
     rows = copy.deepcopy(rows)  # the table itself is not copied
     for feature in _image_features(rows.info.features):

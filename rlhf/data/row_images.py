@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.data.columns import plain_name
-from rlhf.data.image_files import ImageError, image_source, open_image
+from rlhf.data.image_files import ImageError, image_source, is_stored_image, open_image
 from rlhf.data.image_store import ImageStore
 from rlhf.data.image_tokens import IMAGE_MARK, EncodedImage
 from rlhf.data.messages import Content, Messages, parse_json
@@ -76,13 +76,18 @@ def key_placeholders(
 
 
 def opened_columns(row: Fields) -> dict[str, Any]:
-    """Return the row's image column as PIL images, which is how TRL gives it to a reward."""
-    column = _image_column(row)
-    if column is None:
-        return {}
-    images = [_open(source, row) for source in _column_sources(row)]
-    is_list = isinstance(parse_json(row.values[column]), list | tuple)
-    return {column: images if is_list else images[0]}
+    """Return the columns that hold images as PIL images, which is how TRL gives a reward them."""
+    image_column = _image_column(row)
+    opened = {}
+    for column, value in row.values.items():
+        if column == image_column:
+            value = parse_json(value)
+        is_list = isinstance(value, list | tuple)
+        sources = value if is_list else [value]
+        if column == image_column or (sources and all(map(is_stored_image, sources))):
+            images = [_open(source, row) for source in sources]
+            opened[column] = images if is_list else images[0]
+    return opened
 
 
 def _image_column(row: Fields) -> str | None:

@@ -252,4 +252,6 @@ class Fields:
 def _is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip()
+    if getattr(value, "ndim", 0):
+        return False  # an array would be compared item by item
     return value in (None, []) or value != value  # NaN is how pandas spells an empty cell

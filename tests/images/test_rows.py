@@ -104,6 +104,24 @@ def test_a_data_set_gives_the_same_rows_from_memory_and_from_parquet(store, tmp_
     assert isinstance(dataset[0]["images"][0], Image.Image)  # the user's own is left as it was
 
 
+def test_a_reward_gets_images_that_the_model_is_not_shown(store):
+    dataset = datasets.Dataset.from_list([{"prompt": "What?", "image": picture(0)}])
+    prompt = encoded(store, dataset, image_column=None)[0]
+    assert min(prompt.tokens) >= 0
+    assert prompt.columns["image"] == picture(0)
+
+
+def test_a_data_sets_transform_gets_decoded_images(store):
+    def mirror(batch):
+        images = [image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) for image in batch["image"]]
+        return batch | {"image": images}
+
+    dataset = datasets.Dataset.from_list([{"prompt": "?", "image": picture(0)}])
+    prompt = encoded(store, dataset.with_transform(mirror))[0]
+    assert prompt.columns["image"] == mirror({"image": [picture(0)]})["image"][0]
+    assert store.model_inputs(key_of(prompt))
+
+
 def test_one_pixel_changes_the_tokens_and_the_fingerprint(store):
     changed = picture(0)
     changed.putpixel((5, 5), (1, 2, 3))
@@ -155,6 +173,7 @@ def test_only_replies_are_trained_when_a_later_turn_has_an_image(store):
         ({"image": png(picture(0))[:200]}, "cannot be read"),
         ({"image": "x" * 5000}, "neither a path nor"),
         ({"image": 7}, "of the type int"),
+        ({"image": torch.zeros(3, 8, 8)}, "of the type Tensor"),
         ({"image": URI, "images": [URI]}, "both image and images"),
         ({"prompt": "<image><image>", "image": URI}, r"1 image\(s\) .* 2 place"),
         ({"prompt": "<image>", "images": [URI, URI]}, r"2 image\(s\) .* 1 place"),

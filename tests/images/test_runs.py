@@ -242,3 +242,12 @@ def test_parts_that_would_not_see_the_images_are_refused(runs, toy, llava, check
 def test_processor_settings_that_do_not_fit_are_refused(runs, checkpoint, data, changes, cause):
     options = (f"model.name={checkpoint('idefics3')}", f"model.processor_kwargs={changes}")
     assert cause in runs.refusal(*options, *data)
+
+
+def test_a_conversation_keeps_the_prompts_image(runs, checkpoint, data):
+    options = ("env.name=tests.rollout.test_multi_turn:Echo", "env.max_turn_tokens=2")
+    run = runs.train(
+        f"model.name={checkpoint('qwen3_vl')}", *data, *options, "rollout.max_new_tokens=40"
+    )
+    assert min(run.column("reward/mean")) >= 1 + 2 + 3  # every turn was played
+    assert max(run.column("policy/logprob_gap")) < 1e-4
