@@ -29,6 +29,7 @@ from typing import Any, NamedTuple
 from filelock import FileLock
 from transformers import PreTrainedTokenizerBase
 
+from rlhf.data.row_images import opened_columns
 from rlhf.data.schemas import Fields
 from rlhf.data.splits import Source
 from rlhf.errors import RunError, UserError
@@ -87,7 +88,9 @@ class StoredRows:
             item, has_columns = self._record(self._ends[index], self._ends[index + 1])
         except zlib.error:
             return None
-        return replace(item, columns=row.columns()) if has_columns else item
+        if not has_columns:
+            return item
+        return replace(item, columns=row.columns() | opened_columns(row))
 
     def _record(self, start: int, end: int) -> Any:
         return wire.decode(zlib.decompress(os.pread(self._descriptor, end - start, start)))
