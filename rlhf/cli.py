@@ -12,6 +12,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from rlhf.arguments import requested_description
+from rlhf.config.ignored import ignored_key_warnings
 from rlhf.config.loader import load_config
 from rlhf.config.schema import Config
 from rlhf.config.secrets import redact
@@ -45,18 +46,22 @@ def train(
     config: Config, world: "World", on_step: Callable[[dict[str, Any]], object] | None = None
 ) -> Config:
     """Train, or describe the run if it is a dry one. Return the config with its folder named."""
+    from rlhf.builders.callbacks import build_callbacks
     from rlhf.builders.dry_run import describe_run
     from rlhf.builders.runs import open_trainer
     from rlhf.builders.settle import settle_training
     from rlhf.training.signals import deferred_signals
 
+    for warning in ignored_key_warnings(config):
+        logger.warning("%s", warning)
     if config.run.dry:
+        build_callbacks(config, world.is_main)  # This checks them.
         describe_run(config, world)
         return config
     config = settle_training(config, world)
     with open_trainer(config, world) as trainer, deferred_signals(world):
         if on_step is not None:
-            trainer.callbacks.append(partial(call_inline, "on_step", on_step))
+            trainer.listeners.append(partial(call_inline, "on_step", on_step))
         trainer.run()
     logger.info("The model is in %s/final, and the report beside it.", config.run.dir)
     return config
@@ -88,7 +93,7 @@ def run(job: Callable[[Config, "World"], T], config: Config) -> T:
     from rlhf.utils.memory import OutOfMemory
 
     config, world = join_ranks(config)
-    _set_up_logging(world.is_main)
+    set_up_logging(world.is_main)
     _log_hardware(config, world)
     try:
         result = job(config, world)
@@ -108,7 +113,7 @@ def run(job: Callable[[Config, "World"], T], config: Config) -> T:
     return result
 
 
-def _set_up_logging(is_main: bool) -> None:
+def set_up_logging(is_main: bool = True) -> None:
     """Print our messages on the main rank only, and quieten the libraries."""
     import datasets
     import transformers

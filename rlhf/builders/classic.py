@@ -184,7 +184,7 @@ def _build_supervised(
     step = SupervisedStep(labels, learner, optimizer, config.supervised.batch_size, config.run.seed)
     evaluator = setup.build_evaluator(actor, progress, plays) if config.eval.every else None
     export = partial(save_policy, context.checkpoints.path / "final", policy, world)
-    return context.build_loop(step, optimizer, evaluator, export), policy
+    return context.build_loop(step, optimizer, evaluator, export, policy), policy
 
 
 def _build_ppo(
@@ -235,6 +235,7 @@ def _build_ppo(
         optimizer,
         setup.build_evaluator(actor, progress) if config.eval.every else None,
         partial(save_policy, checkpoints.path / "final", policy, world),
+        policy,
     )
 
 
@@ -251,12 +252,16 @@ def _train_start(
             "stage": "sft",
             "run.dir": str(folder),
             "run.resume": "auto",
+            "run.epochs": None,
+            "run.max_seconds": None,
             "run.max_responses": None,
+            "run.callbacks": [],
             "supervised.epochs": config.supervised.start_epochs,
             "optim.lr": config.supervised.start_lr,
             "optim.schedule": "linear",
             "optim.warmup_steps": 0,
             "eval.every": _NEVER if config.eval.every else 0,
+            "eval.patience": None,
             "checkpoint.every": config.checkpoint.every or _NEVER,
             "checkpoint.keep": 1,
             "checkpoint.best": None,

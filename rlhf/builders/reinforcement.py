@@ -12,6 +12,7 @@ from rlhf.builders.models import LOADING_ADVICE, LoadedNetwork, ModelLoader
 from rlhf.builders.rollout import RolloutSetup
 from rlhf.builders.run_context import RunContext
 from rlhf.builders.samplers import SamplingPolicy, build_local_sampler, build_vllm_sampler
+from rlhf.builders.settle import settle_steps
 from rlhf.builders.sources import SourceBuilder
 from rlhf.builders.task import TaskData
 from rlhf.builders.training import build_episode_runner, build_optimizer, build_updater
@@ -45,6 +46,7 @@ class RLSetup:
     """All of a run that can be checked without loading weights. Every rank must make one.
 
     Attributes:
+        config: The config, in which `run.epochs` has become `run.steps`.
         critic: The checkpoint that a separate critic starts from, if the run has one.
         prompts: The training prompts.
     """
@@ -59,6 +61,7 @@ class RLSetup:
             self.prompts = self.rollout.prompts.train
             if isinstance(self.algorithm.advantage, OptimalAdvantage):
                 check_column(self.prompts, self.algorithm.advantage)
+        self.config = settle_steps(config, len(self.prompts))
 
 
 def build_rl_loop(config: Config, world: World, resources: ExitStack) -> TrainingLoop:
@@ -70,10 +73,11 @@ class _RLBuilder:
     """Checks a run, opens its folder and loads its models. `build` then connects the parts."""
 
     def __init__(self, config: Config, world: World, resources: ExitStack) -> None:
-        self.config = config
         self.world = world
         self.resources = resources
         self.setup = RLSetup(config, world)
+        config = self.setup.config
+        self.config = config
         check_context(config.parallel.context, world.size, self.setup.task, self.setup.critic)
         self.algorithm = self.setup.algorithm
         has_critic = self.algorithm.advantage.needs_critic
@@ -143,6 +147,8 @@ class _RLBuilder:
             optimizer,
             self.setup.rollout.build_evaluator(collector, self.progress),
             partial(exporter.export, self.checkpoints.path / "final"),
+            self.policy.network.model,
+            task.tokenizer,
             self._expects_an_end(),
         )
 

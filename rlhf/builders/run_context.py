@@ -4,16 +4,23 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 
+from torch import nn
+from transformers import PreTrainedTokenizerBase
+
+from rlhf.builders.callbacks import build_callbacks
 from rlhf.builders.tracking import build_tracker, check_tracking
 from rlhf.checkpoint.code_digest import code_digest
 from rlhf.checkpoint.manager import CheckpointManager
 from rlhf.config.entries import reward_entries
 from rlhf.config.schema import Config, RewardConfig
 from rlhf.distributed.world import World
+from rlhf.models.precision import Precision
 from rlhf.rewards.loading import load_function
 from rlhf.tracking.progress import Progress
+from rlhf.training.callbacks import CallbackRunner
 from rlhf.training.loop import Evaluation, TrainingLoop, TrainingStep
 from rlhf.training.optimizer import Optimizer
+from rlhf.training.stopping import StoppingRule
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +38,8 @@ class RunContext:
         self._world = world
         self._resources = resources
         self._wandb_mode = check_tracking(config, world)
+        with world.propagate_errors():
+            self._callbacks = build_callbacks(config, world.is_main)
         self.progress = resources.enter_context(closing(Progress(world.is_main)))
         reward_code = world.on_main(lambda: _reward_code_digest(config.reward))
         self.checkpoints = CheckpointManager(config, world, has_critic, reward_code)
@@ -43,9 +52,14 @@ class RunContext:
         optimizer: Optimizer,
         evaluator: Evaluation | None,
         export: Callable[[], None],
+        model: nn.Module,
+        tokenizer: PreTrainedTokenizerBase | None = None,
         expects_an_end: bool = False,
     ) -> TrainingLoop:
-        """Load the checkpoint into the optimiser, if there is one, and return the loop."""
+        """Load the checkpoint into the optimiser, if there is one, and return the loop.
+
+        `model` and `tokenizer` are what the callbacks are shown.
+        """
         state = self.checkpoints.begin(optimizer.load)
         optimizer.skipped_in_a_row = state.skipped_in_a_row
         tracker = build_tracker(
@@ -57,6 +71,7 @@ class RunContext:
             expects_an_end,
         )
         self._resources.push(lambda kind, *_: tracker.close(failed=kind is not None))
+        precision = Precision.resolve(self._config.model.precision, self._world.device)
         return TrainingLoop(
             run_config=self._config.run,
             checkpoint_config=self._config.checkpoint,
@@ -71,6 +86,8 @@ class RunContext:
             progress=self.progress,
             world=self._world,
             export=export,
+            stopping=StoppingRule(self._config.run, self._config.eval, self._world),
+            callbacks=CallbackRunner(model, tokenizer, precision, self._callbacks),
         )
 
 

@@ -40,9 +40,9 @@ def settle_evaluation(config: Config, typed_keys: Collection[str], world: World)
 
 
 def settle_steps(config: Config, num_examples: int) -> Config:
-    """Turn `supervised.epochs` into `run.steps`, which is possible only once the data is read."""
-    epochs = config.supervised.epochs
-    if epochs is None:
+    """Turn a number of epochs into `run.steps`, which is possible only once the data is read."""
+    if config.epochs is None:
         return config
-    steps = math.ceil(epochs * num_examples / config.supervised.batch_size)
+    per_step = config.rollout.prompts if config.stage == "rl" else config.supervised.batch_size
+    steps = math.ceil(config.epochs * num_examples / per_step)
     return with_changes(config, {"run.steps": steps})

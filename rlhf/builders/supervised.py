@@ -34,7 +34,7 @@ class SupervisedSetup:
     """A stage's data, checked without loading weights. Every rank must make one.
 
     Attributes:
-        config: The config, in which `supervised.epochs` has become `run.steps`.
+        config: The config, in which a number of epochs has become `run.steps`.
         examples: The encoded examples.
     """
 
@@ -155,7 +155,8 @@ def build_supervised_loop(config: Config, world: World, resources: ExitStack) ->
     lora = None if config.stage == "reward_model" else model.lora
     exporter = Exporter(model.weights, lora, setup.task.policy, setup.task.tokenizer, world)
     export = partial(exporter.export, context.checkpoints.path / "final")
-    return context.build_loop(step, optimizer, evaluator, export)
+    tokenizer = setup.task.tokenizer
+    return context.build_loop(step, optimizer, evaluator, export, model.network.model, tokenizer)
 
 
 def build_supervised_evaluator(

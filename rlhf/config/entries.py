@@ -21,7 +21,7 @@ _SHARED_DATA_KEYS = (
     "max_prompt_tokens",
 )
 # An entry's name becomes part of metric names, where these are taken.
-_RESERVED_NAMES = ("mean", "std", "reward", "finished", "failures", "unscored")
+RESERVED_NAMES = ("mean", "std", "reward", "finished", "failures", "unscored")
 
 
 def data_entries(data: DataConfig, section: str) -> dict[str, tuple[DataConfig, float]]:
@@ -71,7 +71,7 @@ def read_key(variable: str | None, key: str) -> str | None:
 def _read_entry(entry: Any, types: dict[str, Any], key: str) -> tuple[dict[str, Any], float]:
     """Check the entry at `key` against the types of its options. Return those and its weight."""
     name = key.split(".", 2)[2]
-    if not re.fullmatch(r"[\w-]+", name) or name in _RESERVED_NAMES:
+    if not re.fullmatch(r"[\w-]+", name) or name in RESERVED_NAMES:
         raise UserError(
             f"{key}: {name} cannot name a metric, or names one of ours. Choose another name."
         )

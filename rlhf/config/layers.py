@@ -38,7 +38,9 @@ _OPTIONS_OF_CHOICE = {
     "algorithm.advantage.name": ("algorithm.advantage.",),
     "data.path": ("data.subset", "data.split", "data.mixture."),
     "env.name": ("env.kwargs.", "env.tools"),
-    "run.steps": ("supervised.epochs",),
+    "run.steps": ("run.epochs", "supervised.epochs"),
+    "run.epochs": ("supervised.epochs",),
+    "supervised.epochs": ("run.epochs",),
     **dict.fromkeys(_REWARD_SOURCES, (*_REWARD_KEYS, "reward.terms.")),
 }
 # An entry in one of these sections replaces the single choice that the section stands in for.

@@ -6,8 +6,9 @@ Every kind of training uses this loop. What differs between them is the `Trainin
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import transformers
@@ -18,9 +19,11 @@ from rlhf.data.episode import Episode
 from rlhf.distributed.world import World
 from rlhf.errors import RunError, StopTraining, suggest
 from rlhf.tracking.progress import Progress
-from rlhf.tracking.rows import gather_sample_rows, json_safe
+from rlhf.tracking.rows import Row, gather_sample_rows, json_safe
 from rlhf.tracking.tracker import Tracker
+from rlhf.training.callbacks import CallbackRunner
 from rlhf.training.optimizer import Optimizer
+from rlhf.training.stopping import StoppingRule
 from rlhf.utils.memory import OutOfMemory, peak_bytes
 from rlhf.utils.seeding import derive_seed
 
@@ -65,7 +68,8 @@ class TrainingLoop:
         eval_every: The steps between evaluations, if there is an evaluator.
         max_skipped: How many gradients in a row may be not finite before the run stops.
         export: Writes the trained model to the run's `final/`.
-        callbacks: Each is called with the metrics of every step, once they are logged.
+        callbacks: The user's callbacks, which see each step before it is logged.
+        listeners: Each is called with the metrics of every step, once they are logged.
     """
 
     run_config: RunConfig
@@ -81,23 +85,33 @@ class TrainingLoop:
     progress: Progress
     world: World
     export: Callable[[], None]
-    callbacks: list[Callable[[Metrics], object]] = field(default_factory=list)
+    stopping: StoppingRule
+    callbacks: CallbackRunner
+    listeners: list[Callable[[Metrics], object]] = field(default_factory=list)
 
     def run(self) -> None:
         """Train until the run is done or is asked to stop, then save and export."""
         # A branch or a rollback may start from a checkpoint that is not in the folder yet.
         self._save()
+        self.stopping.start_clock()
         try:
+            self._announce("on_begin")
             self._finish_step()  # This logs step 0, or a step that an interruption left unlogged.
-            while not self._is_done():
+            while not self.stopping.is_done(self.state):
                 with self._saving_on(RunError):
                     self.step()
+                self.stopping.read_clock()
                 self._finish_step()
+            reason = self.stopping.early_reason(self.state)
         except StopTraining as stop:
-            logger.info("Training ends after step %d. %s", self.state.step, stop)
+            reason = str(stop)
+        if reason is not None:
+            logger.info("Training ends after step %d. %s", self.state.step, reason)
         self._save()
         self.checkpoints.export(self.state.step, self.export)
         self.tracker.conclude()
+        with suppress(StopTraining):
+            self._announce("on_end")
 
     def step(self) -> None:
         """Take one step, and leave its results in `state.unreported`."""
@@ -121,29 +135,41 @@ class TrainingLoop:
         self.training_step.publish(self.state.step, exclusive=purpose == "eval")
 
     def _finish_step(self) -> None:
-        """Evaluate the last step if that is due, log it, save if that is due, and call back."""
+        """Evaluate the last step if that is due, call back, log it, and save if that is due."""
         if self.state.unreported is None:
             return
         with self._saving_on(Exception):
-            metrics = self._evaluate_and_log(**self.state.unreported)
+            metrics, rows = self._with_evaluation(**self.state.unreported)
+            # Whatever a callback raises waits until the step is logged.
+            event = self.callbacks.event(self.state.step, json_safe(metrics), rows)
+            error = _error_of(partial(self.callbacks.call, "on_step", event))
+            metrics = metrics | self.world.gather(event.logged)[0]
+            self._check_best_metric_exists(metrics)
+            self.tracker.record(metrics, rows)
             self.state.unreported = None
+            metrics = json_safe(metrics)
             is_best = self._update_best(metrics)
             self._check_skipped_updates()
         every = self.checkpoint_config.every
         if is_best or (every and self.state.step % every == 0):
             self._save()
-        self._call_back(metrics)
+        for listener in self.listeners:
+            if error is None or isinstance(error, StopTraining):
+                error = _error_of(partial(listener, dict(metrics))) or error
+        self._raise_on_all_ranks(error)
 
-    def _evaluate_and_log(self, metrics: Metrics, samples: list[dict[str, Any]]) -> Metrics:
-        step = self.state.step
-        if self.evaluator is not None and (step % self.eval_every == 0 or self._is_done()):
+    def _is_evaluation_due(self) -> bool:
+        if self.evaluator is None:
+            return False
+        return self.state.step % self.eval_every == 0 or self.stopping.is_done(self.state)
+
+    def _with_evaluation(self, metrics: Metrics, samples: list[Row]) -> tuple[Metrics, list[Row]]:
+        if self.evaluator is not None and self._is_evaluation_due():
             self.publish("eval")
             scores, episodes = self.evaluator.evaluate()
             metrics = metrics | scores | self.progress.seconds()
-            samples = samples + gather_sample_rows(episodes, step, "eval", self.world)
-            self._check_best_metric_exists(metrics)
-        self.tracker.record(metrics, samples)
-        return json_safe(metrics)
+            samples = samples + gather_sample_rows(episodes, self.state.step, "eval", self.world)
+        return metrics, samples
 
     def _update_best(self, metrics: Metrics) -> bool:
         """Remember this step if it is the best so far by `checkpoint.best`, and say whether."""
@@ -159,7 +185,8 @@ class TrainingLoop:
 
     def _check_best_metric_exists(self, metrics: Metrics) -> None:
         name = self.checkpoint_config.best
-        if name and name not in metrics and self.state.step > 0 and self.state.best_step is None:
+        is_expected = self.state.step > 0 and self._is_evaluation_due()
+        if name and name not in metrics and is_expected and self.state.best_step is None:
             logger.warning(
                 "checkpoint.best=%s is no metric, so no best is kept.%s",
                 name,
@@ -176,15 +203,13 @@ class TrainingLoop:
             "command."
         )
 
-    def _call_back(self, metrics: Metrics) -> None:
-        """Run the callbacks. If one raises on any rank, all ranks save and leave the loop."""
-        error: BaseException | None = None
-        try:
-            for callback in self.callbacks:
-                callback(dict(metrics))
-        except BaseException as raised:
-            error = raised
+    def _announce(self, method: str) -> None:
+        """Tell the callbacks that training begins or ends."""
+        event = self.callbacks.event(self.state.step, {}, [])
+        self._raise_on_all_ranks(_error_of(partial(self.callbacks.call, method, event)))
 
+    def _raise_on_all_ranks(self, error: BaseException | None) -> None:
+        """If a callback has raised on any rank, all ranks save and leave the loop."""
         has_failed = error is not None and not isinstance(error, StopTraining)
         outcomes = self.world.gather({"raised": error is not None, "failed": has_failed})
         if any(outcome["failed"] for outcome in outcomes):
@@ -194,12 +219,6 @@ class TrainingLoop:
             raise RunError("A callback failed on another rank.")
         if any(outcome["raised"] for outcome in outcomes):
             raise error or StopTraining("A callback on another rank asked for it.")
-
-    def _is_done(self) -> bool:
-        max_responses = self.run_config.max_responses
-        if max_responses is not None and self.state.responses >= max_responses:
-            return True
-        return self.state.step >= self.run_config.steps
 
     @contextmanager
     def _saving_on(self, kind: type[Exception]) -> Iterator[None]:
@@ -218,3 +237,12 @@ class TrainingLoop:
             return
         self.state.skipped_in_a_row = self.optimizer.skipped_in_a_row
         self.checkpoints.save(self.state, self.optimizer.tensors())
+
+
+def _error_of(call: Callable[[], object]) -> BaseException | None:
+    """Call users' code, and return what it raises."""
+    try:
+        call()
+    except BaseException as error:
+        return error
+    return None

@@ -63,6 +63,7 @@ def partial_name(path: Path) -> Path:
 def publish(path: Path) -> None:
     """Give the finished file or folder at `partial_name(path)` its real name."""
     partial = partial_name(path)
+    _follow_umask(partial)
     for item in (*partial.rglob("*"), partial):
         sync(item)
     # One folder cannot replace another in a single step, so the old one waits under a name from
@@ -74,6 +75,16 @@ def publish(path: Path) -> None:
     partial.replace(path)
     sync(path.parent)
     discard(previous)
+
+
+def _follow_umask(folder: Path) -> None:
+    """Open up the weights, which safetensors writes for their owner alone.
+
+    The folder's own mode shows the umask, which could otherwise be read only by changing it.
+    """
+    for file in folder.rglob("*.safetensors"):
+        with suppress(OSError):  # Some network file systems have no modes.
+            file.chmod(folder.stat().st_mode & 0o666)
 
 
 def recover(folder: Path) -> None:

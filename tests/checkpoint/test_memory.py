@@ -54,7 +54,7 @@ class GrowthMeter:
 def measure_growth(runs, meter, *callbacks):
     options = ["rollout.prompts=2", "rollout.max_new_tokens=3", "run.steps=500"]
     with runs.trainer(*options, "eval.every=10", "checkpoint.every=10") as trainer:
-        trainer.callbacks += [*callbacks, meter]
+        trainer.listeners += [*callbacks, meter]
         try:
             trainer.run()
         finally:

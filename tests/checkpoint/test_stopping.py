@@ -46,7 +46,7 @@ def test_a_run_killed_at_random_moments_ends_bit_identical(toy, tmp_path):
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
 def test_a_callback_that_raises_leaves_the_last_step_saved(runs, error):
     with runs.trainer("run.steps=3", name="run") as trainer:
-        trainer.callbacks.append(raising_at(2, error))
+        trainer.listeners.append(raising_at(2, error))
         with pytest.raises(error):
             trainer.run()
     resumed = runs.train("run.steps=3", name="run")
@@ -62,7 +62,7 @@ def test_an_evaluation_that_raises_leaves_its_step_saved(runs):
         def break_the_evaluator(_):
             trainer.evaluator.evaluate = lambda: 1 / 0
 
-        trainer.callbacks.append(break_the_evaluator)
+        trainer.listeners.append(break_the_evaluator)
         with pytest.raises(ZeroDivisionError):
             trainer.run()
     resumed = runs.train(name="run")
@@ -74,7 +74,7 @@ def test_an_evaluation_that_raises_leaves_its_step_saved(runs):
 @pytest.mark.slow
 def test_stop_training_ends_the_run_as_a_finished_one(runs):
     with runs.trainer("run.steps=9", name="run") as trainer:
-        trainer.callbacks.append(raising_at(2, StopTraining("That is enough.")))
+        trainer.listeners.append(raising_at(2, StopTraining("That is enough.")))
         trainer.run()
     stopped = Run(runs.folder / "run")
     finished = runs.train()
@@ -87,7 +87,7 @@ def test_stop_training_ends_the_run_as_a_finished_one(runs):
 @pytest.mark.slow
 def test_a_run_that_ended_before_its_first_step_can_be_trained_after_all(runs):
     with runs.trainer(name="run") as trainer:
-        trainer.callbacks.append(raising_at(0, StopTraining()))
+        trainer.listeners.append(raising_at(0, StopTraining()))
         trainer.run()
     assert runs.train(name="run").column("step") == [0, 1, 2]
 

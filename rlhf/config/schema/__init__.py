@@ -88,3 +88,10 @@ class Config:
     unresolved: dict[str, Any] = field(
         default_factory=dict, compare=False, metadata={"omegaconf_ignore": True}
     )
+
+    @property
+    def epochs(self) -> float | None:
+        """The passes over the data that decide the run's length, or None if `run.steps` does."""
+        if self.run.epochs is None and self.stage != "rl":
+            return self.supervised.epochs
+        return self.run.epochs

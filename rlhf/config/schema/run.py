@@ -20,6 +20,18 @@ class RunConfig:
         "The number of steps to train for. A step is one rollout, or one supervised batch.",
         least=0,
     )
+    epochs: float | None = option(
+        None,
+        "The number of passes over the training data, from which `run.steps` is computed. Null "
+        "leaves `run.steps` as it is.",
+        above=0,
+    )
+    max_seconds: float | None = option(
+        None,
+        "The run ends as a finished one after the step in which this command has trained for "
+        "this long. Null sets no limit.",
+        above=0,
+    )
     max_responses: int | None = option(
         None,
         "The run stops early once it has sampled this many responses. Null sets no limit.",
@@ -35,6 +47,9 @@ class RunConfig:
         "If true, the command checks the config, data and reward, describes the run, and trains "
         "nothing.",
     )
+    callbacks: list[str] = option(
+        [], "Functions or classes to call after each step, each as `FILE.py:NAME`."
+    )
     tensorboard: bool = option(
         False, "If true, the metrics are also logged to `tensorboard/` in the run folder."
     )
@@ -49,6 +64,12 @@ class EvalConfig:
         "The number of steps between evaluations, which also run before the first step and after "
         "the last. 0 turns evaluation off.",
         least=0,
+    )
+    patience: int | None = option(
+        None,
+        "The run ends early after this many evaluations in a row bring no better value of "
+        "`checkpoint.best`. Null never ends it early.",
+        least=1,
     )
     limit: int | None = option(
         None,

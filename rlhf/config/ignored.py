@@ -1,0 +1,87 @@
+"""Find the keys that are set but have no effect on the kind of run that is asked for.
+
+A rule covers a whole section unless it names a key, so a new key has its section's rule at once.
+"""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+import yaml
+
+from rlhf.config.keys import flatten, is_within
+from rlhf.config.recipes import algorithm_files
+from rlhf.config.schema import Config
+
+_SUPERVISED = ("sft", "reward_model", "dpo")
+_EVERY_RUN = ("rl", *_SUPERVISED, "choice")
+# The kinds of run that read each section or key. The longest name that matches a key decides.
+# A run is of the kind of its stage, except that a choice policy's RL is "choice". A supervised run
+# is also "sampling" if it has a reward, since its evaluation then samples responses.
+READERS: dict[str, tuple[str, ...]] = {
+    "algorithm": ("rl", "choice"),
+    "critic": ("rl", "choice"),
+    "kl": ("rl", "choice"),
+    "data.max_prompt_tokens": ("rl", "sampling"),
+    "env": ("rl", "choice", "sampling"),
+    "env.count": ("choice",),
+    "env.steps": ("choice",),
+    "env.tools": _EVERY_RUN,
+    "eval": ("rl", "choice", "sampling"),
+    "eval.every": _EVERY_RUN,
+    "eval.limit": _EVERY_RUN,
+    "eval.patience": _EVERY_RUN,
+    "reward": ("rl", "sampling"),
+    "rollout": ("rl", "choice"),
+    "rollout.compile": ("rl", "sampling"),
+    "rollout.max_new_tokens": ("rl", "sampling"),
+    "rollout.max_rows": ("rl", "sampling"),
+    "rollout.stop": ("rl", "sampling"),
+    "run.epochs": ("rl", *_SUPERVISED),
+    "run.max_responses": ("rl", "choice"),
+    "supervised": _SUPERVISED,
+    "supervised.batch_size": (*_SUPERVISED, "choice"),
+    "supervised.beta": ("dpo",),
+    "supervised.centering": ("reward_model",),
+    "supervised.margin": ("reward_model", "dpo"),
+    "supervised.start_epochs": ("choice",),
+    "supervised.start_lr": ("choice",),
+    "update": ("rl", "choice"),
+    "update.max_skipped": _EVERY_RUN,
+    "update.microbatch_tokens": _EVERY_RUN,
+    "vllm": ("rl",),
+}
+_IN_PLACE_OF = {"supervised.epochs": "run.epochs", "update.epochs": "run.epochs"}
+
+
+def ignored_key_warnings(config: Config) -> Iterator[str]:
+    """Yield a sentence for each key that differs from its default, and that the run never reads."""
+    kinds = _kinds_of_run(config)
+    defaults = flatten(asdict(Config())) | _set_by_algorithm(config.algorithm.name)
+    for key, value in flatten(asdict(config)).items():
+        rule = max((name for name in READERS if is_within(key, name)), key=len, default=None)
+        if rule is None or kinds & set(READERS[rule]) or value == defaults.get(key):
+            continue
+        warning = f"{key} has no effect with stage={config.stage}"
+        if config.model.kind == "choice":
+            warning += " and model.kind=choice"
+        if key in _IN_PLACE_OF and "choice" not in kinds:
+            warning += f". For passes over the data, set {_IN_PLACE_OF[key]}"
+        yield warning + "."
+    if config.stage != "rl" and config.run.epochs and config.supervised.epochs:
+        yield "supervised.epochs has no effect beside run.epochs."
+
+
+def _kinds_of_run(config: Config) -> set[str]:
+    if config.model.kind == "choice" and config.stage == "rl":
+        return {"choice"}
+    samples = config.reward.is_set or config.model.kind == "choice"
+    if config.stage != "rl" and samples:
+        return {config.stage, "sampling"}
+    return {config.stage}
+
+
+def _set_by_algorithm(name: str) -> dict[str, Any]:
+    """Every config has an algorithm's keys, even if its stage has no algorithm."""
+    file = algorithm_files().get(name)
+    return flatten(yaml.safe_load(file.read_bytes())) if file else {}

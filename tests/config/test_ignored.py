@@ -1,0 +1,50 @@
+"""A key that the run never reads gets a warning, and no recipe of ours has one."""
+
+import pytest
+
+from rlhf.config.ignored import READERS, ignored_key_warnings
+from rlhf.config.keys import OPTIONS, SECTIONS
+from rlhf.config.loader import load_config
+from rlhf.config.recipes import recipe_files
+
+
+def warnings_for(recipe, *overrides):
+    config = load_config([f"+recipe={recipe}", "hardware=cpu", *overrides])
+    return list(ignored_key_warnings(config))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "override"),
+    [
+        ("quickstart", "supervised.epochs=2"),
+        ("quickstart", "env.count=2"),
+        ("sentiment_sft", "kl.coef=0.5"),
+        ("sentiment_sft", "algorithm.loss.clip_low=0.1"),
+        ("sentiment_sft", "eval.temperature=1"),
+        ("sentiment_rm", "supervised.beta=0.5"),
+        ("gsm8k_sft", "rollout.samples=4"),
+        ("cartpole_ppo", "run.epochs=2"),
+    ],
+)
+def test_an_ignored_key_is_named(recipe, override):
+    (warning,) = warnings_for(recipe, override)
+    assert warning.startswith(f"{override.partition('=')[0]} has no effect")
+
+
+def test_a_supervised_stage_that_samples_reads_the_keys_of_sampling():
+    assert warnings_for("gsm8k_sft", "eval.temperature=1", "rollout.max_new_tokens=9") == []
+
+
+def test_the_warning_is_printed_and_says_what_to_use(runs):
+    output = runs.train("supervised.epochs=2", "run.steps=0", "eval.every=0").output
+    assert "Warning: supervised.epochs has no effect with stage=rl. For passes over" in output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", recipe_files())
+def test_our_recipes_set_no_key_in_vain(recipe):
+    assert warnings_for(recipe) == []
+
+
+def test_each_rule_names_a_key_or_a_section():
+    assert set(READERS) <= {*OPTIONS, *SECTIONS}
