@@ -28,6 +28,8 @@ from rlhf.models.multimodal import freeze_encoders
 from rlhf.models.nf4 import packed_layers
 from rlhf.models.precision import Precision
 from rlhf.models.score_models import single_score_head
+from rlhf.models.sharded_loading import ModelReader, apply_precision
+from rlhf.models.stand_ins import quick_random_weights, unknown_weights
 from rlhf.models.stored_names import adapted_paths
 from rlhf.models.trunks import headless
 from rlhf.models.weights import ModelWeights
@@ -74,7 +76,10 @@ class ModelLoader:
 
     def __init__(self, config: Config, world: World, images: ImageStore | None = None) -> None:
         self.precision = Precision.resolve(config.model.precision, world.device)
-        self.parallel = Parallelizer(world, config.parallel)
+        self.parallel = Parallelizer(world, config.parallel, self.precision.matmul_dtype)
+        # DoRA starts from the norms of the weights, so it needs them before they are sharded.
+        needs_weights = bool(config.model.lora.rank) and config.model.lora.dora
+        self.reader = ModelReader(world, self.parallel.is_sharded and not needs_weights)
         self._config = config
         self._world = world
         self._resumed_names: list[str] | None = None
@@ -82,9 +87,10 @@ class ModelLoader:
 
     def probe(self, model: PreTrainedModel, role: str) -> Capabilities:
         """Switch on the fast paths that the model can take, and its reading of any images."""
-        if self._images is None:
-            return enable_fast_paths(model, role)
-        capabilities = enable_images(model, self._images, role)
+        with quick_random_weights(model):
+            if self._images is None:
+                return enable_fast_paths(model, role)
+            capabilities = enable_images(model, self._images, role)
         if role == "policy" and self._config.stage == "rl":
             ban_media_tokens(model)
         return capabilities
@@ -100,7 +106,7 @@ class ModelLoader:
         self, source: Pretrained, temperature: float, with_reference: bool, with_value_head: bool
     ) -> LoadedNetwork[Policy]:
         """Load a language model to train."""
-        model, fingerprint = source.load(source.policy_class, "causal language model")
+        model, fingerprint = self.reader.load(source, source.policy_class, "causal language model")
         score_as_sampled(model)
         make_policy = partial(
             Policy,
@@ -126,7 +132,7 @@ class ModelLoader:
     def load_critic(self, source: Pretrained) -> LoadedNetwork[Critic]:
         """Load a separate critic. A reward model gives it a head, and else the head is new."""
         if source.is_classifier:
-            model, fingerprint = source.load(source.classifier_class, "reward model")
+            model, fingerprint = self.reader.load(source, source.classifier_class, "reward model")
             score = single_score_head(model)
             if score is None:
                 raise UserError(
@@ -136,7 +142,9 @@ class ModelLoader:
             head = ValueHead(score.in_features)
             head.load_state_dict(score.state_dict(), strict=False)
         else:
-            model, fingerprint = source.load(source.policy_class, "causal language model")
+            model, fingerprint = self.reader.load(
+                source, source.policy_class, "causal language model"
+            )
             head = ValueHead(_hidden_size(model))
         trunk = headless(model)
         score_as_sampled(trunk)
@@ -155,9 +163,10 @@ class ModelLoader:
         lora = None
         if self._config.model.lora.rank:
             seed = derive_seed(self._config.run.seed, "lora", role)
-            lora = add_lora(model, self._config.model.lora, seed, self._resumed_adapters(role))
+            with unknown_weights(model):
+                lora = add_lora(model, self._config.model.lora, seed, self._resumed_adapters(role))
         freeze_encoders(model)
-        self.precision.prepare(model)
+        apply_precision(model, self.precision)
         offload = self._config.parallel.offload_activations
         if self._config.model.activation_checkpointing or offload:
             checkpoint_activations(model, role, offload)
@@ -168,7 +177,7 @@ class ModelLoader:
         """Place a frozen copy of a policy. `transformer` is the Hugging Face model within it."""
         layers = []
         if transformer is not None:
-            self.precision.prepare(transformer)
+            apply_precision(transformer, self.precision)
             layers = transformer_layers(transformer)
         self.parallel.place_frozen(frozen, layers)
 

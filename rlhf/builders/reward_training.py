@@ -7,7 +7,6 @@ from transformers import PreTrainedTokenizerBase
 from rlhf.builders.models import LoadedNetwork, ModelLoader
 from rlhf.errors import UserError
 from rlhf.models.actor_critic import Critic, ValueHead
-from rlhf.models.capabilities import enable_fast_paths
 from rlhf.models.loading import Pretrained
 from rlhf.models.score_models import single_score_head
 from rlhf.models.weights import ModelWeights
@@ -25,8 +24,8 @@ def load_reward_model_to_train(
     config_changes = {"pad_token_id": pad_token_id}
     if needs_head:
         config_changes["num_labels"] = 1
-    model, fingerprint = source.load(
-        source.classifier_class, "language or reward model", needs_head, **config_changes
+    model, fingerprint = loader.reader.load(
+        source, source.classifier_class, "language or reward model", needs_head, **config_changes
     )
     score = single_score_head(model)
     if score is None:
@@ -43,7 +42,7 @@ def load_reward_model_to_train(
     model.score = head
     model.config.get_text_config().pad_token_id = pad_token_id  # a multimodal model reads this one
     trunk = model.base_model
-    network = Critic(trunk, enable_fast_paths(trunk, "reward model"), head)
+    network = Critic(trunk, loader.probe(trunk, "reward model"), head)
     return loader.make_trainable(network, ModelWeights(model), fingerprint, "reward model")
 
 

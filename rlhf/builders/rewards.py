@@ -14,6 +14,7 @@ from rlhf.errors import UserError
 from rlhf.models.loading import Pretrained
 from rlhf.models.precision import Precision
 from rlhf.models.reward_model import RewardModel, label_index
+from rlhf.models.sharded_loading import ModelReader
 from rlhf.rewards.base import Scorer
 from rlhf.rewards.calls import RewardCaller
 from rlhf.rewards.function import FunctionScorer
@@ -69,9 +70,11 @@ def _check_reward_model(source: RewardSource, config: Config, world: World) -> C
     label = label_index(pretrained, source.label)
 
     def load_scorer() -> Scorer:
-        parallel = Parallelizer(world, config.parallel)
         precision = Precision.resolve(config.model.precision, world.device)
-        model = RewardModel(pretrained, label, config.update.microbatch_tokens, parallel, precision)
+        parallel = Parallelizer(world, config.parallel, precision.matmul_dtype)
+        reader = ModelReader(world, parallel.is_sharded)
+        token_budget = config.update.microbatch_tokens
+        model = RewardModel(pretrained, label, token_budget, reader, parallel, precision)
         return ModelScorer(model, world)
 
     return load_scorer

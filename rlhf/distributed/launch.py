@@ -32,6 +32,9 @@ def apply_launcher(config: Config) -> Config:
             "The launcher's dynamo_backend is not supported. Use rollout.compile=true instead."
         )
     _refuse_lone_process()
+    # With this on, transformers leaves the weights of a node's other ranks at 0, and says nothing.
+    if _is_set("FSDP_CPU_RAM_EFFICIENT_LOADING"):
+        os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
 
     sharded = _is_set("ACCELERATE_USE_FSDP")
     if sharded and os.environ.get("FSDP_VERSION") != "2":

@@ -3,28 +3,41 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property, partial
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
 from torch.nn.parallel import DistributedDataParallel
 
 from rlhf.config.schema import ParallelConfig
+from rlhf.distributed.deferred import read_deferred
 from rlhf.distributed.world import World
 
 
 class Parallelizer:
     """Applies the config's `parallel` section to models. Every rank must call each method.
 
+    Placing a model also reads this rank's part of any weights that were deferred.
+
     Attributes:
         is_sharded: Whether each rank holds only a part of each model. A sharded model then runs
             only if every rank runs it.
     """
 
-    def __init__(self, world: World, config: ParallelConfig) -> None:
+    def __init__(self, world: World, config: ParallelConfig, matmul_dtype: torch.dtype) -> None:
         self.is_sharded = config.mode == "fsdp2"
+        self._shard_ranks = world.size
+        self._matmul_dtype = matmul_dtype
         self._offloads = config.offload
         self._world = world
         self._device = world.device
@@ -36,6 +49,8 @@ class Parallelizer:
         """
         if self.is_sharded:
             self._shard(model, layers, OffloadPolicy())
+        read_deferred(model, self._device)
+        if self.is_sharded:
             return model
         model.to(self._device)
         if self._world.size == 1:
@@ -55,7 +70,8 @@ class Parallelizer:
             self._shard(model, layers, CPUOffloadPolicy(pin_memory=self._device.type == "cuda"))
         elif self.is_sharded:
             self._shard(model, layers, OffloadPolicy())
-        elif not self._offloads:
+        read_deferred(model, torch.device("cpu") if self._offloads else self._device)
+        if not (self.is_sharded or self._offloads):
             model.to(self._device)
 
     @contextmanager
@@ -75,20 +91,49 @@ class Parallelizer:
         return local_passes
 
     def _shard(self, model: nn.Module, layers: list[nn.Module], offload: OffloadPolicy) -> None:
+        """Shard each layer's matrices as a unit, and all that is left as one more."""
+        shard = partial(
+            fully_shard, mesh=self._mesh, reshard_after_forward=True, offload_policy=offload
+        )
+        if self._matmul_dtype == torch.float32:
+            for module in (*layers, model):
+                shard(module)
+            return
+
+        # The matrices travel in the dtype of their products, and their gradients add up in float32.
+        policy = MixedPrecisionPolicy(self._matmul_dtype, torch.float32, cast_forward_inputs=False)
+        vectors = [weight for layer in layers for weight in layer.parameters() if weight.ndim < 2]
+        for layer in layers:
+            shard(layer, mp_policy=policy, ignored_params=set(vectors))
+        # A unit has one dtype. So that norms and biases stay in float32, as they do without
+        # sharding, the outermost unit adopts them, beside the embeddings and the heads.
+        model.adopted_vectors = nn.ParameterList(vectors)
+        shard(model)
+        del model.adopted_vectors
+
+    @cached_property
+    def _mesh(self) -> DeviceMesh:
         if not dist.is_initialized():  # FSDP2 needs a group even in a single process
             backend = "nccl" if self._device.type == "cuda" else "gloo"
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-        mesh = init_device_mesh(self._device.type, (self._world.size,))
-        for module in (*layers, model):
-            fully_shard(module, mesh=mesh, reshard_after_forward=True, offload_policy=offload)
+        num_replicas = self._world.size // self._shard_ranks
+        if num_replicas == 1:
+            return init_device_mesh(self._device.type, (self._shard_ranks,))
+        return init_device_mesh(
+            self._device.type,
+            (num_replicas, self._shard_ranks),
+            mesh_dim_names=("replicate", "shard"),
+        )
 
 
 def accumulating(model: nn.Module, is_last: bool) -> AbstractContextManager[Any]:
     """Surround one microbatch's forward and backward pass through a placed model.
 
     DDP then exchanges gradients in the last microbatch only. FSDP2 does so in each, so that the
-    gradients stay sharded.
+    gradients stay sharded, but the replicas of hybrid sharding wait for the last.
     """
+    if isinstance(model, FSDPModule):
+        model.set_requires_all_reduce(is_last)
     if isinstance(model, DistributedDataParallel) and not is_last:
         return model.no_sync()
     return nullcontext()

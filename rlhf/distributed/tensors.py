@@ -1,5 +1,6 @@
 """Functions that treat a sharded tensor and a plain one alike."""
 
+import math
 from collections.abc import Iterable
 
 import torch
@@ -18,6 +19,25 @@ def full_tensor(tensor: Tensor) -> Tensor:
 def local_shard(tensor: Tensor) -> Tensor:
     """Return the part of a tensor that this rank holds."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def local_rows(tensor: Tensor) -> slice:
+    """Return the rows of a tensor that this rank holds. FSDP2 cuts only the first dimension."""
+    if not isinstance(tensor, DTensor):
+        return slice(None)
+    # The last dimension of a mesh is the one that shards. The last ranks may get fewer rows.
+    mesh = tensor.device_mesh
+    rows_per_rank = math.ceil(tensor.shape[0] / mesh.size(mesh.ndim - 1))
+    start = min(mesh.get_local_rank(mesh.ndim - 1) * rows_per_rank, tensor.shape[0])
+    return slice(start, min(start + rows_per_rank, tensor.shape[0]))
+
+
+def sharded_like(rows: Tensor, like: DTensor) -> DTensor:
+    """Return the tensor of which this rank holds `rows`, which stay on their device."""
+    sharded = DTensor.from_local(
+        rows, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+    )
+    return sharded.to(rows.device)
 
 
 def placed_like(full: Tensor, like: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """A short digest that tells one checkpoint's weights from any other's."""
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedModel
@@ -17,15 +17,23 @@ def fingerprint_of(model: PreTrainedModel, missing: Collection[str]) -> str:
     The `missing` weights were not in the checkpoint, and do not count. Stored runs and caches hold
     these digests, so the result for a checkpoint must never change.
     """
-    digest = hashlib.sha256()
-    for weight in _counted_weights(model, missing):
-        stride = weight.numel() // 1021 + 1
-        sample = weight.detach().flatten()[::stride]
-        digest.update(str(tuple(weight.shape)).encode() + sample.float().numpy().tobytes())
-    return digest.hexdigest()[:16]
+    return digest(map(sample, counted_weights(model, missing)))
 
 
-def _counted_weights(model: PreTrainedModel, missing: Collection[str]) -> list[Tensor]:
+def sample(weight: Tensor) -> bytes:
+    """Return the part of a weight that the fingerprint looks at."""
+    stride = weight.numel() // 1021 + 1
+    numbers = weight.detach().flatten()[::stride]
+    return str(tuple(weight.shape)).encode() + numbers.float().numpy().tobytes()
+
+
+def digest(samples: Iterable[bytes]) -> str:
+    """Return the fingerprint, from the `sample` of each of the `counted_weights`."""
+    return hashlib.sha256(b"".join(samples)).hexdigest()[:16]
+
+
+def counted_weights(model: PreTrainedModel, missing: Collection[str]) -> list[Tensor]:
+    """Return the weights that the fingerprint covers, in order."""
     weights = [
         weight
         for name, weight in model.named_parameters()

@@ -7,7 +7,7 @@ from rlhf.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-_SCORE_HEADS = ("score.", "classifier.", "pooler.")
+SCORE_HEADS = ("score.", "classifier.", "pooler.")
 _LANGUAGE_HEADS = ("lm_head.", "embed_out.", "head.", "output_projection.", "cls.", "vocab_")
 
 
@@ -40,7 +40,7 @@ class KeyReport:
         missing = self.missing
         unused = self.unused
         if head_comes_later:
-            missing = {name for name in missing if not name.startswith(_SCORE_HEADS)}
+            missing = {name for name in missing if not name.startswith(SCORE_HEADS)}
             unused = {name for name in unused if not name.startswith(_LANGUAGE_HEADS)}
         if missing:
             raise UserError(

@@ -1,6 +1,7 @@
 """Load Hugging Face checkpoints: from safetensors only, in float32, and with dropout off."""
 
 import copy
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -122,6 +123,12 @@ class Pretrained:
         return self._adapter is not None
 
     @property
+    def is_stored_as_used(self) -> bool:
+        """Whether its files hold the model's weights, with nothing to merge, widen or round."""
+        is_quantized = self.options.nf4 or quantization.stored_quantization(self.config)
+        return not (self.is_adapter or is_quantized)
+
+    @property
     def is_multimodal(self) -> bool:
         """Whether it can be shown images."""
         return is_multimodal(self.config)
@@ -204,11 +211,8 @@ class Pretrained:
             new_head: Whether the checkpoint may lack the weights of the class's head.
             config_changes: Attributes to set on the model's config.
         """
-        config = copy.deepcopy(self.config)
-        for name, value in config_changes.items():
-            setattr(config, name, value)
         with self._explaining_failure():
-            model, keys = self._load_base(auto_class, config)
+            model, keys = self._load_base(auto_class, config_changes)
             head_comes_later = new_head or (self.is_adapter and self.is_classifier)
             keys.check(self._label, description, head_comes_later)
             if self._adapter is None:
@@ -223,6 +227,33 @@ class Pretrained:
         # The model is never put back in training mode, which keeps every kind of dropout off.
         return LoadedModel(model.eval().requires_grad_(True), fingerprint)
 
+    def load_on_meta(
+        self, auto_class: Any, description: str, new_head: bool, config_changes: dict[str, Any]
+    ) -> tuple[PreTrainedModel, set[str]]:
+        """Check and build the model as `load` does, but on the meta device, reading no weights.
+
+        Returns the model, and the names of the weights that the checkpoint lacks.
+        """
+        with self._explaining_failure():
+            model, keys = self._load_base(
+                auto_class, config_changes, device_map={"": "meta"}, use_kernels=False
+            )
+            keys.check(self._label, description, new_head)
+        vars(model).pop("hf_device_map", None)
+        return model, keys.missing
+
+    def weight_files(self) -> list[str]:
+        """Return the paths of the safetensors files, which a load has fetched."""
+        whole = self._find_file(self.base, "model.safetensors")
+        named = getattr(self.config, "transformers_weights", None)
+        if whole is not None and named is None:
+            return [whole]
+        path = Path(str(self._find_file(self.base, named or "model.safetensors.index.json")))
+        if path.suffix != ".json":
+            return [str(path)]
+        names = set(json.loads(path.read_bytes())["weight_map"].values())
+        return [str(self._find_file(self.base, name)) for name in sorted(names)]
+
     def nf4_settings(self, auto_class: Any) -> BitsAndBytesConfig | None:
         """Return how loading rounds the base to 4 bits, or None if it takes it as it is stored."""
         if quantization.stored_quantization(self.config):
@@ -233,7 +264,11 @@ class Pretrained:
             return None
         return quantization.nf4_settings(auto_class, self.config, self.trust_remote_code)
 
-    def _load_base(self, auto_class: Any, config: Any) -> tuple[PreTrainedModel, KeyReport]:
+    def _load_base(
+        self, auto_class: Any, config_changes: dict[str, Any], **options: Any
+    ) -> tuple[PreTrainedModel, KeyReport]:
+        config = copy.deepcopy(self.config)
+        config.update(config_changes)
         model, report = auto_class.from_pretrained(
             self.base,
             config=config,
@@ -243,6 +278,7 @@ class Pretrained:
             ignore_mismatched_sizes=True,  # the report refuses them, in plainer words
             **quantization.loading_options(config, self.nf4_settings(auto_class)),
             **self._code_options(self.base),
+            **options,
         )
         stored = quantization.stored_quantization(self.config)
         quantization.adopt_quantized(model, stored, self._label)

@@ -12,6 +12,7 @@ from rlhf.models.layers import transformer_layers
 from rlhf.models.loading import Pretrained
 from rlhf.models.longrope import score_as_sampled
 from rlhf.models.precision import Precision
+from rlhf.models.sharded_loading import ModelReader, apply_precision
 
 # A sequence is padded by at most this share of its batch's width.
 _MAX_PADDING = 0.15
@@ -24,6 +25,7 @@ class RewardModel:
         source: The checkpoint.
         label: The index of the label whose probability is the score, or None for the one logit.
         token_budget: The most tokens in a forward pass.
+        reader: Loads the model.
         parallel: Places the model.
         precision: Says how it computes.
 
@@ -37,6 +39,7 @@ class RewardModel:
         source: Pretrained,
         label: int | None,
         token_budget: int,
+        reader: ModelReader,
         parallel: Parallelizer,
         precision: Precision,
     ) -> None:
@@ -47,12 +50,12 @@ class RewardModel:
         self.tokenizer = source.tokenizer()
         tokenizer_limit = self.tokenizer.model_max_length
         self.context = min(source.context or tokenizer_limit, tokenizer_limit)
-        self.model, self.fingerprint = source.load(
-            source.classifier_class, "sequence classifier", use_cache=False
+        self.model, self.fingerprint = reader.load(
+            source, source.classifier_class, "sequence classifier", use_cache=False
         )
         self.model.requires_grad_(False)
         score_as_sampled(self.model)  # or a longer neighbour in the batch would change a score
-        precision.prepare(self.model)
+        apply_precision(self.model, precision)
         parallel.place_frozen(self.model, transformer_layers(self.model))
 
     @torch.no_grad()

@@ -41,6 +41,10 @@ class Trained(Pretrained):
     def is_classifier(self) -> bool:
         return self._stage == "reward_model"
 
+    @property
+    def is_stored_as_used(self) -> bool:
+        return False
+
     def load(
         self, auto_class: Any, description: str, new_head: bool = False, **config_changes: Any
     ) -> LoadedModel:

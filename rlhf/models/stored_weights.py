@@ -1,0 +1,99 @@
+"""Read single weights from a checkpoint's files, under the names that transformers gives them."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from safetensors import safe_open
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
+
+
+class _Entry(NamedTuple):
+    """A tensor in a file, and the pattern of the converter that takes it, if one does."""
+
+    file: str
+    key: str
+    pattern: str | None
+
+
+class StoredWeights:
+    """An index of safetensors files. It holds no tensor, and keeps no file open.
+
+    Most weights are stored as they are used, at most under another key, and only the rows that are
+    asked for are read. Transformers builds others from several tensors, such as a layer's experts.
+    One of those is built whole whenever it is read.
+
+    Args:
+        model: The model that the files are for. Its parameters may be on the meta device.
+        files: The paths of the files.
+    """
+
+    def __init__(self, model: PreTrainedModel, files: Iterable[str]) -> None:
+        self._model = model
+        transforms = get_model_conversion_mapping(model)
+        renamings = [step for step in transforms if isinstance(step, WeightRenaming)]
+        converters = [step for step in transforms if isinstance(step, WeightConverter)]
+        self._converters = {
+            pattern: converter for converter in converters for pattern in converter.source_patterns
+        }
+        state = model.state_dict()
+        prefix = model.base_model_prefix
+        self._entries: dict[str, list[_Entry]] = defaultdict(list)
+        for key, file in _files_by_key(files).items():
+            name, pattern = rename_source_key(key, renamings, converters, prefix, state)
+            if name not in state and key in state:
+                name, pattern = rename_source_key(key, [], [], prefix, state)
+            if name in state:
+                self._entries[name].append(_Entry(file, key, pattern))
+
+        # A converter may make several weights. Its tensors are filed under the first of them.
+        self._first_names = {name: name for name in self._entries}
+        for name, entries in self._entries.items():
+            if entries[0].pattern is not None:
+                self._first_names |= dict.fromkeys(self._convert(name, "meta"), name)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._first_names
+
+    def read(self, name: str, rows: slice = slice(None)) -> Tensor:
+        """Return rows of a weight, in its stored dtype. The result may be a view of the file."""
+        first_name = self._first_names[name]
+        entry = self._entries[first_name][0]
+        is_plain = entry.pattern is None
+        weight = _mapped(entry) if is_plain else self._convert(first_name, "cpu")[name]
+        return weight[rows] if weight.ndim else weight
+
+    def _convert(self, first_name: str, device: str) -> dict[str, Tensor]:
+        entries = self._entries[first_name]
+        converter = copy.deepcopy(self._converters[entries[0].pattern])
+        for entry in entries:
+            converter.add_tensor(first_name, entry.key, entry.pattern, _mapped(entry).to(device))
+        weights = converter.convert(first_name, model=self._model, config=self._model.config)
+        return {
+            name: weight[0] if isinstance(weight, list) else weight
+            for name, weight in weights.items()
+        }
+
+
+def _files_by_key(files: Iterable[str]) -> dict[str, str]:
+    """The keys come in the order in which transformers stacks them: expert 2 before expert 10."""
+    by_key = {}
+    for file in files:
+        with safe_open(file, "pt") as tensors:
+            by_key |= dict.fromkeys(tensors.keys(), file)
+    return {key: by_key[key] for key in sorted(by_key, key=dot_natural_key)}
+
+
+def _mapped(entry: _Entry) -> Tensor:
+    """Map a tensor into memory. Only the pages that are used get read, and they go with it."""
+    with safe_open(entry.file, "pt") as tensors:
+        return tensors.get_tensor(entry.key)
