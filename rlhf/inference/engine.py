@@ -21,6 +21,7 @@ from rlhf.inference.steps import CompiledSteps, EagerSteps, GraphedSteps
 from rlhf.kernels.cuda.attention import FLASH_PAGE_SIZE
 from rlhf.kernels.cuda.graphs import GraphRunner, mark_static
 from rlhf.models.inputs import to_device
+from rlhf.utils.devices import is_gpu
 
 _CPU_PAGE_SIZE = 64
 
@@ -51,18 +52,18 @@ class DecodeEngine:
         prefill_tokens: int,
         compiled_step: Callable[..., Tensor] | None = None,
     ) -> None:
-        on_cuda = model.device.type == "cuda"
+        on_gpu = is_gpu(model.device)
         self.model = model
-        self.burst = 1 if model.device.type == "cpu" else 16
-        self.page_size = FLASH_PAGE_SIZE if on_cuda else _CPU_PAGE_SIZE
+        self.max_rows = max_rows
+        self.burst = 16 if on_gpu else 1
+        self.page_size = FLASH_PAGE_SIZE if on_gpu else _CPU_PAGE_SIZE
         self.steps = EagerSteps()
         if compiled_step is not None:
             self.steps = CompiledSteps(compiled_step)
-        elif on_cuda:
+        elif model.device.type == "cuda":
             self.steps = GraphedSteps(GraphRunner(model.device))
         self._device = model.device
         self._stop = stop
-        self._max_rows = max_rows
         self._prefill_tokens = prefill_tokens
         self._static_cache: PagedCache | None = None
 
@@ -77,7 +78,7 @@ class DecodeEngine:
         with self.model.loaded() as model, ExitStack() as cleanup:
             cleanup.callback(self.steps.finish)
             prefiller = Prefiller(
-                model, self._stop, temperature, self._max_rows, self._prefill_tokens, self._device
+                model, self._stop, temperature, self.max_rows, self._prefill_tokens, self._device
             )
             queue = WaitingQueue(prefiller, responses, follow_ups)
             first = queue.peek(wait=True)
@@ -102,14 +103,15 @@ class DecodeEngine:
         capacity = max(map(len, prompts)) + max_new_tokens
         if isinstance(self.steps, CompiledSteps):
             return self._reuse_static_cache(capacity, like)
-        size = self._unshared_size(min(self._max_rows, len(prompts)), capacity)
+        size = self._unshared_size(min(self.max_rows, len(prompts)), capacity)
         if not has_turns:
             num_pages = pages_needed(prompts, max_new_tokens, size.num_rows, size.page_size)
             size = size._replace(num_pages=num_pages)
-        keys = like[0].keys
-        if keys.is_cpu and keys.dtype == torch.float32:
+        if is_gpu(self._device):
+            return PagedCache(like, size, use_kernel=True)
+        if like[0].keys.dtype == torch.float32:
             return CpuCache(like, size)
-        return PagedCache(like, size, use_kernel=keys.is_cuda)
+        return PagedCache(like, size)
 
     def _unshared_size(self, num_rows: int, capacity: int) -> CacheSize:
         """Return room for rows that share nothing, and for a prompt whose responses wait."""
@@ -121,7 +123,7 @@ class DecodeEngine:
         """Return an empty cache, at the addresses of the last one if that is large enough."""
         cache = self._static_cache
         if cache is None or cache.size.capacity < capacity:
-            cache = PagedCache(like, self._unshared_size(self._max_rows, capacity))
+            cache = PagedCache(like, self._unshared_size(self.max_rows, capacity))
             mark_static([*cache.keys, *cache.values, cache.page_table, cache.position_shifts])
             self._static_cache = cache
         cache.pool = PagePool(cache.size.num_pages, cache.size.page_size)

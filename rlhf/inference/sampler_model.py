@@ -8,11 +8,14 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from rlhf.inference.projections import fused_projections
 from rlhf.inference.weight_sync import SamplerWeight
-from rlhf.kernels.cpu.linear import is_supported, prepacked_forward
+from rlhf.kernels.cpu.linear import LINEAR_LAYERS, is_supported, prepacked_forward
+from rlhf.models.fused_layers import fuse_for_gpu
 from rlhf.models.low_rank import apply_factors
 from rlhf.models.nf4 import Nf4Linear
 from rlhf.models.precision import Precision
+from rlhf.utils.devices import is_gpu
 
 
 class SamplerModel:
@@ -22,7 +25,7 @@ class SamplerModel:
         skeleton: The model, with its parameters on the meta device.
         read_weights: Returns the stream.
         precision: Says how the model computes.
-        static: Whether to keep the weights, and their addresses, between uses. A CUDA graph
+        static: Whether to keep the weights, and their addresses, between uses. A compiled step
             needs that.
     """
 
@@ -41,6 +44,8 @@ class SamplerModel:
         self._placeholders = dict(skeleton.named_parameters(remove_duplicate=False))
         for buffer in skeleton.buffers():
             buffer.data = buffer.data.to(self.device)
+        if is_gpu(self.device) and not static:  # the compiler does its own fusing
+            fuse_for_gpu(skeleton, self.device, precision.matmul_dtype)
 
     @contextmanager
     def loaded(self) -> Iterator[PreTrainedModel]:
@@ -51,11 +56,12 @@ class SamplerModel:
             with torch.no_grad(), self._precision.autocast():
                 yield self.model
             return
-        for layer in filter(is_supported, self.model.modules()):
-            layer.forward = prepacked_forward(layer)
         try:
-            with torch.inference_mode(), self._precision.autocast():
-                yield self.model
+            with fused_projections(self.model, self.device):
+                for layer in filter(is_supported, self.model.modules()):
+                    layer.forward = prepacked_forward(layer)
+                with torch.inference_mode(), self._precision.autocast():
+                    yield self.model
         finally:
             self._unload()
 
@@ -75,7 +81,8 @@ class SamplerModel:
         for name, placeholder in self._placeholders.items():
             module, attribute = self._locate(name)
             setattr(module, attribute, placeholder)
-            vars(module).pop("forward", None)  # it holds a prepacked copy of the weight
+            if isinstance(module, LINEAR_LAYERS):
+                vars(module).pop("forward", None)  # it holds a prepacked copy of the weight
 
     def _locate(self, name: str) -> tuple[nn.Module, str]:
         path, _, attribute = name.rpartition(".")

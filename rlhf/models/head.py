@@ -6,14 +6,16 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from rlhf.kernels.cpu.head import sliced_logprobs
 from rlhf.kernels.cpu.linear import is_sped_up
-
-_BANNED_LOGIT = -1e9  # with -inf, the entropy would be NaN
+from rlhf.kernels.cuda.head import BANNED_LOGIT, HeadSettings, fused_logprobs
+from rlhf.kernels.cuda.self_check import SelfCheck, random_tensors, with_gradients
+from rlhf.models.fused_layers import product_dtype
+from rlhf.utils.devices import is_gpu
 
 
 class Entropy(Enum):
@@ -51,7 +53,7 @@ def banned_tokens(model: PreTrainedModel) -> Tensor | None:
 
 def _without_banned(model: PreTrainedModel, logits: Tensor) -> Tensor:
     tokens = banned_tokens(model)
-    return logits if tokens is None else logits.index_fill(-1, tokens, _BANNED_LOGIT)
+    return logits if tokens is None else logits.index_fill(-1, tokens, BANNED_LOGIT)
 
 
 def _ban_in_output(model: PreTrainedModel, _: object, output: Any) -> None:
@@ -84,6 +86,17 @@ def output_logprobs(
             with_entropy=entropy is not Entropy.SKIP,
             entropy_has_gradient=entropy is Entropy.TRAIN,
         )
+    if is_gpu(hidden.device) and type(head) is nn.Linear and head.bias is None and not cap:
+        settings = HeadSettings(
+            dtype=product_dtype(head.weight),
+            logit_scale=scale / temperature,
+            chunk_size=chunk_size,
+            with_entropy=entropy is not Entropy.SKIP,
+            entropy_has_gradient=entropy is Entropy.TRAIN,
+            banned_tokens=banned_tokens(model),
+        )
+        if FUSED_HEAD_CHECK.passes(hidden.device, settings.dtype):
+            return fused_logprobs(hidden, head.weight, targets, settings)
     logits_of = partial(output_logits, model)
     return chunked_logprobs(logits_of, hidden, targets, temperature, chunk_size, entropy)
 
@@ -133,3 +146,22 @@ def chunked_logprobs(
     ]
     logprob_chunks, entropy_chunks = zip(*chunks, strict=True)
     return torch.cat(logprob_chunks), torch.cat(entropy_chunks)
+
+
+def _compare_heads(device: torch.device, dtype: torch.dtype) -> tuple[list[Tensor], list[Tensor]]:
+    targets = torch.arange(0, 1000, 20, device=device)
+
+    def fused(hidden: Tensor, weight: Tensor) -> Tensor:
+        settings = HeadSettings(dtype, 1 / 4, 32, with_entropy=True, entropy_has_gradient=True)
+        return torch.stack(fused_logprobs(hidden, weight, targets, settings))
+
+    def plain(hidden: Tensor, weight: Tensor) -> Tensor:
+        head = partial(nn.functional.linear, weight=weight)
+        return torch.stack(chunked_logprobs(head, hidden, targets, 4.0, 32, Entropy.TRAIN))
+
+    random = random_tensors(device, dtype)
+    tensors = (random(len(targets), 64).float(), random(1000, 64).float())
+    return with_gradients(fused, *tensors), with_gradients(plain, *tensors)
+
+
+FUSED_HEAD_CHECK = SelfCheck("The fused log-probability head", _compare_heads)

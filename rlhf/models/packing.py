@@ -16,6 +16,7 @@ from rlhf.data.episode import common_length
 from rlhf.models.attention import AttentionSpec, attention, causal_bias
 from rlhf.models.inputs import ModelInput, to_device
 from rlhf.models.varlen import Span, VarlenLayout
+from rlhf.utils.devices import is_gpu
 
 # Each segment has a cost of its own, so a prefix is shared only if that saves this many tokens.
 _MIN_SAVING = 8
@@ -68,7 +69,7 @@ class Pack:
 
     def attend(self, layer: AttentionSpec, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Compute attention, on CUDA in a single call. See `Layout.attend` for the shapes."""
-        if query.is_cuda and self.varlen.has_kernel(layer, query, key, value):
+        if is_gpu(query.device) and self.varlen.has_kernel(layer, query, key, value):
             return self.varlen.attend_at_once(layer, query, key, value)
         return self._attend_by_segment(layer, query, key, value)
 

@@ -10,6 +10,9 @@ from transformers import PreTrainedModel
 
 from rlhf.kernels.cpu.fused import fuse_layers
 from rlhf.kernels.cpu.linear import LINEAR_LAYERS, speed_up_linears
+from rlhf.models.experts import autocast_experts, has_bf16_experts
+from rlhf.models.fused_layers import fuse_for_gpu
+from rlhf.utils.devices import is_gpu
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,10 @@ class Precision:
 
     def compute_dtype(self, module: nn.Module) -> torch.dtype:
         """Return the dtype in which a module's own parameters are used."""
-        return self.matmul_dtype if isinstance(module, LINEAR_LAYERS) else torch.float32
+        if not self.is_bf16:
+            return torch.float32
+        multiplies = isinstance(module, LINEAR_LAYERS) or has_bf16_experts(module, self.device)
+        return torch.bfloat16 if multiplies else torch.float32
 
     def prepare(self, model: PreTrainedModel) -> None:
         """Fit a float32 model to this precision and device, which changes only its rounding.
@@ -57,7 +63,10 @@ class Precision:
         """
         if self.is_bf16:
             self._store_frozen_as_used(model)
-        elif self.device.type == "cpu":
+            autocast_experts(model, self.device)
+        if is_gpu(self.device):
+            fuse_for_gpu(model, self.device, self.matmul_dtype)
+        elif not self.is_bf16:
             fuse_layers(model)
             speed_up_linears(model)
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from rlhf.kernels.cuda.attention import Offsets, efficient_attention, fits_flash, flash_attention
 from rlhf.kernels.cuda.self_check import SelfCheck, random_tensors, with_gradients
 from rlhf.models.attention import AttentionSpec, attention, causal_bias
+from rlhf.utils.devices import is_gpu
 
 
 class Span(NamedTuple):
@@ -57,7 +58,7 @@ class VarlenLayout:
 
     def has_kernel(self, layer: AttentionSpec, query: Tensor, key: Tensor, value: Tensor) -> bool:
         """Whether a kernel serves this layer, and has passed its check."""
-        if not query.is_cuda or layer.softcap:
+        if not is_gpu(query.device) or layer.softcap:
             return False
         shape = HeadShape.of(query, key, value)
         has_window = self._window(layer) is not None

@@ -58,15 +58,23 @@ def _span_pairs(query, key, query_offsets, key_offsets, max_q, max_k):
     return zip(query_spans, _spans(key_offsets, len(key), max_k), strict=True)
 
 
-def _varlen(query, key, value, sizes, *mask):
+def varlen(query, key, value, sizes, *mask):
     pairs = _span_pairs(query, key, *sizes)
     return torch.cat([_attend(query[q], key[k], value[k], *mask) for q, k in pairs])
 
 
-def _varlen_backward(grad, query, key, value, sizes, *mask):
+def varlen_backward(grad, query, key, value, sizes, *mask):
     pairs = _span_pairs(query, key, *sizes)
     parts = [_attend_backward(grad[q], query[q], key[k], value[k], *mask) for q, k in pairs]
     return tuple(map(torch.cat, zip(*parts, strict=True)))
+
+
+def paged(query, key, value, block_table, lengths, *mask):
+    outputs = []
+    for row_query, pages, length in zip(query, block_table, lengths, strict=True):
+        keys, values = (pool[pages].flatten(0, 1)[:length] for pool in (key, value))
+        outputs.append(_attend(row_query[None], keys, values, *mask))
+    return torch.cat(outputs)
 
 
 def _check_states(query, key, value):
@@ -99,18 +107,14 @@ def _flash_forward(
     mask = (scale, is_causal or window_size_right == 0, window_size_left)
     if block_table is None:
         assert seqused_k is None
-        output = _varlen(query, key, value, (cum_seq_q, cum_seq_k, max_q, max_k), *mask)
+        output = varlen(query, key, value, (cum_seq_q, cum_seq_k, max_q, max_k), *mask)
     else:
         assert key.shape[1] % _FLASH_PAGE == 0, "the page size must be divisible by 256"
         assert block_table.dtype == seqused_k.dtype == cum_seq_k.dtype == torch.int32
         assert len(block_table) == len(seqused_k) == len(cum_seq_k) - 1
         assert seqused_k.max() <= max_k
-        rows = zip(_spans(cum_seq_q, len(query), max_q), block_table, seqused_k, strict=True)
-        outputs = []
-        for span, pages, length in rows:
-            keys, values = (pool[pages].flatten(0, 1)[:length] for pool in (key, value))
-            outputs.append(_attend(query[span], keys, values, *mask))
-        output = torch.cat(outputs)
+        assert len(_spans(cum_seq_q, len(query), max_q)) == len(query), "one query a row"
+        output = paged(query, key, value, block_table, seqused_k, *mask)
     logsumexp = torch.zeros(query.shape[1], len(query))
     return output, logsumexp, torch.zeros(2), torch.zeros(()), torch.zeros(0)
 
@@ -120,7 +124,7 @@ def _flash_backward(
 ):
     _, _, *sizes, _, is_causal, _, _ = rest
     mask = (scale, is_causal or window_size_right == 0, window_size_left)
-    return _varlen_backward(grad, query, key, value, sizes, *mask)
+    return varlen_backward(grad, query, key, value, sizes, *mask)
 
 
 def _efficient_forward(query, key, value, bias, *rest, scale):
@@ -131,7 +135,7 @@ def _efficient_forward(query, key, value, bias, *rest, scale):
     assert rest[5] == _CAUSAL_FROM_LOWER_RIGHT
     assert len(query) == 1, "cu_seqlens need a batch of one"
     assert query.shape[2] == key.shape[2], "this kernel takes no grouped keys"
-    output = _varlen(query[0], key[0], value[0], sizes, scale, True, None)[None]
+    output = varlen(query[0], key[0], value[0], sizes, scale, True, None)[None]
     logsumexp = torch.zeros(len(sizes[0]) - 1 if any(rest[6:]) else 0)
     return output, logsumexp, torch.zeros(()), torch.zeros(()), *sizes[2:]
 
@@ -139,7 +143,7 @@ def _efficient_forward(query, key, value, bias, *rest, scale):
 def _efficient_backward(grad, query, key, value, bias, output, *rest, scale):
     *sizes, logsumexp = rest[:5]
     assert len(logsumexp), "the forward pass did not compute the log-sum-exp"
-    gradients = _varlen_backward(grad[0], query[0], key[0], value[0], sizes, scale, True, None)
+    gradients = varlen_backward(grad[0], query[0], key[0], value[0], sizes, scale, True, None)
     return *(gradient[None] for gradient in gradients), None
 
 

@@ -23,11 +23,6 @@ class Offsets(NamedTuple):
     max_keys: int
 
 
-def disable_cudnn_attention() -> None:
-    """Keep SDPA from choosing cuDNN, which plans each new shape for about half a second."""
-    torch.backends.cuda.enable_cudnn_sdp(False)
-
-
 def fits_flash(dtype: torch.dtype, key_dim: int, value_dim: int) -> bool:
     """Whether flash attention takes heads of this dtype and size."""
     return dtype.itemsize == 2 and key_dim == value_dim and key_dim % 8 == 0 and key_dim <= 256

@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._guards import active_fake_mode
-from torch.utils._python_dispatch import _disable_current_modes
 
 from rlhf.errors import first_line
+from rlhf.utils.devices import is_planned
 
 logger = logging.getLogger(__name__)
 
@@ -37,8 +36,8 @@ class SelfCheck:
         """Return the verdict. The log says why a path has failed."""
         if not are_fast_paths_allowed():
             return False
-        if active_fake_mode() or not torch.cuda.is_available():
-            return True  # a run is only being planned, so there are no numbers to compare
+        if is_planned(device):
+            return True  # there are no numbers to compare
         key = (device, dtype, *setting)
         if key not in self._verdicts:
             self._verdicts[key] = self._run(*key)
@@ -89,13 +88,6 @@ def with_gradients(function: Callable[..., Tensor], *inputs: Tensor) -> list[Ten
     output = function(*leaves)
     weights = random_tensors(output.device, torch.float32)(*output.shape)
     return [output, *torch.autograd.grad((output * weights).sum(), leaves)]
-
-
-@contextmanager
-def on_real_tensors() -> Iterator[None]:
-    """Compute with real numbers on the CPU, even while a run is planned on fake tensors."""
-    with _disable_current_modes(), torch.no_grad(), torch.autocast("cpu", enabled=False):
-        yield
 
 
 @contextmanager

@@ -1,0 +1,73 @@
+"""Have the experts of a mixture multiply in 16 bits.
+
+Autocast does not cover the grouped product that runs them. In float32 it is a loop over the
+experts, which makes the host wait for the device.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rlhf.kernels.cuda.self_check import SelfCheck, random_tensors, with_gradients
+from rlhf.utils.devices import is_gpu
+
+_ALIGNMENT = 8  # the grouped product needs rows of a multiple of 16 bytes
+
+
+def has_bf16_experts(module: nn.Module, device: torch.device) -> bool:
+    """Whether a module's own weights are stacks of experts that the device can multiply in bf16."""
+    stacks = [weight for weight in module.parameters(recurse=False) if weight.ndim == 3]
+    if not stacks or not hasattr(module, "num_experts"):
+        return False
+    if any(size % _ALIGNMENT for stack in stacks for size in stack.shape[1:]):
+        return False
+    return not is_gpu(device) or PRODUCT_CHECK.passes(device, torch.bfloat16)
+
+
+def autocast_experts(model: nn.Module, device: torch.device) -> None:
+    """Have autocast apply to the experts' weights too, however they are stored."""
+    for module in model.modules():
+        if has_bf16_experts(module, device):
+            module.forward = partial(_forward, module)
+
+
+def _forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+    return type(module).forward(_WithAutocastWeights(module), *args, **kwargs)
+
+
+class _WithAutocastWeights:
+    """Stands in for a module during one call, and casts each stack as it is first read."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._module, name)
+        is_stack = isinstance(value, Tensor) and value.ndim == 3 and value.is_floating_point()
+        if is_stack and torch.is_autocast_enabled(value.device.type):
+            value = value.to(torch.get_autocast_dtype(value.device.type))
+            setattr(self, name, value)
+        return value
+
+
+def _compare_products(
+    device: torch.device, dtype: torch.dtype
+) -> tuple[list[Tensor], list[Tensor]]:
+    sizes = [40, 3, 21]
+    ends = torch.tensor(sizes).cumsum(0).to(device, torch.int32)
+
+    def grouped(inputs: Tensor, stack: Tensor) -> Tensor:
+        return F.grouped_mm(inputs, stack.mT, offs=ends)
+
+    def looped(inputs: Tensor, stack: Tensor) -> Tensor:
+        return torch.cat(list(map(F.linear, inputs.split(sizes), stack)))
+
+    random = random_tensors(device, dtype)
+    tensors = (random(sum(sizes), 64), random(len(sizes), 32, 64))
+    return with_gradients(grouped, *tensors), with_gradients(looped, *tensors)
+
+
+PRODUCT_CHECK = SelfCheck("The experts' grouped product in bf16", _compare_products)
