@@ -111,7 +111,8 @@ def main():
     settings = ["+recipe=gsm8k_ppo", "hardware=gpu", "run.steps=2", "wandb.mode=disabled"]
     settings += ["eval.every=0", "update.microbatch_tokens=8192"]
     with tempfile.TemporaryDirectory() as folder:
-        with trainer_for([*settings, *write_task(Path(folder)), *arguments.overrides]) as trainer:
+        settings += write_task(Path(folder))
+        with trainer_for([*settings, *arguments.overrides]) as trainer:
             trainer.run()
 
     print("| Phase | Launches | Host syncs | Most launched | Most syncs |\n|---|---|---|---|---|")
