@@ -22,6 +22,7 @@ from rlhf.data.image_tokens import decode_with_images
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
 from rlhf.models.actor_critic import Critic, trained_parameters
+from rlhf.models.capabilities import Capabilities
 from rlhf.models.export import Exporter
 from rlhf.models.loading import Pretrained
 from rlhf.models.precision import Precision
@@ -113,7 +114,7 @@ class _RLBuilder:
         source, publisher = self._source_and_publisher(collector, shaper)
 
         runner = build_episode_runner(
-            config, self._can_pack(), self.precision, self.world, self.progress
+            config, self._capabilities(), self.precision, self.world, self.progress
         )
         experience_builder = EpisodeExperienceBuilder(
             policy=self.policy.network,
@@ -200,10 +201,9 @@ class _RLBuilder:
         self.resources.enter_context(closing(prefetcher))
         return prefetcher, prefetcher
 
-    def _can_pack(self) -> bool:
-        if self.critic is not None and not self.critic.network.capabilities.packing:
-            return False
-        return self.policy.network.capabilities.packing
+    def _capabilities(self) -> list[Capabilities]:
+        models = [self.policy] if self.critic is None else [self.policy, self.critic]
+        return [model.network.capabilities for model in models]
 
     def _critic_parameters(self) -> dict[str, nn.Parameter] | None:
         if self.critic is not None:

@@ -10,6 +10,7 @@ from rlhf.distributed.world import World
 from rlhf.errors import UserError
 from rlhf.inference.engine import DecodeEngine
 from rlhf.inference.generate_sampler import GenerateSampler
+from rlhf.inference.padded_sampler import PaddedSampler
 from rlhf.inference.sampler_model import SamplerModel
 from rlhf.inference.sampling import Sampler, StopRule
 from rlhf.inference.steps import decode_step
@@ -24,6 +25,7 @@ from rlhf.models.capabilities import Capabilities
 from rlhf.models.export import Exporter
 from rlhf.models.image_probe import ban_media_tokens
 from rlhf.models.loading import Pretrained
+from rlhf.models.multimodal import set_text_attention
 from rlhf.models.precision import Precision
 from rlhf.models.weights import ModelWeights
 
@@ -49,9 +51,13 @@ def build_local_sampler(
     if not policy.capabilities.decode_engine:
         if rollout.compile:
             raise UserError(
-                "rollout.compile needs the fast path, which cannot serve this model. "
+                "rollout.compile needs our decode engine, which cannot serve this model. "
                 "Set it to false."
             )
+        set_text_attention(skeleton, policy.capabilities.stock_attention)
+        if policy.capabilities.padded_decoding:
+            budget = config.update.microbatch_tokens
+            return PaddedSampler(model, stop, rollout.max_rows, budget), weight_sync
         return GenerateSampler(model, stop, rollout.max_rows), weight_sync
     compiled_step = compile_static(decode_step, model.device) if rollout.compile else None
     prefill_tokens = config.update.microbatch_tokens

@@ -92,9 +92,8 @@ class SupervisedSetup:
         if config.stage == "dpo" and model.reference is None:
             # The reference is the model that training starts from, so a model alone has none.
             loss = losses.likelihood_accuracy
-        can_pack = model.network.capabilities.packing
         runner = build_episode_runner(
-            config, can_pack, self._loader.precision, self._world, progress
+            config, [model.network.capabilities], self._loader.precision, self._world, progress
         )
         return Learner(
             model=model.trainable,

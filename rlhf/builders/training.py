@@ -1,5 +1,7 @@
 """Build the optimiser, the microbatch runner and the updater."""
 
+from collections.abc import Sequence
+
 from torch import nn
 
 from rlhf.builders.algorithm import Algorithm
@@ -9,12 +11,13 @@ from rlhf.distributed.context import ContextGroup
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
 from rlhf.models.actor_critic import Trainable
+from rlhf.models.capabilities import Capabilities
 from rlhf.models.flex import FlexPack
 from rlhf.models.packing import Pack
 from rlhf.models.precision import Precision
 from rlhf.rollout.sources import Sample
 from rlhf.tracking.progress import Progress
-from rlhf.training.collator import EpisodeCollator
+from rlhf.training.collator import EpisodeCollator, PaddedCollator
 from rlhf.training.context_collator import ContextCollator
 from rlhf.training.microbatches import MicrobatchRunner
 from rlhf.training.optimizer import Optimizer, ParameterGroup
@@ -40,21 +43,32 @@ def build_optimizer(
 
 
 def build_episode_runner(
-    config: Config, can_pack: bool, precision: Precision, world: World, progress: Progress
+    config: Config,
+    models: Sequence[Capabilities],
+    precision: Precision,
+    world: World,
+    progress: Progress,
 ) -> MicrobatchRunner[Episode]:
-    """Return the runner of a language model. `can_pack` must hold for every model that it runs."""
+    """Return the runner of a language model, whose microbatches suit all the `models`."""
+    can_pack = all(model.packing for model in models)
+    budget = config.update.microbatch_tokens
     if config.model.attention == "flex" and not can_pack:
         raise UserError(
             "model.attention=flex needs the fast path, which cannot serve this model. "
             "Set it to sdpa."
         )
-    pack_class = _PACK_CLASSES[config.model.attention] if can_pack else None
-    collator = EpisodeCollator(config.update.microbatch_tokens, world.device, pack_class)
+    is_recurrent = any(model.is_recurrent for model in models)
+    if config.parallel.context > 1 and (is_recurrent or not can_pack):
+        raise UserError(
+            "parallel.context needs the fast path and no recurrent layers, so it cannot serve this "
+            "model. Set it to 1."
+        )
+    if not can_pack:
+        can_pad = all(model.padding for model in models)
+        padder = PaddedCollator(budget if can_pad else 0, world.device)
+        return MicrobatchRunner(padder, precision, world, progress)
+    collator = EpisodeCollator(budget, world.device, _PACK_CLASSES[config.model.attention])
     if config.parallel.context > 1:
-        if not can_pack:
-            raise UserError(
-                "parallel.context needs the fast path, which cannot serve this model. Set it to 1."
-            )
         group = ContextGroup.join(config.parallel.context, world, config.parallel.timeout_seconds)
         collator = ContextCollator(**vars(collator), group=group, world=world)
     return MicrobatchRunner(collator, precision, world, progress)

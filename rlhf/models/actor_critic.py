@@ -101,11 +101,11 @@ class Policy(nn.Module):
         The logits are None if they can be made later from the states, a chunk at a time.
         """
         if self.capabilities.chunked_head:
-            return hidden_states(self.model, batch.inputs)[0, batch.predictors], None
+            return hidden_states(self.model, batch.inputs).flatten(0, 1)[batch.predictors], None
         needs_hidden = self.value_head is not None
         output = self.model(**batch.inputs.as_kwargs(), output_hidden_states=needs_hidden)
-        hidden = output.hidden_states[-1][0, batch.predictors] if needs_hidden else None
-        return hidden, output.logits[0, batch.predictors]
+        hidden = output.hidden_states[-1].flatten(0, 1)[batch.predictors] if needs_hidden else None
+        return hidden, output.logits.flatten(0, 1)[batch.predictors]
 
 
 class Critic(nn.Module):
@@ -121,7 +121,7 @@ class Critic(nn.Module):
 
     def forward(self, batch: Microbatch) -> ModelOutputs:
         """Return the value of the state before each action."""
-        hidden = hidden_states(self.model, batch.inputs)[0, batch.predictors]
+        hidden = hidden_states(self.model, batch.inputs).flatten(0, 1)[batch.predictors]
         return ModelOutputs(values=batch.to_grid(self.value_head(hidden)))
 
 

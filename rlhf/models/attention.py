@@ -82,6 +82,20 @@ def attention(
     return weights.to(value.dtype) @ value
 
 
+class _CausalRows:
+    """The layout of a pass that names none, in which each row is one whole sequence."""
+
+    def attend(self, layer: AttentionSpec, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        length = query.shape[2]
+        if key.shape[2] != length:
+            raise NotImplementedError("our attention cannot read the cache of transformers")
+        bias = None
+        if layer.window or layer.softcap:
+            positions = torch.arange(length, device=query.device)
+            bias = causal_bias(positions, length, layer.window, query.dtype)
+        return attention(layer, query, key, value, bias).transpose(1, 2).contiguous()
+
+
 def _attend_through_layout(
     module: nn.Module,
     query: Tensor,
@@ -89,7 +103,7 @@ def _attend_through_layout(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    layout: Layout,
+    layout: Layout | None = None,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
@@ -101,6 +115,8 @@ def _attend_through_layout(
         scaling = query.shape[-1] ** -0.5
     index: Any = module.layer_idx
     layer = AttentionSpec(index, scaling, sliding_window or None, softcap)
+    if layout is None:
+        layout = _CausalRows()
     # Under autocast the rotary embedding leaves queries and keys in float32.
     return layout.attend(layer, query.to(value.dtype), key.to(value.dtype), value), None
 

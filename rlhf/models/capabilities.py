@@ -14,11 +14,22 @@ from rlhf.models.head import output_logits
 from rlhf.models.inputs import ModelInput, hidden_states
 from rlhf.models.multimodal import set_text_attention
 from rlhf.models.packing import Pack
+from rlhf.models.padding import PaddedDecoder, PaddedRows
+from rlhf.models.recurrent import (
+    continues_from_state,
+    find_mixers,
+    mixers_run_on,
+    route_mixers_through_packs,
+)
+from rlhf.models.trunks import language_model
 
 logger = logging.getLogger(__name__)
 
 # Two sequences that share a prefix, and one that does not.
 _PROBE = [[3, 1, 4, 1, 5, 2, 6, 5, 3, 5], [3, 1, 4, 1, 5, 2, 6, 5, 2, 7], [2, 7, 1, 6]]
+_ATTENTION_TYPES = {"full_attention", "sliding_attention", "hybrid", "hybrid_sliding"}
+# Layers of these types treat a token the same wherever in a row it lies.
+_MOVABLE_TYPES = _ATTENTION_TYPES | {"linear_attention", "conv", "dummy", "mlp", "moe"}
 
 
 @dataclass(frozen=True)
@@ -26,16 +37,25 @@ class Capabilities:
     """The fast paths that a model can take.
 
     Attributes:
-        packing: It attends through our layouts, so many sequences can share a forward pass.
-            Otherwise a microbatch is a single sequence.
+        packing: It runs through our layouts, so many sequences can share a row and their prefixes.
         chunked_head: Its logits are `output_logits` of its last hidden states, so they can be
             computed a few tokens at a time. Otherwise its own forward pass makes them all.
-        decode_engine: Our decode loop and cache can sample from it. Otherwise `generate` does.
+        decode_engine: Our decode loop and cache can sample from it.
+        padding: Sequences can be the rows of a padded batch. Without this or packing, a microbatch
+            is a single sequence.
+        padded_decoding: Its own cache can continue prompts of unequal length together. Without
+            this or our engine, `generate` samples from prompts of one length at a time.
+        is_recurrent: It has recurrent or convolutional layers, which read a pack in order.
+        stock_attention: The attention of transformers that gives its right results.
     """
 
     packing: bool
     chunked_head: bool
     decode_engine: bool
+    padding: bool = False
+    padded_decoding: bool = False
+    is_recurrent: bool = False
+    stock_attention: str = "eager"
 
 
 def enable_fast_paths(
@@ -43,7 +63,7 @@ def enable_fast_paths(
     role: str,
     further_probe: Callable[[PreTrainedModel], str | None] | None = None,
 ) -> Capabilities:
-    """Probe a float32 model on the CPU, and switch it to our attention if that changes nothing.
+    """Probe a float32 model on the CPU, and switch it to our layouts if that changes nothing.
 
     If it cannot be packed, the log says why, and calls the model by its `role`. `further_probe`
     is run under our attention, and returns one more reason not to pack, or None.
@@ -56,23 +76,38 @@ def enable_fast_paths(
     obstacle = _declared_obstacle(config) or _run_probe(_packing_obstacle, model)
     if obstacle is None and further_probe is not None:
         obstacle = _run_probe(further_probe, model)
-    if obstacle is None:
-        return Capabilities(packing=True, chunked_head=True, decode_engine=True)
+    can_pack = obstacle is None
+    is_recurrent = bool(find_mixers(language_model(model)))
+    if can_pack and not is_recurrent:
+        return Capabilities(packing=True, chunked_head=True, decode_engine=True, padding=True)
+
     set_text_attention(model, stock_attention)
-    logger.warning(
-        "The %s (%s) takes the plain path, which is exact but slower: %s.",
-        role,
-        config.model_type,
-        obstacle,
+    capabilities = Capabilities(
+        packing=can_pack,
+        chunked_head=can_pack or _run_probe(_head_obstacle, model) is None,
+        decode_engine=False,
+        padding=can_pack or _run_probe(_padding_obstacle, model) is None,
+        padded_decoding=_run_probe(_padded_decoding_obstacle, model) is None,
+        is_recurrent=is_recurrent,
+        stock_attention=stock_attention,
     )
-    chunked_head = _run_probe(_head_obstacle, model) is None
-    return Capabilities(packing=False, chunked_head=chunked_head, decode_engine=False)
+    if can_pack:
+        set_text_attention(model, IMPLEMENTATION)
+    else:
+        logger.warning(
+            "The %s (%s) takes the plain path%s, which is exact but slower: %s.",
+            role,
+            config.model_type,
+            " in padded batches" if capabilities.padding else ", one episode at a time",
+            obstacle,
+        )
+    return capabilities
 
 
 def _declared_obstacle(config: PretrainedConfig) -> str | None:
-    """Look in the config for what a short probe would miss."""
+    """Look in the config for what a short probe would miss, when a sequence is moved in its row."""
     layer_types = set(getattr(config, "layer_types", None) or ())
-    if other_types := layer_types - {"full_attention", "sliding_attention"}:
+    if other_types := layer_types - _MOVABLE_TYPES:
         return f"it has layers of type {', '.join(sorted(other_types))}"
     if "longrope" in str(getattr(config, "rope_parameters", "")):
         return "its rotary embedding depends on the longest sequence in the batch"
@@ -104,11 +139,18 @@ class _RecordingPack(Pack):
 
 
 def _packing_obstacle(model: PreTrainedModel) -> str | None:
-    if not model.is_backend_compatible():
+    trunk = language_model(model)
+    mixers = find_mixers(trunk)
+    # A hybrid does not call itself compatible, even where its attention layers are.
+    if not mixers and not model.is_backend_compatible():
         return "its attention cannot be replaced"
     set_text_attention(model, "eager")
     expected = torch.cat([_stock_output(model, tokens) for tokens in _PROBE])
 
+    embedded = trunk.get_input_embeddings()(torch.tensor(_PROBE[:1]))
+    if not all(continues_from_state(mixer, embedded) for mixer in mixers):
+        return "its recurrent layers cannot go on from the state after a prompt"
+    route_mixers_through_packs(trunk)
     set_text_attention(model, IMPLEMENTATION)
     pack = _RecordingPack(_PROBE)
     unpacked = [index for path in pack.paths for index in path]
@@ -117,10 +159,40 @@ def _packing_obstacle(model: PreTrainedModel) -> str | None:
         actual = output_logits(model, actual)
 
     windows = [(layer.index, layer.window) for layer in pack.layers]
-    if windows != list(enumerate(_declared_windows(model.config.get_text_config()))):
+    if windows != list(_declared_windows(model.config.get_text_config()).items()):
         return "its attention layers are not those that its config declares"
+    if mixers_run_on(pack) != len(mixers):
+        return "its recurrent layers cannot be told where a pack's sequences begin"
     if not is_close(actual, expected):
         return "its output changes when sequences are packed"
+    return None
+
+
+def _padding_obstacle(model: PreTrainedModel) -> str | None:
+    rows = PaddedRows(_PROBE, torch.device("cpu"))
+    unpadded = [index for path in rows.paths for index in path]
+    actual = _stock_outputs(model, rows.as_input()).flatten(0, 1)[unpadded]
+    if not is_close(actual, torch.cat([_stock_output(model, tokens) for tokens in _PROBE])):
+        return "its output changes with the padding after a sequence"
+    return None
+
+
+def _padded_decoding_obstacle(model: PreTrainedModel) -> str | None:
+    """Decode the last two tokens of each sequence, in rows that are copied and reordered."""
+    if model.get_output_embeddings() is None:
+        return "it has no head"
+    if obstacle := _declared_obstacle(model.config.get_text_config()):
+        return obstacle
+    rows = [2, 0, 2, 1]
+    decoder = PaddedDecoder(model, [tokens[:-2] for tokens in _PROBE], torch.device("cpu"))
+    decoder.select(rows)
+    actual = [decoder.logits]
+    for position in (-2, -1):
+        decoder.step(torch.tensor([_PROBE[row][position] for row in rows]))
+        actual.append(decoder.logits)
+    expected = torch.stack([_stock_output(model, tokens)[-3:] for tokens in _PROBE])
+    if not is_close(torch.stack(actual, 1), expected[rows]):
+        return "its output changes with the padding before a prompt"
     return None
 
 
@@ -133,18 +205,26 @@ def _head_obstacle(model: PreTrainedModel) -> str | None:
 
 def _stock_output(model: PreTrainedModel, tokens: list[int]) -> Tensor:
     """Return the logits for one sequence, or the hidden states if the model has no head."""
-    inputs = ModelInput(torch.tensor([tokens]))
+    return _stock_outputs(model, ModelInput(torch.tensor([tokens])))[0]
+
+
+def _stock_outputs(model: PreTrainedModel, inputs: ModelInput) -> Tensor:
     if model.get_output_embeddings() is None:
-        return hidden_states(model, inputs)[0]
-    return model(**inputs.as_kwargs()).logits[0]
+        return hidden_states(model, inputs)
+    return model(**inputs.as_kwargs()).logits
 
 
-def _declared_windows(config: PretrainedConfig) -> list[int | None]:
+def _declared_windows(config: PretrainedConfig) -> dict[int, int | None]:
+    """Return the window of each layer that has attention, by the layer's index."""
     window = getattr(config, "sliding_window", None) or None
     layer_types = getattr(config, "layer_types", None)
     if not layer_types:
-        return [window] * config.num_hidden_layers
-    return [window if kind == "sliding_attention" else None for kind in layer_types]
+        return dict.fromkeys(range(config.num_hidden_layers), window)
+    return {
+        index: window if "sliding" in kind else None
+        for index, kind in enumerate(layer_types)
+        if kind in _ATTENTION_TYPES
+    }
 
 
 def is_close(actual: Tensor, expected: Tensor) -> bool:

@@ -63,6 +63,7 @@ def _ban_in_output(model: PreTrainedModel, _: object, output: Any) -> None:
 def _scale_and_cap(model: PreTrainedModel) -> tuple[float, float | None]:
     config = model.config.get_text_config()
     multiplier = getattr(config, "logit_scale", None) or 1.0
+    multiplier *= getattr(config, "lm_head_multiplier", 1.0)
     divisor = getattr(config, "logits_scaling", None) or 1.0
     return multiplier / divisor, getattr(config, "final_logit_softcapping", None)
 

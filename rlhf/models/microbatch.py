@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from rlhf.data.episode import Episode
-from rlhf.models.inputs import ModelInput, to_device
+from rlhf.models.inputs import to_device
 from rlhf.models.packing import Pack
+from rlhf.models.padding import PaddedRows
 
 
 class ModelOutputs(NamedTuple):
@@ -30,7 +31,8 @@ class Microbatch:
 
     Attributes:
         inputs: What the model is given.
-        predictors: (N,), for each action the index of the input token whose output predicts it.
+        predictors: (N,), for each action the token whose output predicts it, as an index into the
+            flattened input.
         targets: (N,), each action's token.
         width: T, the length of the longest response.
     """
@@ -39,26 +41,20 @@ class Microbatch:
         self,
         episodes: Sequence[Episode],
         device: torch.device,
-        pack_class: type[Pack] | None = Pack,
+        layout_class: type[Pack | PaddedRows] = Pack,
     ) -> None:
-        """Pack the episodes. Without a `pack_class`, there must be only one."""
+        """Pack the episodes, or pad them."""
         # No output is read at an episode's last token, so that token is not fed.
         sequences = [episode.tokens[:-1] for episode in episodes]
-        if pack_class is None:
-            (sequence,) = sequences
-            self.inputs = ModelInput(to_device([sequence], device))
-            paths = [list(range(len(sequence)))]
-        else:
-            pack = pack_class(sequences, device)
-            self.inputs = pack.as_input()
-            paths = pack.paths
+        layout = layout_class(sequences, device)
+        self.inputs = layout.as_input()
 
         self._num_rows = len(episodes)
         self.width = max(episode.response_width for episode in episodes)
         predictors: list[int] = []
         targets: list[int] = []
         cells: list[int] = []
-        for row, (episode, path) in enumerate(zip(episodes, paths, strict=True)):
+        for row, (episode, path) in enumerate(zip(episodes, layout.paths, strict=True)):
             positions = [t for t, is_action in enumerate(episode.actions) if is_action]
             predictors += [path[t - 1] for t in positions]
             targets += [episode.tokens[t] for t in positions]

@@ -9,6 +9,7 @@ import torch
 from rlhf.data.episode import Episode
 from rlhf.models.microbatch import Microbatch
 from rlhf.models.packing import Pack, added_tokens, split_by_tokens
+from rlhf.models.padding import PaddedRows, split_by_length
 
 Sample_contra = TypeVar("Sample_contra", contravariant=True)
 
@@ -35,11 +36,11 @@ class Collator(Protocol[Sample_contra]):
 
 @dataclass(frozen=True)
 class EpisodeCollator:
-    """Packs episodes up to a number of tokens. Without a `pack_class`, each episode runs alone."""
+    """Packs episodes up to a number of tokens."""
 
     token_budget: int
     device: torch.device
-    pack_class: type[Pack] | None = Pack
+    pack_class: type[Pack] = Pack
 
     def costs(self, samples: Sequence[Episode], rows: list[int]) -> dict[int, int]:
         sequences = _model_inputs(samples, rows)
@@ -49,8 +50,6 @@ class EpisodeCollator:
         return {rows[index]: cost for index, cost in zip(order, costs, strict=True)}
 
     def split(self, samples: Sequence[Episode], rows: list[int]) -> list[list[int]]:
-        if self.pack_class is None:
-            return [[row] for row in rows]
         sequences = _model_inputs(samples, rows)
         parts = split_by_tokens(sequences, list(range(len(rows))), self.token_budget)
         packs = [[rows[index] for index in part] for part in parts]
@@ -71,6 +70,27 @@ class EpisodeCollator:
     def collate(self, samples: Sequence[Episode], rows: list[int]) -> Microbatch:
         episodes = [samples[row] for row in rows]
         return Microbatch(episodes or [_FILLER], self.device, self.pack_class)
+
+    def width(self, sample: Episode) -> int:
+        return sample.response_width
+
+
+@dataclass(frozen=True)
+class PaddedCollator:
+    """Makes episodes of similar length the rows of a batch. With a budget of 0, each runs alone."""
+
+    token_budget: int
+    device: torch.device
+
+    def costs(self, samples: Sequence[Episode], rows: list[int]) -> dict[int, int]:
+        return {row: len(samples[row].tokens) - 1 for row in rows}
+
+    def split(self, samples: Sequence[Episode], rows: list[int]) -> list[list[int]]:
+        return split_by_length(self.costs(samples, rows), self.token_budget)
+
+    def collate(self, samples: Sequence[Episode], rows: list[int]) -> Microbatch:
+        episodes = [samples[row] for row in rows]
+        return Microbatch(episodes or [_FILLER], self.device, PaddedRows)
 
     def width(self, sample: Episode) -> int:
         return sample.response_width

@@ -13,6 +13,7 @@ from rlhf.inference.sampling import Response, StopRule
 from rlhf.inference.weight_sync import LiveWeights
 from rlhf.models.actor_critic import Policy
 from rlhf.models.capabilities import enable_fast_paths
+from rlhf.models.multimodal import set_text_attention
 from rlhf.models.precision import Precision
 from rlhf.models.weights import ModelWeights
 from tests.helpers import tiny
@@ -63,6 +64,7 @@ def sampler_for(policy, max_rows=4, max_new_tokens=12, eos=(tiny.EOS,), compiled
     rule = StopRule(max_new_tokens, frozenset(eos), **stop)
     if policy.capabilities.decode_engine:
         return DecodeEngine(model, rule, max_rows, 30, compiled)
+    set_text_attention(model.model, policy.capabilities.stock_attention)
     return GenerateSampler(model, rule, max_rows)
 
 

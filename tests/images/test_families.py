@@ -10,7 +10,7 @@ from tests.helpers.vision import VISION_FAMILIES, Stock, picture, question
 
 pytestmark = pytest.mark.slow
 
-PACKED = {"idefics3", "llava", "llava_next", "gemma4", "qwen2_5_vl", "qwen3_vl"}
+PACKED = {"idefics3", "llava", "llava_next", "gemma4", "qwen2_5_vl", "qwen3_vl", "qwen3_5"}
 OTHER_PLACEHOLDERS = {"video_token_id", "audio_token_id"}
 # The first two differ only in their image. The others have two images, or none.
 PROMPTS = [

@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from rlhf.models.actor_critic import Policy, ValueHead
-from rlhf.models.capabilities import Capabilities, enable_fast_paths
+from rlhf.models.capabilities import enable_fast_paths
 from rlhf.models.flex import FlexPack
 from rlhf.models.head import Entropy
 from rlhf.models.microbatch import Microbatch
 from rlhf.models.packing import Pack
+from rlhf.models.padding import PaddedRows
 from tests.helpers import tiny
 from tests.helpers.models import CPU, FAMILIES, both_paths, plain_scores, random_episodes
 from tests.helpers.running import relative_error
@@ -21,14 +22,15 @@ def test_scores_and_gradients_match_an_unpadded_forward_pass(family):
     plain, policy = both_paths(family)
     ours = policy.model
     can_pack = policy.capabilities.packing
-    assert can_pack == (family in tiny.FAST)
+    assert policy.capabilities.decode_engine == (family in tiny.FAST)
     assert policy.capabilities.chunked_head
     policy.value_head = head = ValueHead(32)
     policy.critic_trains_trunk = True
     torch.nn.init.normal_(head.weight, std=0.2)
     episodes = random_episodes()
-    for part in [episodes] if can_pack else [[episode] for episode in episodes]:
-        scores = policy(Microbatch(part, CPU, Pack if can_pack else None), entropy=Entropy.TRAIN)
+    for part in (episodes, episodes[:1]):
+        layout_class = Pack if can_pack else PaddedRows
+        scores = policy(Microbatch(part, CPU, layout_class), entropy=Entropy.TRAIN)
         (
             scores.logprobs.sum() + 0.3 * scores.entropy.sum() + scores.values.square().sum()
         ).backward()
@@ -48,9 +50,9 @@ def test_scores_and_gradients_match_an_unpadded_forward_pass(family):
 
 def test_a_model_that_the_fast_path_cannot_serve_says_so(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("rlhf"), "propagate", True)
-    both_paths("lfm2")
-    assert "plain path" in caplog.text
-    assert "conv" in caplog.text
+    both_paths("bloom")
+    assert "plain path in padded batches" in caplog.text
+    assert "its attention cannot be replaced" in caplog.text
 
 
 def test_the_probe_catches_a_change_to_the_logits_that_no_config_key_declares():
@@ -59,9 +61,11 @@ def test_the_probe_catches_a_change_to_the_logits_that_no_config_key_declares():
         lambda _, __, output: setattr(output, "logits", output.logits * 1.01)
     )
     capabilities = enable_fast_paths(model, "policy")
-    assert capabilities == Capabilities(packing=False, chunked_head=False, decode_engine=False)
+    assert not capabilities.packing
+    assert not capabilities.chunked_head
+    assert not capabilities.decode_engine
     episode = random_episodes()[2]
-    found = Policy(model, capabilities, 0.5, 7)(Microbatch([episode], CPU, None)).logprobs[0]
+    found = Policy(model, capabilities, 0.5, 7)(Microbatch([episode], CPU, PaddedRows)).logprobs[0]
     torch.testing.assert_close(found, plain_scores(model, episode, 0.5)[0])
 
 

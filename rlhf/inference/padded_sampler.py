@@ -1,0 +1,109 @@
+"""Sampling in padded batches through the model's own cache, where our engine cannot serve."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from transformers import PreTrainedModel
+
+from rlhf.inference.sampler_model import SamplerModel
+from rlhf.inference.sampling import FollowUps, OnProgress, Response, StopRule, choose_tokens
+from rlhf.models.padding import PaddedDecoder
+
+# Dropping rows copies the whole cache, so it waits until this share of them has ended.
+_DROP_SHARE = 1 / 8
+# A prefill keeps no activations for a backward pass, so it takes this many microbatches' tokens.
+_PREFILL_MICROBATCHES = 16
+
+
+@dataclass
+class PaddedSampler:
+    """Samples prompts of any length together. Each is computed once for all its responses.
+
+    Attributes:
+        model: The policy, with stock attention.
+        stop: Says when a response ends.
+        max_rows: The most responses in a batch.
+        microbatch_tokens: Bounds the prompt tokens of a batch.
+    """
+
+    model: SamplerModel
+    stop: StopRule
+    max_rows: int
+    microbatch_tokens: int
+
+    def sample(
+        self,
+        responses: list[Response],
+        temperature: float,
+        on_progress: OnProgress,
+        follow_ups: FollowUps | None = None,
+    ) -> None:
+        """Fill in the responses. See `Sampler.sample`."""
+        num_ended = 0
+
+        def report(ended_before: int, ended_in_batch: int) -> bool:
+            return on_progress(ended_before + ended_in_batch)
+
+        with self.model.loaded() as model:
+            context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+            while responses:
+                for batch in self._batches(responses, context or math.inf):
+                    if not on_progress(num_ended):
+                        return
+                    self._decode(model, batch, temperature, partial(report, num_ended))
+                    num_ended += len(batch)
+                responses = follow_ups.poll(True) if follow_ups else []
+
+    def _batches(self, responses: list[Response], context: float) -> Iterator[list[Response]]:
+        """Group the responses, longest prompt first. No padded row outgrows the `context`."""
+        budget = _PREFILL_MICROBATCHES * self.microbatch_tokens
+        batch: list[Response] = []
+        num_prompts = 0
+        for response in sorted(responses, key=lambda each: (-len(each.prompt), each.prompt)):
+            if batch:
+                width = len(batch[0].prompt)
+                if response.prompt != batch[-1].prompt:
+                    num_prompts += 1
+                is_full = len(batch) == self.max_rows or num_prompts * width > max(budget, width)
+                if is_full or width + self.stop.limit(response) > context:
+                    yield batch
+                    batch = []
+            if not batch:
+                num_prompts = 1
+            batch.append(response)
+        yield batch
+
+    def _decode(
+        self,
+        model: PreTrainedModel,
+        batch: list[Response],
+        temperature: float,
+        on_progress: Callable[[int], bool],
+    ) -> None:
+        device = self.model.device
+        by_prompt = itertools.groupby(batch, key=lambda response: response.prompt)
+        groups = [list(group) for _, group in by_prompt]
+        decoder = PaddedDecoder(model, [group[0].prompt for group in groups], device)
+        decoder.select([index for index, group in enumerate(groups) for _ in group])
+        uniforms = torch.stack([each.uniforms(self.stop.max_new_tokens) for each in batch], 1)
+        uniforms = uniforms.to(device)
+
+        rows = batch
+        for step in range(self.stop.max_new_tokens):
+            tokens, logprobs = choose_tokens(decoder.logits, uniforms[step], temperature)
+            choices = zip(rows, tokens.tolist(), logprobs.tolist(), strict=True)
+            for response, token, logprob in choices:
+                self.stop.extend(response, token, logprob)
+            open_rows = [index for index, response in enumerate(rows) if response.ending is None]
+            if not open_rows or not on_progress(len(batch) - len(open_rows)):
+                return
+            if len(open_rows) <= (1 - _DROP_SHARE) * len(rows):
+                decoder.select(open_rows)
+                rows = [rows[index] for index in open_rows]
+                tokens = tokens[open_rows]
+                uniforms = uniforms[:, open_rows]
+            decoder.step(tokens)

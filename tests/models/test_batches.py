@@ -1,0 +1,137 @@
+"""Recurrent, convolutional and sink layers in batches, against one stock sequence at a time."""
+
+import copy
+
+import pytest
+import torch
+
+from rlhf.builders.samplers import SamplingPolicy, build_local_sampler
+from rlhf.builders.training import build_episode_runner
+from rlhf.config.schema import Config, ParallelConfig, RolloutConfig
+from rlhf.errors import UserError
+from rlhf.inference.padded_sampler import PaddedSampler
+from rlhf.inference.sampling import StopRule
+from rlhf.models.actor_critic import Policy
+from rlhf.models.capabilities import enable_fast_paths
+from rlhf.models.layers import checkpoint_activations
+from rlhf.models.microbatch import Microbatch
+from rlhf.models.packing import Pack
+from rlhf.models.padding import PaddedRows, split_by_length
+from rlhf.models.weights import ModelWeights
+from tests.helpers import tiny
+from tests.helpers.families import make_family, save_family
+from tests.helpers.models import CPU, FP32, plain_scores, random_episodes, sample, tokens_of
+from tests.helpers.running import relative_error
+
+PACKED = ["qwen3_5_text", "lfm2", "nemotron_h"]
+PADDED = ["gpt_oss", "mamba"]
+SLOW_PACKED = ["qwen3_5_moe_text", "qwen3_next", "granitemoehybrid", "falcon_h1", "mamba2"]
+FAMILIES = [
+    *PACKED,
+    *PADDED,
+    *(pytest.param(family, marks=pytest.mark.slow) for family in [*SLOW_PACKED, "jamba"]),
+]
+
+
+def stock_and_ours(family, **changes):
+    stock = make_family(family, **changes)
+    ours = copy.deepcopy(stock)
+    return stock, Policy(ours, enable_fast_paths(ours, "policy"), 0.5, head_chunk_size=7)
+
+
+def sampler_of(policy, max_rows):
+    sampled = SamplingPolicy(ModelWeights(policy.model), policy.capabilities, FP32)
+    stop = StopRule(12, frozenset(range(0, 260, 9)))
+    return build_local_sampler(Config(rollout=RolloutConfig(max_rows=max_rows)), sampled, stop)[0]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_batch_gives_the_scores_and_gradients_of_single_sequences(family):
+    stock, policy = stock_and_ours(family)
+    assert policy.capabilities.packing == (family in PACKED + SLOW_PACKED)
+    assert policy.capabilities.padding
+    assert policy.capabilities.chunked_head
+    checkpoint_activations(policy.model, "policy")
+    episodes = random_episodes()
+    layout_class = Pack if policy.capabilities.packing else PaddedRows
+    actual = policy(Microbatch(episodes, CPU, layout_class)).logprobs
+    actual.sum().backward()
+    for row, episode in enumerate(episodes):
+        expected = plain_scores(stock, episode, 0.5)[0]
+        expected.sum().backward()
+        torch.testing.assert_close(actual[row, : episode.length], expected, rtol=1e-4, atol=1e-4)
+    gradients = [
+        {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+        for model in (policy.model, stock)
+    ]
+    assert relative_error(*gradients) < 1e-4
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_unequal_prompts_are_sampled_together_as_they_would_be_alone(family):
+    stock, policy = stock_and_ours(family)
+    sampler = sampler_of(policy, max_rows=16)
+    assert isinstance(sampler, PaddedSampler)
+    responses = sample(sampler)
+    assert len({len(response.tokens) for response in responses}) > 2
+    for response in responses:
+        logits = stock(torch.tensor([response.prompt + response.tokens[:-1]])).logits[0]
+        logprobs = (logits[len(response.prompt) - 1 :] / 0.7).log_softmax(-1)
+        expected = logprobs[range(len(logprobs)), response.tokens]
+        assert response.logprobs == pytest.approx(expected.tolist(), abs=2e-4)
+    assert tokens_of(sample(sampler_of(policy, max_rows=4))) == tokens_of(responses)
+
+
+def test_a_hybrid_class_with_attention_alone_takes_every_fast_path():
+    """This is the shape of granite-4.0-350m."""
+    changes = {"layer_types": ["attention"] * 4, "num_local_experts": 0, "logits_scaling": 4}
+    _, policy = stock_and_ours("granitemoehybrid", **changes)
+    assert policy.capabilities.packing
+    assert policy.capabilities.decode_engine
+
+
+def test_a_multiplier_after_the_head_keeps_the_chunked_head():
+    assert stock_and_ours("falcon_h1", lm_head_multiplier=0.04)[1].capabilities.packing
+
+
+def test_the_probe_refuses_a_batch_to_a_model_that_reads_its_padding():
+    model = make_family("gpt_oss")
+    model.model.norm.register_forward_hook(lambda _, __, out: out + out.mean(1, keepdim=True))
+    capabilities = enable_fast_paths(model, "policy")
+    assert not capabilities.padding
+    assert not capabilities.padded_decoding
+
+
+def test_padded_batches_keep_to_the_budget_and_hold_similar_lengths():
+    lengths = dict(enumerate([10, 50, 9, 10, 3, 8]))
+    assert split_by_length(lengths, 30) == [[1], [0, 3, 2], [5], [4]]
+    assert split_by_length(lengths, 0) == [[1], [0], [3], [2], [5], [4]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("policy", "critic"), [("qwen3_5", "qwen3_5"), ("llama", "gpt_oss"), ("lfm2", "mamba")]
+)
+def test_a_run_trains_on_what_it_sampled_whatever_the_split(runs, tmp_path, policy, critic):
+    rows = [{"prompt": "a shared opening " + "b" * count} for count in range(1, 9)]
+    options = [
+        f"model.name={save_family(policy, tmp_path / 'policy')}",
+        "critic.kind=separate",
+        f"critic.name={save_family(critic, tmp_path / 'critic')}",
+        f"data.path={tiny.write_rows(tmp_path / 'rows.jsonl', rows)}",
+        "reward.function=scripts.benchmark.workload:checksum_reward",
+        "eval.every=0",
+    ]
+    run = runs.train(*options, "update.microbatch_tokens=512")
+    assert max(run.column("policy/logprob_gap")) < 1e-4
+    alone = runs.train(*options, "update.microbatch_tokens=16", "rollout.max_rows=1")
+    assert alone.samples == run.samples
+    assert alone.column("critic/loss") == pytest.approx(run.column("critic/loss"), rel=1e-3)
+
+
+def test_context_parallelism_is_refused_for_recurrent_layers():
+    _, policy = stock_and_ours("lfm2")
+    config = Config(parallel=ParallelConfig(context=2))
+    with pytest.raises(UserError, match="no recurrent layers"):
+        build_episode_runner(config, [policy.capabilities], FP32, world=None, progress=None)
