@@ -16,7 +16,7 @@ from scripts.benchmark.environments import default_device, python_for
 from scripts.benchmark.tables import matmul_rate, print_comparison, print_scaling
 from scripts.benchmark.workload import Result, Workload, gsm8k_questions, save_reward_model
 
-WORKLOADS = ("grpo", "ppo", "sampling", "scaling", "growth")
+WORKLOADS = ("grpo", "ppo", "sampling", "scaling", "growth", "ragged")
 # What `keep_freed_memory` sets in our process.
 ALLOCATOR = {
     "MALLOC_MMAP_MAX_": "0",
@@ -158,9 +158,10 @@ def main() -> None:
         parser.error(f"{min(unknown)} is not one of: {', '.join(WORKLOADS)}")
 
     workloads = list(options.workloads or WORKLOADS)
-    if "growth" in workloads:  # it has no peers, and makes its own model and prompts
-        subprocess.run([sys.executable, "-m", "scripts.benchmark.growth"], check=True)
-        workloads.remove("growth")
+    for name in ("growth", "ragged"):  # they have no peers, and make their own model and prompts
+        if name in workloads:
+            subprocess.run([sys.executable, "-m", f"scripts.benchmark.{name}"], check=True)
+            workloads.remove(name)
     if not workloads:
         return
 

@@ -47,6 +47,7 @@ def save_model(folder: Path, shape: dict[str, int]) -> str:
     ).save_pretrained(folder)
     ids = {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None}
     torch.manual_seed(0)
-    config = LlamaConfig(**shape, **ids, max_position_embeddings=4096, tie_word_embeddings=True)
+    shape = {"max_position_embeddings": 4096} | shape
+    config = LlamaConfig(**shape, **ids, tie_word_embeddings=True)
     LlamaForCausalLM(config).save_pretrained(folder)
     return str(folder)
