@@ -28,6 +28,8 @@ _LANGUAGE_ONLY_KEYS = (
     "model.tokenizer",
     "model.attention",
     "model.activation",
+    "parallel.context",
+    "parallel.offload_activations",
     "rollout.prompts",
     "rollout.max_",
     "rollout.stop",

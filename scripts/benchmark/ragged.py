@@ -44,9 +44,11 @@ _REPLY_TOKENS = 4
 class Lecture:
     """Answers the policy once. The first episode of rank 0 is told `first` words, others `rest`."""
 
+    peak_before = 0  # the process's peak memory when its first episode began
     _is_first_taken = threading.Lock()
 
     def __init__(self, first: int, rest: int) -> None:
+        Lecture.peak_before = Lecture.peak_before or peak_bytes()
         is_rank_zero = os.environ.get("RANK", "0") == "0"
         is_first = is_rank_zero and self._is_first_taken.acquire(blocking=False)
         self._words = first if is_first else rest
@@ -103,15 +105,9 @@ def measure(folder: Path, episodes: int, first: int, rest: int) -> dict[str, int
         "checkpoint.every": 0,
         "wandb.mode": "disabled",
     }
-    readings = []
-
-    def read(metrics: dict[str, Any]) -> None:
-        readings.append((peak_bytes(), received.total()))
-
     rows = [{"prompt": f"{index % 100} {index // 100}"} for index in range(episodes)]
-    rlhf.fit(folder / "ragged.yaml", overrides, reward=checksum_reward, dataset=rows, on_step=read)
-    (peak_before, received_before), (peak, received_after) = readings
-    return {"peak": peak, "peak_before": peak_before, "received": received_after - received_before}
+    rlhf.fit(folder / "ragged.yaml", overrides, reward=checksum_reward, dataset=rows)
+    return {"peak": peak_bytes(), "peak_before": Lecture.peak_before, "received": received.total()}
 
 
 def prepare(folder: Path) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 from unittest.mock import patch
 
@@ -9,7 +10,10 @@ import torch
 from safetensors.torch import save_file
 from torch.distributed.tensor import DTensor
 
+from rlhf.algorithms import Advantage, TokenLoss
+from rlhf.algorithms.losses import Clip
 from rlhf.distributed.tensors import local_shard
+from rlhf.envs import Feedback
 from tests.helpers.running import critic_of, policy_of, record_gradients, reference_of, trainer_for
 
 
@@ -71,6 +75,48 @@ def uneven_reward(completion_ids, prompts, log_extra):
     return [
         sum(ids) % 5 / 4 if ok else None for ids, ok in zip(completion_ids, applies, strict=True)
     ]
+
+
+def place_in_group(completion_ids):
+    """Ranks the three responses to each prompt, and so needs them in one call."""
+    totals = torch.tensor([sum(ids) for ids in completion_ids]).view(-1, 3)
+    return totals.argsort(stable=True).argsort().flatten() / 2
+
+
+@dataclass
+class AgainstTheRowBefore(Advantage):
+    """Depends on every row of the rollout, on their order and on the padded width."""
+
+    normalize: bool = True
+
+    def __call__(self, batch):
+        totals = batch.rewards.sum(-1, keepdim=True)
+        return (totals - totals.roll(1, 0)) * torch.linspace(1, 2, batch.mask.shape[1])
+
+
+@dataclass
+class CentredByPosition(Clip):
+    """Depends in the same way on the whole minibatch."""
+
+    prepares = True
+
+    def prepare(self, logprobs, batch):
+        return 1 + (logprobs.roll(1, 0) - logprobs.mean(0)).sigmoid()
+
+    def __call__(self, logprobs, batch):
+        return TokenLoss(super().__call__(logprobs, batch).values * batch.prepared)
+
+
+class Opening:
+    """Replaces the prompt, and pays a little in each turn."""
+
+    def reset(self, row, seed):
+        self.turns_left = 1 + seed % 3
+        return "c d " + "abc"[seed % 3]
+
+    def step(self, reply):
+        self.turns_left -= 1
+        return Feedback("e f", reward=len(reply) / 8, done=not self.turns_left)
 
 
 def fails_on_rank_one(completions, trainer_state):

@@ -20,14 +20,16 @@ SCENARIOS = {
     "lora": ["model.name={qwen2}", "model.lora.rank=2", "model.activation_checkpointing=true"],
     "ahead": ["algorithm=grpo", "algorithm.entropy_coef=0.01", "rollout.max_staleness=1"],
     "conversation": ["env.name=tests.rollout.test_multi_turn:Echo", "env.max_turn_tokens=2"],
+    "context": ["parallel.offload_activations=true", "rollout.samples=3"],
     "experts": ["model.name={mixtral}"],
     "sft": ["{sft}"],
     "reward_model": ["{reward_model}"],
     "dpo": ["{dpo}"],
 }
 # A case is a scenario, the number of ranks, the parallel mode and the precision.
-FLOAT32 = [(scenario, 1, "ddp", "fp32") for scenario in SCENARIOS]
+FLOAT32 = [(scenario, 1, "ddp", "fp32") for scenario in SCENARIOS if scenario != "context"]
 FLOAT32 += [("lora", 2, "ddp", "fp32"), ("ppo", 2, "fsdp2", "fp32")]
+FLOAT32 += [("context", 2, "fsdp2", "fp32")]
 BF16 = [(scenario, 1, "ddp", "bf16") for scenario in ("ppo", "lora", "experts")]
 BF16 += [("ppo", 2, "fsdp2", "bf16")]
 RESUMED = [("ppo", 1, "ddp", "fp32"), ("ppo", 2, "fsdp2", "fp32")]
@@ -57,6 +59,8 @@ def results(toy, tmp_path_factory):
         scenario, ranks, mode, precision = case
         job = [*arguments(scenario, folder_name(case)), "hardware=gpu", f"parallel.mode={mode}"]
         job += [f"model.precision={precision}", "update.microbatch_tokens=48"]
+        if scenario == "context":
+            job.append("parallel.context=2")
         if case in RESUMED:
             jobs[ranks].append([*job, "run.steps=1"])
         jobs[ranks].append(job)
