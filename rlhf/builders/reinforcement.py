@@ -105,8 +105,9 @@ class _RLBuilder:
     def build(self) -> TrainingLoop:
         config = self.config
         task = self.setup.task
+        stop_ids = self.setup.rollout.stop.eos_ids
         exporter = Exporter(
-            self.policy.weights, self.policy.lora, task.policy, task.tokenizer, self.world
+            self.policy.weights, self.policy.lora, task.policy, task.tokenizer, self.world, stop_ids
         )
         with self.progress.phase("load"), memory_advice(LOADING_ADVICE):
             collector = self._collector(exporter)

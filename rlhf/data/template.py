@@ -109,7 +109,7 @@ def stop_ids(
         if end is not None:
             logger.warning(
                 "The chat template ends a %s with %s, which the model does not declare as an EOS. "
-                "Responses stop there too. When you serve the model, add %d to its eos_token_id.",
+                "Responses stop there too. The export's generation config lists its id, %d.",
                 kind,
                 tokenizer.decode([end]),
                 end,

@@ -1,6 +1,7 @@
 """Write the trained model so that stock transformers, or peft, loads it."""
 
 import copy
+from collections.abc import Collection
 from pathlib import Path
 
 from peft import LoraConfig
@@ -22,6 +23,7 @@ class Exporter:
     Attributes:
         writes_adapter: True for a LoRA run, unless it began from an adapter. Then no saved model
             lies beneath ours, and the merged model is written.
+        stop_ids: The tokens at which the run's responses end. The export declares them all as EOS.
     """
 
     def __init__(
@@ -31,8 +33,10 @@ class Exporter:
         source: Pretrained,
         tokenizer: PreTrainedTokenizerBase,
         world: World,
+        stop_ids: Collection[int] = (),
     ) -> None:
         self.writes_adapter = lora is not None and not source.is_adapter
+        self.stop_ids = stop_ids
         self._weights = weights
         self._lora = lora
         self._source = source
@@ -48,6 +52,7 @@ class Exporter:
             with new_folder(path) as folder:
                 self._source.save_processor(folder, self._tokenizer)
                 self.write(folder, tensors)
+                self._declare_stops(folder)
 
         self._world.on_main(write_folder)
 
@@ -72,6 +77,20 @@ class Exporter:
         saved_names = skeleton.state_dict().keys()
         buffers = {name: value for name, value in skeleton.named_buffers() if name in saved_names}
         skeleton.save_pretrained(folder, state_dict=tensors | buffers)
+
+    def _declare_stops(self, folder: Path) -> None:
+        """Make stock `generate` stop where sampling did, if the checkpoint's config would not."""
+        if not self.stop_ids:
+            return
+        generation = self._weights.new_skeleton().generation_config
+        declared = generation.eos_token_id
+        if not isinstance(declared, list):
+            declared = [] if declared is None else [declared]
+        if missing := sorted(set(self.stop_ids) - set(declared)):
+            generation.eos_token_id = declared + missing
+            # Otherwise transformers would rebuild it from the model's config.
+            generation._from_model_config = False
+            generation.save_pretrained(folder)
 
     def _write_adapter(self, folder: Path, tensors: dict[str, Tensor]) -> None:
         config = copy.deepcopy(self._lora)

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from transformers import AutoTokenizer
+
 from rlhf.builders.runs import open_trainer
 from rlhf.builders.settle import join_ranks
 from rlhf.config.loader import load_config
@@ -76,7 +78,7 @@ def least_flops(trainer: Any, workload: Workload, step: int, response_tokens: in
     model = updater.policy.module.model
     head = model.get_output_embeddings().weight.numel()
     trunk = sum(weight.numel() for weight in model.base_model.parameters()) - head
-    prompts = workload.prompt_ids(trainer.training_step.publisher.tokenizer, step)
+    prompts = workload.prompt_ids(AutoTokenizer.from_pretrained(workload.model), step)
     tokens = response_tokens + sum(map(len, prompts))
     with_head = 1  # sampling
     without_head = 0
@@ -91,7 +93,9 @@ def least_flops(trainer: Any, workload: Workload, step: int, response_tokens: in
 
 def warm_up(trainer: Any, workload: Workload) -> None:
     """Eight tokens after reversed prompts, as vLLM gets."""
-    prompts = workload.prompt_ids(trainer.training_step.publisher.tokenizer, 0) * workload.samples
+    prompts = (
+        workload.prompt_ids(AutoTokenizer.from_pretrained(workload.model), 0) * workload.samples
+    )
     looks = itertools.count()
     trainer.training_step.publisher.sampler.sample(
         [Response(ids[::-1], 0) for ids in prompts], 1.0, lambda _: next(looks) < 8

@@ -1,9 +1,8 @@
 """What a whole run does with a chat template."""
 
 import pytest
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, GenerationConfig
 
-from rlhf.inference.sampling import StopRule
 from tests.helpers import tiny
 from tests.helpers.byte_models import (
     CHAT_TEMPLATE,
@@ -12,6 +11,7 @@ from tests.helpers.byte_models import (
     save_byte_model,
     user,
 )
+from tests.helpers.scripted import script_policy
 
 SFT = ["stage=sft", "reward.function=null", "supervised.batch_size=1"]
 
@@ -25,18 +25,16 @@ def options_for(folder, tokenizer, rows, **changes):
     ]
 
 
-def test_a_response_stops_at_a_turn_end_that_is_no_eos(runs, tmp_path, monkeypatch):
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_response_stops_at_a_turn_end_that_is_no_eos(runs, tmp_path, monkeypatch, rank):
     tokenizer = byte_tokenizer(CHAT_TEMPLATE.replace("<end>", "<turn>"), ["<turn>"])
-    script = tokenizer.encode("4<turn>junk and more junk")
-    extend = StopRule.extend
-
-    def extend_by_script(rule, response, token, logprob):
-        return extend(rule, response, script[len(response.tokens)], logprob)
-
-    monkeypatch.setattr(StopRule, "extend", extend_by_script)
-    run = runs.train(*options_for(tmp_path, tokenizer, [{"prompt": "2+2?"}]))
+    script_policy(monkeypatch, tokenizer, "4<turn>junk and more junk")
+    run = runs.train(
+        *options_for(tmp_path, tokenizer, [{"prompt": "2+2?"}]), f"model.lora.rank={rank}"
+    )
     assert {sample["response"] for sample in run.samples} == {"4"}
     assert "ends a reply with <turn>" in run.output
+    assert GenerationConfig.from_pretrained(run.path / "final").eos_token_id == [256, 257]
 
 
 def test_a_dry_run_marks_the_trained_tokens_and_says_what_is_dropped(runs, tmp_path):
