@@ -1,6 +1,6 @@
 """Reinforcement learning for language models.
 
-Start with `python -m rlhf.train --help`, or with `rlhf.fit`.
+Start with `rlhf train --help`, or with `rlhf.fit`.
 """
 
 from rlhf.api import Result, fit, load_choice_policy

@@ -1,22 +1,26 @@
 """Training from Python, as in a notebook. Importing it imports no torch."""
 
-from collections.abc import Callable, Mapping
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import yaml
 
 from rlhf import cli
 from rlhf.config.keys import flatten
 from rlhf.config.loader import compose_config
 from rlhf.config.schema import Config
 from rlhf.config.secrets import redact
-from rlhf.errors import RunError
-from rlhf.utils.plugins import provided
+from rlhf.errors import RunError, UserError
+from rlhf.provided.arguments import Provided
 from rlhf.utils.process_state import preserved_generators
 
 if TYPE_CHECKING:
     from rlhf.classic.networks import ChoicePolicy
+    from rlhf.distributed.world import World
     from rlhf.models.loading import Pretrained
 
 
@@ -42,13 +46,11 @@ class Result:
     @cached_property
     def model(self) -> Any:
         """The model in the run's `final/`, on the CPU: a transformers model or a choice policy."""
-        from transformers import AutoModelForSequenceClassification
-
         if self._config.model.kind == "choice":
             return load_choice_policy(self.path / "final", self._config.model.trust_remote_code)
-        if self._config.stage == "reward_model":
-            return self._final().load(AutoModelForSequenceClassification, "model").model
         final = self._final()
+        if self._config.stage == "reward_model":
+            return final.load(final.classifier_class, "model").model
         return final.load(final.policy_class, "model").model
 
     @cached_property
@@ -63,23 +65,44 @@ class Result:
 
 
 def fit(
-    recipe: str | Path,
+    recipe: str | Path | Mapping[str, Any] | None = None,
     overrides: Mapping[str, Any] | None = None,
     *,
-    reward: Callable[..., Any] | None = None,
+    model: Any = None,
+    tokenizer: Any = None,
+    peft_config: Any = None,
+    reward: Any = None,
     dataset: Any = None,
+    tools: Sequence[Callable[..., Any] | str] | None = None,
+    env: type | str | None = None,
+    callbacks: Sequence[Any] | None = None,
     on_step: Callable[[dict[str, Any]], object] | None = None,
 ) -> Result:
-    """Train in this process, as `python -m rlhf.train +recipe=...` does.
+    """Train in this process, as `rlhf train +recipe=...` does.
+
+    Each keyword argument but the last two replaces that part of the recipe. Training works on a
+    copy of the model, so the objects that you pass stay as they are.
 
     Args:
-        recipe: A recipe's name, or the path of its YAML file.
+        recipe: A recipe's name, the path of its YAML file, or its content as a mapping. With
+            None, every option starts from its default.
         overrides: Options to change, as dotted keys such as `"optim.lr"` or as nested dicts.
-        reward: A reward function in any supported form. It replaces the recipe's reward.
-        dataset: A list of rows, a `datasets.Dataset`, or a mapping from split names to either. It
-            replaces the recipe's data.
-        on_step: A function that is called with each line of the metrics. What it returns is
-            ignored.
+        model: A hub id, a folder, a checkpoint, or a loaded model of transformers or peft. A
+            loaded model that differs from its files is saved as `base/` in the run folder.
+        tokenizer: A loaded tokenizer, or the name of one. None means the model's own.
+        peft_config: A `peft.LoraConfig`, to train an adapter in place of the model's weights.
+        reward: A reward function in any supported form, or the name of a function, a reward
+            model or a server. A list of them, or a mapping from names to them, is summed. Write
+            a term as `(reward, weight)` to give it a weight other than 1.
+        dataset: A list of rows, a `datasets.Dataset`, a DataFrame, a stream of rows, a mapping
+            from split names to any of these, or a name as in `data.path`.
+        tools: Functions that the policy may call.
+        env: The class of an environment that the policy talks to.
+        callbacks: Functions that are called after each step with those of `step`, `metrics`,
+            `samples`, `model`, `tokenizer` and `log` that they name. One may raise
+            `rlhf.StopTraining`. A `transformers.TrainerCallback` works too.
+        on_step: A function that is called with each line of the metrics, once it is written.
+            What it returns is ignored.
 
     Returns:
         The run's folder and metrics, with the trained model and its tokenizer on request.
@@ -95,21 +118,11 @@ def fit(
         result = rlhf.fit("sentiment_ppo", {"run.steps": 2}, reward=brevity)
         print(result.path, result.metrics[-1]["eval/reward"])
     """
-    values: dict[str, Any] = {"recipe": str(recipe)}
-    objects = {}
-    if reward is not None:
-        objects["reward"] = reward
-        values["reward.function"] = "python:reward"
-    if dataset is not None:
-        objects["dataset"] = dataset
-        values["data.path"] = "python:dataset"
-    for key, value in flatten(overrides or {}, keep_empty=True).items():
-        values[key] = str(value) if isinstance(value, Path) else value
-
     try:
-        config = compose_config(values)
-        with provided(objects), preserved_generators():
-            config = cli.run(partial(cli.train, on_step=on_step), config)
+        provided = Provided(model, tokenizer, peft_config, reward, dataset, tools, env, callbacks)
+        config = _compose(recipe, provided.values, overrides or {})
+        with preserved_generators():
+            config = cli.run(partial(_train, provided=provided, on_step=on_step), config)
     except RunError as error:
         message = redact(str(error))
         if message == str(error):
@@ -123,6 +136,48 @@ def fit(
     if config.run.dry:
         return Result(path, [], config)
     return Result(path, list(read_log(path / "metrics.jsonl")), config)
+
+
+def _compose(
+    recipe: str | Path | Mapping[str, Any] | None,
+    values: Mapping[str, Any],
+    overrides: Mapping[str, Any],
+) -> Config:
+    values = dict(values) | _plain(flatten(overrides, keep_empty=True))
+    if not isinstance(recipe, Mapping):
+        return compose_config({"recipe": recipe and str(recipe)} | values)
+    # As a file, the mapping can inherit and have presets just as any recipe does.
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "mapping.yaml")
+        try:
+            file.write_text(yaml.safe_dump(_plain(recipe), sort_keys=False), "utf-8")
+        except yaml.YAMLError:
+            raise UserError(
+                "A recipe holds only numbers, text, lists and mappings. Pass a model, a reward or "
+                "data as an argument of rlhf.fit."
+            ) from None
+        return compose_config({"recipe": str(file)} | values)
+
+
+def _plain(value: Any) -> Any:
+    """Return nested values as dicts and lists, with text in place of each path."""
+    if isinstance(value, Mapping):
+        return {key: _plain(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return str(value) if isinstance(value, Path) else value
+
+
+def _train(
+    config: Config,
+    world: "World",
+    provided: Provided,
+    on_step: Callable[[dict[str, Any]], object] | None,
+) -> Config:
+    from rlhf.provided.settling import settled
+
+    with settled(provided, config, world) as config:
+        return cli.train(config, world, on_step)
 
 
 def load_choice_policy(folder: str | Path, trust_remote_code: bool = False) -> "ChoicePolicy":

@@ -55,7 +55,7 @@ def workspace(entity: str, project: str) -> Any:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
-    parser = argparse.ArgumentParser("python -m rlhf.dashboard", description=__doc__)
+    parser = argparse.ArgumentParser("rlhf dashboard", description=__doc__)
     parser.add_argument("entity", help="the W&B team or user")
     parser.add_argument("project", nargs="?", help="default: the one that runs are logged to")
     options = parser.parse_args(arguments)

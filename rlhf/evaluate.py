@@ -1,8 +1,8 @@
 """Score a model, a run or a checkpoint on a recipe's task.
 
-  python -m rlhf.evaluate +recipe=NAME model.name=FOLDER [key=value ...]
-  python -m rlhf.evaluate run.dir=RUN [key=value ...]
-  python -m rlhf.evaluate run.resume=CHECKPOINT [key=value ...]
+  rlhf evaluate +recipe=NAME model.name=FOLDER [key=value ...]
+  rlhf evaluate run.dir=RUN [key=value ...]
+  rlhf evaluate run.resume=CHECKPOINT [key=value ...]
 
 Without +recipe, a run or a checkpoint is scored with its own config.
 """

@@ -14,7 +14,7 @@ from rlhf.utils.files import write_text
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
-    parser = argparse.ArgumentParser("python -m rlhf.report", description=__doc__)
+    parser = argparse.ArgumentParser("rlhf report", description=__doc__)
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN_DIR")
     parser.add_argument(
         "--output", type=Path, help="default: report.html in the run, or comparison.html here"

@@ -1,4 +1,4 @@
-"""Train a model with a recipe: python -m rlhf.train +recipe=quickstart [key=value ...]"""
+"""Train a model with a recipe: rlhf train +recipe=quickstart [key=value ...]"""
 
 import sys
 from collections.abc import Sequence

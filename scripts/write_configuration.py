@@ -1,4 +1,4 @@
-"""Rewrite the table in docs/configuration.md from the schema.
+"""Rewrite the tables of options in docs/configuration.md and docs/migrating.md from the code.
 
 Run `python -m scripts.write_configuration`.
 """
@@ -8,9 +8,11 @@ from operator import attrgetter
 from pathlib import Path
 
 from rlhf.config.keys import OPTIONS
+from rlhf.config.migration import EQUIVALENTS
 from rlhf.config.schema import Config
 
 PAGE = Path(__file__).parents[1] / "docs" / "configuration.md"
+MIGRATION_PAGE = PAGE.with_name("migrating.md")
 
 
 def page() -> str:
@@ -27,5 +29,16 @@ def page() -> str:
     return "\n".join(lines) + "\n"
 
 
+def migration_page() -> str:
+    text = MIGRATION_PAGE.read_text("utf-8")
+    introduction, heading, _ = text.partition("| Here | TRL | verl | Note |\n")
+    lines = [introduction + heading + "|---|---|---|---|"]
+    for *columns, note in EQUIVALENTS:
+        cells = [", ".join(f"`{name}`" for name in column.split()) for column in columns]
+        lines.append(f"| {' | '.join(cells)} | {note} |")
+    return "\n".join(lines) + "\n"
+
+
 if __name__ == "__main__":
     PAGE.write_text(page(), "utf-8")
+    MIGRATION_PAGE.write_text(migration_page(), "utf-8")

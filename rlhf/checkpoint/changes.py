@@ -83,12 +83,28 @@ def check_not_past_the_end(checkpoint: Checkpoint, config: Config) -> None:
     if checkpoint.step <= config.run.steps:
         return
     advice = f"Set run.steps={checkpoint.step} or more"
-    if config.stage != "rl" and config.supervised.epochs is not None:
-        advice = "Raise supervised.epochs"
+    if config.epochs is not None:
+        advice = "Raise run.epochs" if config.run.epochs else "Raise supervised.epochs"
     raise UserError(
         f"The checkpoint is at step {checkpoint.step}, past run.steps={config.run.steps}. "
         f"{advice}, or {_START_ANEW}."
     )
+
+
+def can_move_to_new_data(
+    checkpoint: Checkpoint, config: Config, fingerprints: Mapping[str, str]
+) -> bool:
+    """Whether the fingerprints name new data that a branch from the checkpoint can train on."""
+    saved = checkpoint.fingerprints.get("data.path")
+    # A choice policy's reference is made from its labels, so it would change with them.
+    if fingerprints.get("data.path", saved) == saved or config.supervised.start_epochs:
+        return False
+    if config.epochs is not None:
+        raise UserError(
+            f"A branch goes on counting from step {checkpoint.step}, so epochs cannot measure it "
+            f"on new data. For the same passes, set run.steps={checkpoint.step + config.run.steps}."
+        )
+    return True
 
 
 def check_same_content(
@@ -104,7 +120,10 @@ def check_same_content(
             continue
         section = key.partition(".")[0] + "."
         causes = [phrase for changed, phrase in changes.items() if changed.startswith(section)]
-        differences.append("; ".join([f"what {key} gives is not what the run began with", *causes]))
+        difference = "; ".join([f"what {key} gives is not what the run began with", *causes])
+        if key == "data.path":
+            difference += f". To go on with it, set run.resume={checkpoint.path} in a new run.dir"
+        differences.append(difference)
     _refuse(differences)
 
 

@@ -97,10 +97,25 @@ class CheckpointManager:
         return self._checkpoint
 
     def expect(self, fingerprints: dict[str, str]) -> None:
-        """Record what the run is made of, by config key, and refuse to resume if that differs."""
+        """Record what the run is made of, by config key, and refuse to resume if that differs.
+
+        Only a branch, which has a folder of its own, may go on with other data.
+        """
         self._fingerprints |= fingerprints
-        if self._checkpoint is not None:
-            changes.check_same_content(self._checkpoint, self._changes, fingerprints)
+        checkpoint = self._checkpoint
+        if checkpoint is None:
+            return
+        is_branch = checkpoint.run_id != self.run_id
+        if is_branch and changes.can_move_to_new_data(checkpoint, self._config, fingerprints):
+            logger.warning(
+                "The data is not that of the checkpoint. This branch starts at the new data's "
+                "beginning, and keeps the optimiser and the reference model."
+            )
+            self.start.position = 0
+            self.start.best_step = None
+            self.start.best_score = None
+            fingerprints = {key: value for key, value in fingerprints.items() if key != "data.path"}
+        changes.check_same_content(checkpoint, self._changes, fingerprints)
 
     def begin(self, load: Callable[[NamedTensors], None]) -> RunState:
         """Hand the checkpoint's tensors, if any, to `load`, and bring the folder to its step."""

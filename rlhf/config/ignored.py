@@ -70,6 +70,13 @@ def ignored_key_warnings(config: Config) -> Iterator[str]:
         yield warning + "."
     if config.stage != "rl" and config.run.epochs and config.supervised.epochs:
         yield "supervised.epochs has no effect beside run.epochs."
+    optim = config.optim
+    if optim.final_lr and optim.schedule == "constant":
+        yield "optim.final_lr has no effect with optim.schedule=constant."
+    if optim.warmup_steps and optim.warmup_ratio is not None:
+        yield "optim.warmup_steps has no effect beside optim.warmup_ratio."
+    if config.eval.patience and not (config.eval.every and config.checkpoint.best):
+        yield "eval.patience has no effect without eval.every and checkpoint.best."
 
 
 def _kinds_of_run(config: Config) -> set[str]:

@@ -6,6 +6,7 @@ from dataclasses import Field, fields, is_dataclass, replace
 from operator import attrgetter
 from typing import Any
 
+from rlhf.config.migration import answer_foreign_key
 from rlhf.config.schema import Config
 from rlhf.errors import UserError, suggest
 
@@ -94,6 +95,8 @@ def check_key(key: str, origin: str) -> None:
             f"{key} is not supported: it would make the sampled distribution differ from the one "
             "that is trained. Use rollout.temperature, or reward.min_length."
         )
+    if answer := answer_foreign_key(key):
+        raise UserError(f"Unknown key {key} ({origin}). {answer}")
     if key in SECTIONS:
         inside = [option for option in OPTIONS if is_within(option, key)]
         raise UserError(f"{key} ({origin}) is a section. Set one of its keys: {', '.join(inside)}.")

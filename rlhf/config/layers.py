@@ -38,6 +38,8 @@ _OPTIONS_OF_CHOICE = {
     "algorithm.advantage.name": ("algorithm.advantage.",),
     "data.path": ("data.subset", "data.split", "data.mixture."),
     "env.name": ("env.kwargs.", "env.tools"),
+    "optim.warmup_ratio": ("optim.warmup_steps",),
+    "optim.warmup_steps": ("optim.warmup_ratio",),
     "run.steps": ("run.epochs", "supervised.epochs"),
     "run.epochs": ("supervised.epochs",),
     "supervised.epochs": ("run.epochs",),

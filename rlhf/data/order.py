@@ -23,6 +23,17 @@ class ShuffledOrder:
         return int(self._permutation(seed, epoch)[offset])
 
 
+class StoredOrder:
+    """The rows of one source as an endless line of epochs, each in the order of the data."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+
+    def index_at(self, position: int, seed: int) -> int:
+        """Return the index of the row at `position`, whatever the seed."""
+        return position % self._size
+
+
 def _shuffle(size: int, seed: int, epoch: int) -> torch.Tensor:
     generator = torch.Generator().manual_seed(derive_seed(seed, "prompts", epoch))
     return torch.randperm(size, generator=generator)

@@ -13,7 +13,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from rlhf.config.schema import DataConfig
 from rlhf.data.image_files import is_image
-from rlhf.data.order import MixtureOrder, ShuffledOrder
+from rlhf.data.order import MixtureOrder, ShuffledOrder, StoredOrder
 from rlhf.data.schemas import Fields
 from rlhf.data.splits import Source
 from rlhf.data.token_cache import Scan, TokenCache
@@ -21,6 +21,9 @@ from rlhf.errors import UserError
 
 logger = logging.getLogger(__name__)
 
+STREAM = "python:stream"
+# A longer run reads more of a stream, so only its first rows tell one stream from another.
+STREAM_FINGERPRINT_ROWS = 1000
 _ROWS_AT_ONCE = 256
 _SECONDS_BETWEEN_REPORTS = 20
 
@@ -79,7 +82,10 @@ class EncodedSet(Generic[T]):
         scan = self._stored.scan if self._stored else scan_rows(keep=lambda item: None)
         self._kept = [array("q", kept) for kept in scan.kept]
         self._starts = [0, *itertools.accumulate(map(len, self._kept))]
-        self._orders = [ShuffledOrder(len(kept)) for kept in self._kept]
+        self._orders = [
+            ShuffledOrder(len(kept)) if source.data.shuffle else StoredOrder(len(kept))
+            for source, kept in zip(sources, self._kept, strict=True)
+        ]
         self.fingerprint = scan.fingerprint
         self.columns = set(scan.columns)
         for warning in scan.warnings:
@@ -152,6 +158,8 @@ class _Scanner(Generic[T]):
         num_seen = 0
         notices = _Notices()
         reported_at = time.monotonic()
+        if not source.data.shuffle:
+            self._digest.update(b"in order")  # A saved position means other rows then.
         rows = source.rows()
         while batch := list(itertools.islice(rows, _ROWS_AT_ONCE)):
             fields = [Fields(row, source.data) for _, row in batch]
@@ -160,7 +168,7 @@ class _Scanner(Generic[T]):
                 if max_tokens is None or item.size <= max_tokens:
                     kept.append(index)
                     notices.add(row)
-                    self._record(item)
+                    self._record(item, path != STREAM or index < STREAM_FINGERPRINT_ROWS)
             num_seen += len(batch)
             if time.monotonic() - reported_at > _SECONDS_BETWEEN_REPORTS:
                 reported_at = time.monotonic()
@@ -181,11 +189,12 @@ class _Scanner(Generic[T]):
         self._warnings += notices.warnings()
         return kept
 
-    def _record(self, item: T) -> None:
+    def _record(self, item: T, in_fingerprint: bool) -> None:
         """Add a row to the columns, the fingerprint and the check for leaks."""
         identity = item.identity
         self._columns.update(item.columns)
-        self._digest.update(json.dumps(identity, sort_keys=True, default=_spell).encode())
+        if in_fingerprint:
+            self._digest.update(json.dumps(identity, sort_keys=True, default=_spell).encode())
         self._prompt_hashes.append(hash(tuple(identity[0])))
         self._keep(item)
 

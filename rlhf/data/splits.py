@@ -12,7 +12,7 @@ from rlhf.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-_EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
+EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
 _MAX_HELD_OUT = 256
 
 
@@ -51,7 +51,7 @@ def load_sources(
         splits = find_splits(entry, key)
         source = Source(_read_split(splits, [entry.split or "train"], entry, key), entry, weight)
 
-        eval_splits = [split for split in _EVAL_SPLITS if split in splits and split != entry.split]
+        eval_splits = [split for split in EVAL_SPLITS if split in splits and split != entry.split]
         if data.eval_split:
             eval_splits = [data.eval_split]
         if needs_eval_split and eval_splits:
@@ -80,7 +80,7 @@ def _separate_eval_sets(data: DataConfig) -> dict[str, list[Source]]:
 
 def _eval_source(data: DataConfig, key: str) -> Source:
     splits = find_splits(data, key)
-    names = list(_EVAL_SPLITS)
+    names = list(EVAL_SPLITS)
     if data.split:
         names = [data.split]
     elif len(splits) == 1:

@@ -191,8 +191,8 @@ def _provided_splits(name: str, key: str) -> dict[str, Any]:
         is_list = isinstance(rows, list | tuple) and all(isinstance(row, dict) for row in rows)
         if not is_list and not isinstance(rows, datasets.Dataset):
             raise UserError(
-                "dataset must be a list of dictionaries, a datasets.Dataset, or a dictionary of "
-                "such splits."
+                "dataset must be a list of dictionaries, a datasets.Dataset, a DataFrame, a stream "
+                "of rows, or a dictionary of such splits."
             )
     return splits
 

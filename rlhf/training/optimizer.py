@@ -27,15 +27,23 @@ class ParameterGroup(NamedTuple):
 
 
 def schedule_factor(config: OptimConfig, step: int, total_steps: int) -> float:
-    """Return the learning rates' factor in `step`, counted from 1. It is 0 only after the last."""
-    if step <= config.warmup_steps:
-        return step / config.warmup_steps
-    fraction_done = (step - 1 - config.warmup_steps) / (total_steps - config.warmup_steps)
-    if config.schedule == "linear":
-        return 1 - fraction_done
+    """Return the learning rates' factor in `step`, counted from 1.
+
+    A decay reaches its final value only after the last step.
+    """
+    warmup_steps = config.warmup_steps
+    if config.warmup_ratio is not None:
+        warmup_steps = math.ceil(round(config.warmup_ratio * total_steps, 6))
+    if step <= warmup_steps:
+        return step / warmup_steps
+    if config.schedule == "constant":
+        return 1.0
+    fraction_done = (step - 1 - warmup_steps) / (total_steps - warmup_steps)
+    remaining = 1 - fraction_done
     if config.schedule == "cosine":
-        return (1 + math.cos(math.pi * fraction_done)) / 2
-    return 1.0
+        remaining = (1 + math.cos(math.pi * fraction_done)) / 2
+    final_factor = config.final_lr / config.lr if config.lr else 0.0
+    return final_factor + (1 - final_factor) * remaining
 
 
 class Optimizer:

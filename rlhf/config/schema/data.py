@@ -20,6 +20,9 @@ class DataConfig:
         "Several named sources to train on, in place of `data.path`. Each has a `path`, a "
         "`weight` and any `data` keys of its own.",
     )
+    shuffle: bool = option(
+        True, "If true, each pass over the rows has a new order. If false, they come as stored."
+    )
     eval_split: str | None = option(
         None, "The split to evaluate on. Null takes the validation split, or else the test split."
     )

@@ -162,11 +162,23 @@ class OptimConfig:
     lr: float = option(1e-6, "The policy's learning rate.", least=0)
     schedule: str = option(
         "constant",
-        "The learning-rate schedule. `linear` and `cosine` decay towards 0 at `run.steps`.",
+        "The learning-rate schedule. `linear` and `cosine` decay towards `optim.final_lr` at "
+        "`run.steps`.",
         choices=("constant", "linear", "cosine"),
+    )
+    final_lr: float = option(
+        0.0,
+        "The policy's learning rate at the end of a decay. A critic's falls in proportion.",
+        least=0,
     )
     warmup_steps: int = option(
         0, "The learning rates rise to their full values over this many steps.", least=0
+    )
+    warmup_ratio: float | None = option(
+        None,
+        "The warm-up as a share of `run.steps`, rounded up. Null means `optim.warmup_steps`.",
+        least=0,
+        below=1,
     )
     beta1: float = option(
         0.9, "The decay rate of Adam's average of the gradient.", least=0, below=1

@@ -1,0 +1,164 @@
+"""The arguments of `rlhf.fit` as keys of a config. Importing this imports no torch."""
+
+import inspect
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rlhf.config.entries import RESERVED_NAMES
+from rlhf.errors import UserError
+
+
+class Provided:
+    """The keyword arguments of `rlhf.fit`, and the config keys that stand for them.
+
+    Attributes:
+        objects: What the config names as `python:NAME`, by name.
+        values: The config's values by dotted key.
+        peft_config: The settings of the adapter, if one is trained.
+        callbacks: The references to add to `run.callbacks`.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        peft_config: Any,
+        reward: Any,
+        dataset: Any,
+        tools: Any,
+        env: Any,
+        callbacks: Any,
+    ) -> None:
+        self.objects: dict[str, Any] = {}
+        self.values: dict[str, Any] = {}
+        self.peft_config = peft_config or getattr(model, "active_peft_config", None)
+        numbered = enumerate(_as_list(callbacks or []), start=1)
+        self.callbacks = [self._reference(f"callback_{number}", item) for number, item in numbered]
+
+        if model is not None:
+            self.values["model.name"] = self._reference("model", model)
+        if tokenizer is not None:
+            self.values["model.tokenizer"] = self._reference("tokenizer", tokenizer)
+        if self.peft_config is not None:
+            from rlhf.provided.lora import lora_keys
+
+            self.values |= lora_keys(self.peft_config)
+        if reward is not None:
+            self._add_reward(reward)
+        if dataset is not None:
+            self._add_dataset(dataset)
+        if tools:
+            self._add_tools(tools)
+        if env is not None:
+            self._add_environment(env)
+
+    def _reference(self, name: str, value: Any) -> str:
+        """Return what a config calls the value. A name or a path stands for itself."""
+        if isinstance(value, str | Path):
+            return str(value)
+        self.objects[name] = value
+        return f"python:{name}"
+
+    def _add_reward(self, reward: Any) -> None:
+        """Add one reward, or a list or mapping of terms. A term may be a (reward, weight) pair."""
+        if isinstance(reward, list | tuple):
+            reward = dict(zip(_term_names(reward), reward, strict=True))
+        if not isinstance(reward, Mapping):
+            self._add_reward_source("reward", "reward", reward)
+            return
+        if not reward:
+            raise UserError("reward is empty. Pass at least one, or None for the recipe's.")
+        self.values["reward.terms"] = {}  # This drops the recipe's terms.
+        for name, term in reward.items():
+            key = f"reward.terms.{name}"
+            if _is_weighted(term):
+                term, self.values[f"{key}.weight"] = term
+            self._add_reward_source(key, f"reward_{name}", term)
+
+    def _add_tools(self, tools: Any) -> None:
+        """Add the functions that the policy may call."""
+        tools = _as_list(tools)
+        names = [tool if isinstance(tool, str) else getattr(tool, "__name__", "") for tool in tools]
+        for name, tool in zip(names, tools, strict=True):
+            is_named_function = callable(tool) and name.isidentifier()
+            if names.count(name) > 1 or not (isinstance(tool, str) or is_named_function):
+                raise UserError(
+                    f"The tool {tool!r} must be a function with a name of its own, since the "
+                    "policy calls it by that name. Define it with def."
+                )
+        self.values["env.name"] = None
+        self.values["env.tools"] = [
+            self._reference(f"tool_{name}", tool) for name, tool in zip(names, tools, strict=True)
+        ]
+
+    def _add_environment(self, env: Any) -> None:
+        """Add the class of the environment."""
+        if not (isinstance(env, str) or inspect.isclass(env)):
+            raise UserError(
+                "Each episode gets an environment of its own, so env must be a class and not an "
+                'instance. Give its arguments in overrides, as {"env.kwargs": {...}}.'
+            )
+        self.values["env.name"] = self._reference("env", env)
+
+    def _add_dataset(self, dataset: Any) -> None:
+        from rlhf.data.splits import EVAL_SPLITS
+        from rlhf.provided.dataset import as_splits, is_stream
+
+        splits = as_splits(dataset)
+        if is_stream(splits.get("train")):
+            self.values["data.path"] = self._reference("stream", dataset)
+            self.values["data.shuffle"] = False
+        else:
+            self.values["data.path"] = self._reference("dataset", dataset)
+        if splits.keys() & set(EVAL_SPLITS):
+            self.values["data.eval_path"] = None
+
+    def _add_reward_source(self, key: str, name: str, reward: Any) -> None:
+        if isinstance(reward, str | Path):
+            self.values[f"{key}.{_kind_of_reference(str(reward))}"] = str(reward)
+        elif hasattr(reward, "save_pretrained"):
+            raise UserError(
+                "A reward model is passed by its hub id or folder, which also holds its tokenizer. "
+                "Save both with save_pretrained, and pass that folder."
+            )
+        elif callable(reward):
+            self.values[f"{key}.function"] = self._reference(name, reward)
+        else:
+            raise UserError(
+                f"A reward must be a function or the name of one, of a model or of a server, and "
+                f"not a {type(reward).__name__}."
+            )
+
+
+def _as_list(items: Any) -> list[Any]:
+    return list(items) if isinstance(items, list | tuple) else [items]
+
+
+def _is_weighted(term: Any) -> bool:
+    return isinstance(term, tuple) and len(term) == 2
+
+
+def _kind_of_reference(reference: str) -> str:
+    if reference.startswith(("http://", "https://")):
+        return "url"
+    if ":" in reference or reference.endswith(".py"):
+        return "function"
+    return "model"
+
+
+def _term_names(terms: Any) -> list[str]:
+    """Name each term after its function or model, or after its place if that name will not do."""
+    names: list[str] = []
+    for number, term in enumerate(terms, start=1):
+        reward = term[0] if _is_weighted(term) else term
+        if isinstance(reward, str):
+            name = re.split("[:/]", reward)[-1]
+        else:
+            function = getattr(reward, "func", reward)  # A partial has no name of its own.
+            name = getattr(function, "__name__", type(function).__name__)
+        if not re.fullmatch(r"[\w-]+", name) or name in (*names, *RESERVED_NAMES):
+            name = f"reward_{number}"
+        names.append(name)
+    return names
