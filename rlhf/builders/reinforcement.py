@@ -1,6 +1,7 @@
 """Build the reinforcement learning of a language model."""
 
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 
 from torch import nn
@@ -24,8 +25,9 @@ from rlhf.errors import UserError
 from rlhf.models.actor_critic import Critic, trained_parameters
 from rlhf.models.capabilities import Capabilities
 from rlhf.models.export import Exporter
-from rlhf.models.loading import Pretrained
+from rlhf.models.loading import LoadOptions, Pretrained
 from rlhf.models.precision import Precision
+from rlhf.models.trained import open_policy
 from rlhf.models.weights import ModelWeights
 from rlhf.rollout.collector import RolloutCollector
 from rlhf.rollout.optimal_values import check_column
@@ -88,6 +90,7 @@ class _RLBuilder:
         self.checkpoints.expect({"data.path": self.setup.prompts.fingerprint})
 
         loader = ModelLoader(config, world, self.setup.task.images)
+        loader.resume_from(self.checkpoints.resumed)
         self.precision = loader.precision
         self.critic: LoadedNetwork[Critic] | None = None
         with self.progress.phase("load"), memory_advice(LOADING_ADVICE):
@@ -238,9 +241,10 @@ class _RLBuilder:
 def _separate_critic(config: Config, algorithm: Algorithm) -> Pretrained | None:
     if not (algorithm.advantage.needs_critic and config.critic.kind == "separate"):
         return None
-    if config.critic.name:
-        return Pretrained(config.critic.name, "critic.name", config.model.trust_remote_code)
-    return Pretrained(config.model.name, "model.name", config.model.trust_remote_code)
+    if not config.critic.name:
+        return open_policy(config.model, None)
+    options = replace(LoadOptions.of_policy(config.model), revision=None, tokenizer=None)
+    return Pretrained(config.critic.name, "critic.name", config.model.trust_remote_code, options)
 
 
 def build_rl_evaluator(config: Config, world: World, progress: Progress) -> Evaluator:

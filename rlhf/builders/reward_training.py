@@ -30,8 +30,9 @@ def load_reward_model_to_train(
     score = single_score_head(model)
     if score is None:
         raise UserError(
-            f"model.name={source.name} must be a causal language model, or such a model with a "
-            "single score."
+            f"model.name={source.name} cannot be trained into a reward model, since "
+            f"{type(model).__name__} has no head `score` with a single output. Name a causal "
+            "model of another family."
         )
     head = ValueHead(score.in_features, bias=score.bias is not None)
     if needs_head:

@@ -12,6 +12,7 @@ from rlhf.builders.samplers import SamplingPolicy, build_local_sampler
 from rlhf.builders.settle import settle_steps
 from rlhf.builders.task import TaskData
 from rlhf.builders.training import build_episode_runner, build_optimizer
+from rlhf.checkpoint.formats import Checkpoint
 from rlhf.config.schema import Config
 from rlhf.data.episode import Episode
 from rlhf.data.examples import ExampleEncoder
@@ -64,9 +65,10 @@ class SupervisedSetup:
             config = settle_steps(config, len(self.examples.train))
         self.config = config
 
-    def load_model(self, progress: Progress) -> LoadedNetwork:
-        """Load the network that the stage trains."""
+    def load_model(self, progress: Progress, resumed: Checkpoint | None = None) -> LoadedNetwork:
+        """Load the network that the stage trains, in the shape of a checkpoint that it resumes."""
         config = self.config
+        self._loader.resume_from(resumed)
         check_context(config.parallel.context, self._world.size, self.task)
         with progress.phase("load"), memory_advice(LOADING_ADVICE):
             if config.stage != "reward_model":
@@ -139,7 +141,7 @@ def build_supervised_loop(config: Config, world: World, resources: ExitStack) ->
     assert examples is not None
     context = RunContext(config, world, resources)
     context.checkpoints.expect({"data.path": examples.fingerprint})
-    model = setup.load_model(context.progress)
+    model = setup.load_model(context.progress, context.checkpoints.resumed)
     context.checkpoints.expect({"model.name": model.fingerprint})
 
     learner = setup.build_learner(model, context.progress)

@@ -344,7 +344,7 @@ class Pretrained:
             else:
                 advice = (
                     "It must be a hub id or folder with a config, a tokenizer and safetensors "
-                    "weights."
+                    "weights. model.tokenizer can name a policy's tokenizer apart."
                 )
             raise UserError(
                 f"Cannot load {label or self._label}: {first_line(error)}\n{advice}"

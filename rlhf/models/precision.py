@@ -72,8 +72,8 @@ class Precision:
 
     def _store_frozen_as_used(self, model: PreTrainedModel) -> None:
         """Round frozen matrices once, as autocast would for each product, to halve their memory."""
-        embedding = model.get_input_embeddings().weight
+        embeddings = set(model.get_input_embeddings().parameters())
         for module in model.modules():
             for weight in module.parameters(recurse=False):
-                if not weight.requires_grad and weight is not embedding:
+                if not weight.requires_grad and weight not in embeddings:
                     weight.data = weight.data.to(self.compute_dtype(module))

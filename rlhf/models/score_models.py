@@ -17,8 +17,10 @@ from transformers import (
     PreTrainedModel,
 )
 from transformers.modeling_layers import GenericForSequenceClassification
+from transformers.modeling_outputs import SequenceClassifierOutput
 
 from rlhf.models.multimodal import is_multimodal
+from rlhf.models.trunks import trunk_beside_head
 
 _OPENRLHF_CLASSES = ("RewardModel", "CriticModel")
 
@@ -42,21 +44,58 @@ def classifier_class(config: PretrainedConfig) -> Any:
     return _generic_classifier(kind)
 
 
+class _ScoresLastToken:
+    """The forward pass of our classifiers. That of transformers expects attention and a cache."""
+
+    base_model: Any
+    score: Any
+
+    @classmethod
+    def from_config(cls: Any, config: PretrainedConfig, **_: Any) -> PreTrainedModel:
+        """Build a model without weights, as an auto class would."""
+        return cls(config)
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Any:
+        """Score each row of `input_ids` (B, T) at the last token that the mask keeps."""
+        trunk = self.base_model
+        output = trunk(input_ids=input_ids, attention_mask=attention_mask, use_cache=False)
+        if attention_mask is None:
+            attention_mask = torch.ones_like(input_ids)
+        last_positions = attention_mask.cumsum(1).argmax(1)
+        rows = torch.arange(len(input_ids), device=input_ids.device)
+        logits = self.score(output.last_hidden_state[rows, last_positions])
+        return SequenceClassifierOutput(logits=logits)
+
+
+class _ScoreBesideHead(PreTrainedModel):
+    """Adds a score head to a family whose `AutoModel` is the whole language model."""
+
+    def post_init(self) -> None:
+        self.score = nn.Linear(self.config.get_text_config().hidden_size, 1, bias=False)
+        super().post_init()
+
+    @property
+    def base_model(self) -> PreTrainedModel:
+        return trunk_beside_head(self)
+
+
 @functools.cache
 def _generic_classifier(config_class: type) -> type:
-    """Build the class as transformers builds its own, so that it writes the usual layout."""
+    """Build a class whose checkpoints hold `score`, and a trunk that `AutoModel` can read."""
     trunk_class = MODEL_MAPPING[config_class]
-    family_class = next(
-        base for base in trunk_class.__mro__ if base.__name__.endswith("PreTrainedModel")
-    )
+    if trunk_class.can_generate():
+        parents = (trunk_class, _ScoreBesideHead)
+    else:
+        bases = trunk_class.__mro__
+        family_class = next(base for base in bases if base.__name__.endswith("PreTrainedModel"))
+        parents = (GenericForSequenceClassification, family_class)
     name = config_class.__name__.removesuffix("Config") + "ForSequenceClassification"
     attributes = {
         "__module__": trunk_class.__module__,  # transformers reads its abilities from that source
         "config_class": config_class,
         "base_model_prefix": trunk_class.base_model_prefix or "model",
-        "from_config": classmethod(lambda cls, config, **_: cls(config)),
     }
-    return type(name, (GenericForSequenceClassification, family_class), attributes)
+    return type(name, (_ScoresLastToken, *parents), attributes)
 
 
 def single_score_head(model: PreTrainedModel) -> nn.Linear | None:

@@ -1,19 +1,20 @@
 """Fold a PEFT adapter from disk into its base model, and account for each of its tensors."""
 
 import copy
+import textwrap
 import warnings
-from collections.abc import Iterable
 
 import torch
 from peft import PeftConfig, get_peft_model, set_peft_model_state_dict
 from peft.mapping import PEFT_TYPE_TO_PREFIX_MAPPING
 from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import AuxiliaryTrainingWrapper
 from safetensors import safe_open
 from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from rlhf.errors import UserError, first_line
+from rlhf.errors import UserError
 from rlhf.models.lora import merge_adapters
 from rlhf.models.multimodal import is_multimodal
 from rlhf.models.trunks import has_tied_head, language_model
@@ -69,12 +70,17 @@ class StoredAdapter:
                 adapted = get_peft_model(attached.target, config)
                 report = set_peft_model_state_dict(adapted, tensors)
         except (KeyError, RuntimeError, ValueError) as error:
-            details = " ".join(str(error).split()[:40]) or first_line(error)
-            raise self._misfit(details) from error
+            raise self._misfit(textwrap.shorten(str(error), 400)) from error
 
         prefix = PEFT_TYPE_TO_PREFIX_MAPPING[config.peft_type]
-        if report.unexpected_keys:
-            raise self._misfit(f"the model has no place for {min(report.unexpected_keys)}")
+        # With a resized embedding, peft writes the tensors of its wrappers under several names.
+        wrappers = tuple(
+            f"{path}."
+            for path, module in adapted.named_modules()
+            if isinstance(module, AuxiliaryTrainingWrapper)
+        )
+        if unused := [name for name in report.unexpected_keys if not name.startswith(wrappers)]:
+            raise self._misfit(f"the model has no place for {min(unused)}")
         if missing := [name for name in report.missing_keys if f".{prefix}" in name]:
             raise self._misfit(f"it has no weights for {min(missing)}")
         return attached
@@ -133,10 +139,6 @@ class AttachedAdapter:
                 self.target = AutoModelForCausalLM.from_config(model.config.get_text_config())
             self.target.model = language_model(model)
             self.target.lm_head = model.get_output_embeddings()
-
-    def named_parameters(self) -> Iterable[tuple[str, Tensor]]:
-        """Return the parameters of the model and of the adapter."""
-        return self.target.named_parameters()
 
     @torch.no_grad()
     def merge(self) -> None:

@@ -8,11 +8,18 @@ from rlhf.models.multimodal import is_multimodal
 
 def headless(model: PreTrainedModel) -> PreTrainedModel:
     """Return the part that turns inputs into the last hidden states."""
-    head = model.get_output_embeddings()
-    if head is None or model.base_model is not model:
-        return model.base_model
-    # Llama 4 calls the whole model its base. Its trunk lies beside the head.
-    parent = model.get_submodule(path_of(model, head).rpartition(".")[0])
+    model = model.base_model
+    if type(model).__name__.endswith("DecoderWrapper"):  # the decoder of a model such as BART
+        return model.decoder
+    if model.get_output_embeddings() is None:
+        return model
+    return trunk_beside_head(model)  # Llama 4 calls the whole model its base
+
+
+def trunk_beside_head(model: PreTrainedModel) -> PreTrainedModel:
+    """Return the model that has the same parent as the output head."""
+    head_path = path_of(model, model.get_output_embeddings())
+    parent = model.get_submodule(head_path.rpartition(".")[0])
     return next(child for child in parent.children() if isinstance(child, PreTrainedModel))
 
 

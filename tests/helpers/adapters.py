@@ -1,10 +1,14 @@
 """Adapters made and read by stock peft, to compare ours with."""
 
+import json
 import warnings
 
 import peft
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
+
+from rlhf.models.loading import Pretrained
 
 PROBE = torch.tensor([[5, 9, 40, 77, 3, 120, 64, 8, 200, 31]])
 # A run of the toy recipe on a byte tokenizer, in which every adapter moves.
@@ -58,10 +62,23 @@ def load_stock_adapter(folder, **options):
         )
 
 
-@torch.no_grad()
-def assert_export_acts_as_trained(trainer_policy, exported):
-    """Compare an export with the policy of a trainer, whose model may attend through layouts."""
-    from rlhf.models.multimodal import set_text_attention
+def load(name, options=None):
+    """Load a model as a run would."""
+    source = Pretrained(str(name), "model.name", options=options)
+    return source.load(source.policy_class, "model").model
 
-    set_text_attention(trainer_policy.model, "eager")
-    assert_same_logits(exported, trainer_policy.model)
+
+def edit_config(folder, **changes):
+    """Change a saved config. None removes a setting."""
+    path = folder / "config.json"
+    settings = json.loads(path.read_text()) | changes
+    removed = {name for name, value in changes.items() if value is None}
+    path.write_text(json.dumps({name: settings[name] for name in settings.keys() - removed}))
+
+
+def edit_tensors(folder, changes):
+    """Change a saved model's tensors. None removes one."""
+    tensors = load_file(folder / "model.safetensors") | changes
+    kept = {name: value for name, value in tensors.items() if value is not None}
+    save_file(kept, folder / "edited", {"format": "pt"})
+    (folder / "edited").replace(folder / "model.safetensors")

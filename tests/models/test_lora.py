@@ -137,7 +137,9 @@ def test_a_bf16_sampler_has_every_adapter(family, settings):
         ("gemma3", [TIED_ENDS]),
     ],
 )
-def test_a_run_samples_what_it_trains_and_exports_what_peft_reads(runs, tmp_path, family, options):
+def test_a_run_samples_what_it_trains_and_exports_what_peft_reads(
+    runs, tmp_path, family, options, process_group
+):
     base = save_family(family, tmp_path / "base")
     settings = [f"model.name={base}", *GRPO, *LORA, "run.steps=3", "kl.coef=0.01", *options]
     run = runs.train(*settings, name="run")

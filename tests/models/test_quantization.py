@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from rlhf.errors import UserError
 from rlhf.models.loading import LoadOptions, Pretrained
@@ -15,6 +15,9 @@ from tests.helpers.adapters import (
     LORA,
     PROBE,
     assert_same_logits,
+    edit_config,
+    edit_tensors,
+    load,
     load_declared,
     load_stock_adapter,
     logits_of,
@@ -41,11 +44,6 @@ def base(tmp_path_factory):
     return save_family("qwen2", tmp_path_factory.mktemp("base"), **WIDTHS)
 
 
-def load(name, options=None):
-    source = Pretrained(str(name), "model.name", options=options)
-    return source.load(source.policy_class, "model").model
-
-
 def stock_nf4():
     return transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
@@ -57,11 +55,6 @@ def save_quantized(base, folder, settings):
     model.save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(base).save_pretrained(folder)
     return model
-
-
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def test_4_bit_layers_give_the_stock_logits_in_about_a_quarter_of_the_bytes(base):
@@ -121,6 +114,13 @@ def test_a_qlora_export_says_how_to_round_its_base_and_trains_on(runs, base):
 
 
 @pytest.mark.slow
+def test_a_separate_critic_is_quantised_too(runs, base):
+    with runs.trainer(f"model.name={base}", *LORA, NF4, "critic.kind=separate") as trainer:
+        assert packed_layers(trainer.training_step.updater.critic.module)
+        trainer.run()
+
+
+@pytest.mark.slow
 def test_a_4_bit_checkpoint_stays_packed_under_an_adapter(runs, base, tmp_path):
     stock = save_quantized(base, tmp_path / "packed", stock_nf4())
     assert_same_logits(load(tmp_path / "packed"), stock)
@@ -156,8 +156,7 @@ def test_an_fp8_checkpoint_is_widened_with_its_scales(tmp_path, caplog):
             [size // 32 for size in tensors[name].shape], 0.25
         )
         expected.get_parameter(name).data = tensors[name].float() / 4
-    save_file(tensors, tmp_path / "new", {"format": "pt"})
-    (tmp_path / "new").replace(tmp_path / "model.safetensors")
+    edit_tensors(tmp_path, tensors)
     edit_config(
         tmp_path, quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]}
     )
