@@ -71,7 +71,8 @@ def build_episode_runner(
     if config.parallel.context > 1:
         group = ContextGroup.join(config.parallel.context, world, config.parallel.timeout_seconds)
         collator = ContextCollator(**vars(collator), group=group, world=world)
-    return MicrobatchRunner(collator, precision, world, progress)
+    can_retry = world.size == 1 and config.parallel.mode != "fsdp2"
+    return MicrobatchRunner(collator, precision, world, progress, can_retry)
 
 
 def build_updater(

@@ -40,6 +40,13 @@ def checkpoint_activations(model: PreTrainedModel, role: str, offload: bool = Fa
             layer.forward = partial(_saving_on_host, layer.forward)
 
 
+def is_checkpointed(model: PreTrainedModel) -> bool:
+    """Whether `checkpoint_activations` has been applied to the model."""
+    wrappers = (checkpoint, _saving_on_host)
+    layers = transformer_layers(model)
+    return any(getattr(layer.forward, "func", None) in wrappers for layer in layers)
+
+
 def _saving_on_host(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     # Both copies are queued on the device's stream, through pinned memory, so the host never waits.
     def to_host(tensor: Tensor) -> tuple[Tensor, torch.device]:

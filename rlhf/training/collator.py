@@ -21,6 +21,10 @@ _FILLER = Episode(tokens=[0, 0], actions=[False, True], logprobs=[0.0])
 class Collator(Protocol[Sample_contra]):
     """All that the training code needs to know about a kind of sample."""
 
+    @property
+    def token_budget(self) -> int:
+        """The most tokens in a microbatch, unless a single sample has more."""
+
     def costs(self, samples: Sequence[Sample_contra], rows: list[int]) -> dict[int, int]:
         """Return the tokens that each of `rows` costs, in the order in which to run them."""
 

@@ -1,8 +1,9 @@
 """Share samples out over the ranks and into microbatches, and run a model over them."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,8 +18,14 @@ from rlhf.rollout.sources import Sample
 from rlhf.tracking.progress import Progress
 from rlhf.training.collator import Collator
 from rlhf.training.ragged import Spans
+from rlhf.utils.memory import is_out_of_memory
 
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 Forward = Callable[..., ModelOutputs]
+
+_SMALLEST_BUDGET = 16
 
 
 class LocalMicrobatch(NamedTuple):
@@ -49,12 +56,39 @@ class MicrobatchRunner(Generic[Sample]):
 
     `rows` picks some of those samples, and None means all of them. A method that is `interruptible`
     stops the run between two microbatches if a signal asks for it.
+
+    Attributes:
+        can_retry: Whether a pass that ran out of memory can be given up. Other ranks would be left
+            inside a collective, and a sharded model half gathered.
     """
 
     collator: Collator[Sample]
     precision: Precision
     world: World
     progress: Progress
+    can_retry: bool = False
+
+    def set_token_budget(self, num_tokens: int) -> None:
+        """Change the most tokens in a microbatch. Every rank must choose the same number."""
+        self.collator = replace(self.collator, token_budget=num_tokens)  # type: ignore[type-var]
+
+    def retrying(self, work: Callable[[], T], undo: Callable[[], None] = lambda: None) -> T:
+        """Do `work`, and whenever memory runs out, `undo` it and try with half the microbatch."""
+        while True:
+            try:
+                return work()
+            except (RuntimeError, MemoryError) as error:
+                can_halve = self.can_retry and self.collator.token_budget >= 2 * _SMALLEST_BUDGET
+                if not (can_halve and is_out_of_memory(error)):
+                    raise
+            # Only now has the traceback let go of the activations.
+            undo()
+            self.set_token_budget(self.collator.token_budget // 2)
+            logger.warning(
+                "Memory ran out. The run goes on with %d tokens a microbatch, which gives the same "
+                "result.",
+                self.collator.token_budget,
+            )
 
     def deal(self, samples: Sequence[Sample]) -> list[int]:
         """Return this rank's rows among samples that every rank holds."""
@@ -91,13 +125,17 @@ class MicrobatchRunner(Generic[Sample]):
         interruptible: bool = True,
     ) -> list[tuple[list[int], ModelOutputs]]:
         """Return this rank's rows with their outputs, which stay on the device."""
-        results = []
-        with self.precision.autocast():
-            for microbatch in self.microbatches(samples, rows, interruptible):
-                outputs = _run(model, microbatch.inputs)
-                if microbatch.rows:
-                    results.append((microbatch.rows, outputs))
-        return results
+
+        def run_all() -> list[tuple[list[int], ModelOutputs]]:
+            results = []
+            with self.precision.autocast():
+                for microbatch in self.microbatches(samples, rows, interruptible):
+                    outputs = _run(model, microbatch.inputs)
+                    if microbatch.rows:
+                        results.append((microbatch.rows, outputs))
+            return results
+
+        return self.retrying(run_all)
 
     def score(
         self,

@@ -5,6 +5,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from statistics import fmean
 from typing import Generic
 
@@ -72,7 +73,10 @@ class Updater(Generic[Sample]):
         self._sampler_gaps = [torch.zeros((), device=self.world.device)]
         with self.progress.phase("update"), memory_advice(_MEMORY_ADVICE):
             for minibatch in self._minibatches(experience, step):
-                minibatch_losses = self._accumulate_gradients(minibatch, kl_coef, critic_only)
+                accumulate = partial(self._accumulate_gradients, minibatch, kl_coef, critic_only)
+                minibatch_losses = self.runner.retrying(
+                    accumulate, self.optimizer.discard_gradients
+                )
                 losses.extend(minibatch_losses)
                 if self._has_passed_target_kl(minibatch_losses):
                     self.optimizer.discard_gradients()

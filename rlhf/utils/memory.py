@@ -14,15 +14,19 @@ class OutOfMemory(RunError):
     """Memory ran out. Unlike other run errors, this is known only to the rank that it struck."""
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """Whether an allocation has failed. On a CPU, torch then raises a plain RuntimeError."""
+    is_cpu_failure = "can't allocate memory" in str(error)
+    return is_cpu_failure or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
 @contextmanager
 def memory_advice(advice: str) -> Iterator[None]:
     """Turn an allocation that fails inside into an `OutOfMemory` that gives `advice`."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        # On a CPU, torch raises a plain RuntimeError.
-        is_cpu_failure = "can't allocate memory" in str(error)
-        if is_cpu_failure or isinstance(error, torch.OutOfMemoryError | MemoryError):
+        if is_out_of_memory(error):
             raise OutOfMemory(f"Out of memory. {advice}") from error
         raise
 

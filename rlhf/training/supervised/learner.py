@@ -76,8 +76,9 @@ class Learner(Generic[Response]):
         totals.model.requires_grad_()
         mean_loss = self.loss(totals, self.config)["loss"].mean()
         (slopes,) = torch.autograd.grad(mean_loss, totals.model)
+        accumulate = partial(self._backward_totals, _responses(examples), slopes.flatten().float())
         with self.progress.phase("update"), memory_advice(_MEMORY_ADVICE):
-            model_totals = self._backward_totals(_responses(examples), slopes.flatten().float())
+            model_totals = self.runner.retrying(accumulate, self.model.module.zero_grad)
         return self.loss(totals._replace(model=model_totals.view_as(slopes)), self.config)
 
     def _backward_totals(self, responses: list[Response], slopes: Tensor) -> Tensor:
