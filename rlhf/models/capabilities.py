@@ -21,6 +21,7 @@ from rlhf.models.recurrent import (
     mixers_run_on,
     route_mixers_through_packs,
 )
+from rlhf.models.soundness import check_soundness
 from rlhf.models.trunks import language_model
 
 logger = logging.getLogger(__name__)
@@ -94,6 +95,7 @@ def enable_fast_paths(
     if can_pack:
         set_text_attention(model, IMPLEMENTATION)
     else:
+        check_soundness(model, role, needs_generate=not capabilities.padded_decoding)
         logger.warning(
             "The %s (%s) takes the plain path%s, which is exact but slower: %s.",
             role,

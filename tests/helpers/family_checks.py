@@ -21,7 +21,7 @@ from rlhf.models.trunks import headless, path_of
 from tests.helpers import tiny
 from tests.helpers.adapters import load_declared, load_stock_adapter
 from tests.helpers.byte_models import assistant, user
-from tests.helpers.families import save_family
+from tests.helpers.families import family_config, save_family
 from tests.helpers.running import critic_of, experience_of, policy_of
 
 TOLERANCE = 2e-4
@@ -43,7 +43,7 @@ class FamilyChecks:
 
     def __init__(self, family, folder):
         self.folder = Path(folder)
-        self.base = save_family(family, self.folder / "base")
+        self.base = save_family(family, self.folder / "base", **_least_depth(family))
         self.stock = load_declared(self.base)
         self.capabilities = None
         self.adapts_experts = False
@@ -127,7 +127,7 @@ class FamilyChecks:
             "reward.function=tests.helpers.tiny:varied",
             "rollout.prompts=2",
             "rollout.samples=2",
-            "rollout.max_new_tokens=5",
+            "rollout.max_new_tokens=4",
             "eval.every=0",
             *options,
         )
@@ -140,6 +140,15 @@ class FamilyChecks:
     def _column(self, run, metric):
         rows = read_log(self.folder / run / "metrics.jsonl")
         return [row[metric] for row in rows if metric in row]
+
+
+def _least_depth(family):
+    """Two layers will do, unless the config lists layers of several kinds."""
+    settings = family_config(family).get_text_config().to_dict()
+    lists = [value for value in settings.values() if isinstance(value, list | tuple)]
+    if any(len(set(map(str, entries))) > 1 for entries in lists):
+        return {}
+    return {key: 2 for key in ("num_hidden_layers", "n_layer", "n_layers") if key in settings}
 
 
 @functools.cache
