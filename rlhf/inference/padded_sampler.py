@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from rlhf.inference.sampler_model import SamplerModel
 from rlhf.inference.sampling import FollowUps, OnProgress, Response, StopRule, choose_tokens
+from rlhf.kernels.cpu.delta import fuse_delta_steps
 from rlhf.models.padding import PaddedDecoder
 
 # Dropping rows copies the whole cache, so it waits until this share of them has ended.
@@ -49,6 +50,7 @@ class PaddedSampler:
             return on_progress(ended_before + ended_in_batch)
 
         with self.model.loaded() as model:
+            fuse_delta_steps(model)
             context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
             while responses:
                 for batch in self._batches(responses, context or math.inf):

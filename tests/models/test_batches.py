@@ -11,12 +11,14 @@ from rlhf.config.schema import Config, ParallelConfig, RolloutConfig
 from rlhf.errors import UserError
 from rlhf.inference.padded_sampler import PaddedSampler
 from rlhf.inference.sampling import StopRule
+from rlhf.kernels.cpu.delta import fuse_delta_steps
 from rlhf.models.actor_critic import Policy
 from rlhf.models.capabilities import enable_fast_paths
 from rlhf.models.layers import checkpoint_activations
 from rlhf.models.microbatch import Microbatch
 from rlhf.models.packing import Pack
 from rlhf.models.padding import PaddedRows, split_by_length
+from rlhf.models.recurrent import find_mixers
 from rlhf.models.weights import ModelWeights
 from tests.helpers import tiny
 from tests.helpers.families import make_family, save_family
@@ -81,6 +83,16 @@ def test_unequal_prompts_are_sampled_together_as_they_would_be_alone(family):
         expected = logprobs[range(len(logprobs)), response.tokens]
         assert response.logprobs == pytest.approx(expected.tolist(), abs=2e-4)
     assert tokens_of(sample(sampler_of(policy, max_rows=4))) == tokens_of(responses)
+
+
+@torch.no_grad()
+def test_the_delta_step_is_replaced_only_where_it_gives_the_same_output():
+    model = make_family("qwen3_5_text")
+    first, second, _ = find_mixers(model)
+    second.activation = "gelu"
+    fuse_delta_steps(model)
+    assert "forward" in vars(first)
+    assert "forward" not in vars(second)
 
 
 def test_a_hybrid_class_with_attention_alone_takes_every_fast_path():
