@@ -14,15 +14,15 @@ from pathlib import Path
 from scripts.benchmark import random_inputs
 from scripts.benchmark.environments import default_device, python_for
 from scripts.benchmark.tables import matmul_rate, print_comparison, print_scaling
-from scripts.benchmark.workload import Result, Workload, gsm8k_questions, save_reward_model
+from scripts.benchmark.workload import (
+    ALLOCATOR,
+    Result,
+    Workload,
+    gsm8k_questions,
+    save_reward_model,
+)
 
-WORKLOADS = ("grpo", "ppo", "sampling", "scaling", "growth", "ragged")
-# What `keep_freed_memory` sets in our process.
-ALLOCATOR = {
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(2**40),
-    "GLIBC_TUNABLES": "glibc.malloc.mxfast=0",
-}
+WORKLOADS = ("grpo", "ppo", "sampling", "scaling", "growth", "ragged", "hybrid")
 
 
 @dataclass(frozen=True)
@@ -162,6 +162,10 @@ def main() -> None:
         if name in workloads:
             subprocess.run([sys.executable, "-m", f"scripts.benchmark.{name}"], check=True)
             workloads.remove(name)
+    if "hybrid" in workloads:
+        flags = ["--no-peers"] if options.no_peers else []
+        subprocess.run([sys.executable, "-m", "scripts.benchmark.hybrid", *flags], check=True)
+        workloads.remove("hybrid")
     if not workloads:
         return
 

@@ -34,9 +34,9 @@ def questions(count: int) -> list[str]:
     ]
 
 
-def save_model(folder: Path, shape: dict[str, int]) -> str:
-    """Save a model whose words are numbers. It rarely draws EOS, so responses run to the limit."""
-    words = [*_SPECIAL.values(), *map(str, range(shape["vocab_size"] - len(_SPECIAL)))]
+def save_tokenizer(folder: Path, vocab_size: int) -> None:
+    """Save a tokenizer whose words are numbers, with the ids 0 for padding and 1 for EOS."""
+    words = [*_SPECIAL.values(), *map(str, range(vocab_size - len(_SPECIAL)))]
     backend = Tokenizer(
         models.WordLevel({word: i for i, word in enumerate(words)}, unk_token="<unk>")
     )
@@ -45,6 +45,11 @@ def save_model(folder: Path, shape: dict[str, int]) -> str:
     PreTrainedTokenizerFast(
         tokenizer_object=backend, chat_template=template, **_SPECIAL
     ).save_pretrained(folder)
+
+
+def save_model(folder: Path, shape: dict[str, int]) -> str:
+    """Save a model whose words are numbers. It rarely draws EOS, so responses run to the limit."""
+    save_tokenizer(folder, shape["vocab_size"])
     ids = {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None}
     torch.manual_seed(0)
     shape = {"max_position_embeddings": 4096} | shape

@@ -16,6 +16,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 Chat = list[dict[str, str]]
+# What `keep_freed_memory` sets in our process.
+ALLOCATOR = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**40),
+    "GLIBC_TUNABLES": "glibc.malloc.mxfast=0",
+}
 
 
 @dataclass(frozen=True)
