@@ -1,6 +1,6 @@
 """Kill a run again and again, then compare it with one that was left alone.
 
-Usage: python -m tests.kill_drill [KILLS]
+Usage: python -m tests.kill_drill [KILLS [RANKS]]
 """
 
 import os
@@ -24,34 +24,47 @@ OPTIONS = [
 ]
 
 
-def drill(toy, folder, lora_rank, kills, seed=0):
-    """Return how many kills left a half-written checkpoint. Every second one waits for a save."""
+def drill(toy, folder, lora_rank, kills, seed=0, ranks=1):
+    """Return how many kills left a half-written checkpoint. Every second one waits for a save.
+
+    Several ranks are sharded and save in the background, and a kill hits any one of them.
+    """
     rng = random.Random(seed)
     killed = folder / "killed"
     whole = folder / "whole"
     command = [*TRAIN, *toy, *OPTIONS, "critic.kind=separate", f"model.lora.rank={lora_rank}"]
-    command += [f"run.steps={10 + 6 * kills}", "checkpoint.every=2", "eval.every=3"]
+    command += ["checkpoint.every=2", "eval.every=3"]
+    if ranks == 1:
+        command += [f"run.steps={10 + 6 * kills}"]
+    else:
+        command += [
+            f"run.steps={10 + 3 * kills}",
+            "parallel.mode=fsdp2",
+            "checkpoint.background=true",
+        ]
 
     def is_saving():
         return any(killed.glob("checkpoints/.step-*.partial"))
 
     inside_a_save = 0
-    with launching.started([*command, f"run.dir={whole}"], forked=True) as untouched:
-        for kill in range(kills):
-            with launching.started([*command, f"run.dir={killed}"], forked=True) as process:
-                # The clock begins when the folder has been opened.
-                next(line for line in process.stdout if line.startswith("Run folder"))
-                if kill % 2:
-                    launching.wait_for(is_saving, process)
-                    time.sleep(rng.uniform(0, 0.002))
-                else:
-                    time.sleep(rng.uniform(0, 0.4))
-                process.kill()
-                assert process.wait() == -9
-                if is_saving():
-                    inside_a_save += 1
-        launching.run([*command, f"run.dir={killed}"], forked=True)
-        launching.finish(untouched)
+    for kill in range(kills):
+        with launching.ranks(ranks, [*command, f"run.dir={killed}"]) as processes:
+            # The clock begins when the folder has been opened.
+            next(line for line in processes[0].stdout if line.startswith("Run folder"))
+            if kill % 2:
+                launching.wait_for(is_saving, processes[0])
+                time.sleep(rng.uniform(0, 0.002 if ranks == 1 else 0.05))
+            else:
+                time.sleep(rng.uniform(0, 0.4 if ranks == 1 else 4))
+            victim = rng.choice(processes)
+            victim.kill()
+            assert victim.wait() == -9
+            # The other ranks must notice, and end by themselves.
+            assert all(process.wait(launching.TIMEOUT) != 0 for process in processes)
+            if is_saving():
+                inside_a_save += 1
+    for path in (killed, whole):
+        launching.run_ranks(ranks, [*command, f"run.dir={path}"])
     Run(killed).assert_identical(Run(whole))
     (weights,) = killed.glob("final/*.safetensors")
     assert weights.read_bytes() == (whole / "final" / weights.name).read_bytes()
@@ -60,11 +73,13 @@ def drill(toy, folder, lora_rank, kills, seed=0):
 
 if __name__ == "__main__":
     kills = int(sys.argv[1]) if sys.argv[1:] else 20
-    for rank in (0, 2):
+    ranks = int(sys.argv[2]) if sys.argv[2:] else 1
+    for lora_rank in (0, 2):
         with tempfile.TemporaryDirectory() as name:
             seed = int.from_bytes(os.urandom(2))
-            inside = drill(tiny.toy_arguments(name), Path(name), rank, kills, seed)
+            inside = drill(tiny.toy_arguments(name), Path(name), lora_rank, kills, seed, ranks)
         print(
-            f"LoRA rank {rank}, seed {seed}: bit-identical after {kills} kills, "
-            f"{inside} of them inside a save"
+            f"{ranks} rank(s), LoRA rank {lora_rank}, seed {seed}: bit-identical after {kills} "
+            f"kills, {inside} of them inside a save",
+            flush=True,
         )

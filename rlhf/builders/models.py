@@ -98,9 +98,7 @@ class ModelLoader:
     def resume_from(self, checkpoint: Checkpoint | None) -> None:
         """Have the networks that are loaded next get the adapters that the checkpoint holds."""
         if checkpoint is not None and self._config.model.lora.rank:
-            self._resumed_names = self._world.on_main(
-                lambda: [name for name, _ in checkpoint.weights()]
-            )
+            self._resumed_names = self._world.on_main(checkpoint.weight_names)
 
     def load_policy(
         self, source: Pretrained, temperature: float, with_reference: bool, with_value_head: bool

@@ -9,6 +9,7 @@ from rlhf.checkpoint.run_folder import new_run_path
 from rlhf.checkpoint.selection import weights_to_evaluate
 from rlhf.config.keys import with_changes
 from rlhf.config.schema import Config
+from rlhf.distributed.parallelize import check_shard_ranks
 from rlhf.distributed.world import World
 from rlhf.kernels.cpu.allocator import keep_freed_memory
 from rlhf.models.precision import Precision
@@ -17,6 +18,7 @@ from rlhf.models.precision import Precision
 def join_ranks(config: Config) -> tuple[Config, World]:
     """Join the other ranks on this one's device, and settle the precision for that device."""
     world = World(config.hardware, config.parallel.timeout_seconds)
+    check_shard_ranks(config.parallel, world.size)
     if world.device.type == "cpu":
         keep_freed_memory()
     precision = Precision.resolve(config.model.precision, world.device)

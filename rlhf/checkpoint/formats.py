@@ -1,30 +1,24 @@
-"""Checkpoints on disk: `state.json`, and safetensors files of whole tensors.
+"""Checkpoints on disk: `state.json`, and safetensors files.
 
-Whole tensors let any number of ranks load a checkpoint. Only rank 0 touches the files, and tensors
-pass through it one file at a time.
+In format 1 the files hold whole tensors. In format 2 a tensor may be cut by rows over several.
 """
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from rlhf.distributed.tensors import full_tensor
-from rlhf.distributed.world import World
-from rlhf.errors import RunError, UserError
-from rlhf.utils.files import discard, partial_name, publish, writing
+from rlhf.checkpoint.tensor_files import TensorReader
+from rlhf.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # The `origin` section is optional, so it has a version of its own: release 0.1 wrote none.
 ORIGIN_VERSION = 1
-_FILE_BYTES = 2**30
+_WEIGHT = "weight/"
 
 
 class DamagedCheckpoint(UserError):
@@ -79,13 +73,20 @@ class Checkpoint:
         """The run's `folder`, and digests of its `last_row` of metrics and its `reward_code`."""
         return dict(self.state.get("origin", {}))
 
+    def reader(self) -> TensorReader:
+        """Return a reader of its tensors, for a rank that sees its files."""
+        return TensorReader(self.path / name for name in self.files)
+
+    def weight_names(self) -> list[str]:
+        """Return the names of the trained weights, which are `policy.NAME` or `critic.NAME`."""
+        keys = self.reader().listing()
+        return [key.removeprefix(_WEIGHT) for key in keys if key.startswith(_WEIGHT)]
+
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Yield the trained weights, named `policy.NAME` or `critic.NAME`, on this rank alone."""
-        for name in self.files:
-            with safe_open(self.path / name, "pt") as file:
-                for key in file.keys():  # noqa: SIM118
-                    if key.startswith("weight/"):
-                        yield key.removeprefix("weight/"), file.get_tensor(key)
+        """Yield each of the trained weights whole, with its name, on this rank alone."""
+        reader = self.reader()
+        for name in self.weight_names():
+            yield name, reader.read(_WEIGHT + name)
 
 
 def checkpoint_path(run: Path, step: int) -> Path:
@@ -119,90 +120,33 @@ def read_checkpoint(path: Path) -> Checkpoint:
         raise DamagedCheckpoint(f"The checkpoint {path} is damaged: {error}.") from error
 
 
-def verify(path: Path) -> Checkpoint:
-    """Read a checkpoint, and check that each of its files is whole."""
+def verify(path: Path, known_digests: Mapping[Path, str] | None = None) -> Checkpoint:
+    """Read a checkpoint, and check that each of its files is whole.
+
+    A file that is among the `known_digests` is not read again.
+    """
+    known_digests = known_digests or {}
     checkpoint = read_checkpoint(path)
     try:
         for name, digest in checkpoint.files.items():
-            if _file_digest(path / name) != digest:
+            if (known_digests.get(path / name) or file_digest(path / name)) != digest:
                 raise ValueError(f"{name} is cut short or altered")
     except (OSError, ValueError) as error:
         raise DamagedCheckpoint(f"The checkpoint {path} is damaged: {error}.") from error
     return checkpoint
 
 
-def save(
-    path: Path, state: dict[str, Any], tensors: Iterable[tuple[str, Tensor]], world: World
-) -> None:
-    """Write a checkpoint, with rank 0's `state`. Every rank must call this."""
-    partial = partial_name(path)
-    files: dict[str, str] = {}
-
-    def write_tensors(group: dict[str, Tensor]) -> None:
-        name = f"tensors-{len(files):03d}.safetensors"
-        with writing(path):
-            partial.mkdir(parents=True, exist_ok=True)
-            save_file(group, partial / name)
-            files[name] = _file_digest(partial / name)
-
-    def write_state() -> None:
-        content: dict[str, Any] = {"format": FORMAT_VERSION, "files": files, "state": state}
-        content["sha256"] = _json_digest(content)
-        with writing(path):
-            (partial / "state.json").write_text(json.dumps(content, indent=1))
-            publish(path)
-
-    try:
-        for group in _gather_in_groups(tensors, world):
-            with world.propagate_errors():
-                if world.is_main:
-                    write_tensors(group)
-        world.on_main(write_state)
-    except RunError:
-        if world.is_main:
-            discard(partial)
-        raise
+def write_state(folder: Path, files: dict[str, str], state: dict[str, Any]) -> None:
+    """Write the `state.json` of a checkpoint whose tensor files have the given digests."""
+    content: dict[str, Any] = {"format": FORMAT_VERSION, "files": files, "state": state}
+    content["sha256"] = _json_digest(content)
+    (folder / "state.json").write_text(json.dumps(content, indent=1))
 
 
-def load(checkpoint: Checkpoint, world: World) -> Iterator[tuple[str, Tensor]]:
-    """Yield each tensor of a verified checkpoint on every rank's host. All ranks must iterate."""
-    for file in checkpoint.files:
-        group = load_file(checkpoint.path / file) if world.is_main else {}
-        listing = [
-            (name, list(tensor.shape), str(tensor.dtype).removeprefix("torch."))
-            for name, tensor in group.items()
-        ]
-        for name, shape, dtype in world.gather(listing)[0]:
-            if world.is_main:
-                # Without a copy, the file would stay mapped after the checkpoint is pruned.
-                tensor = group.pop(name).clone()
-            else:
-                tensor = torch.empty(shape, dtype=getattr(torch, dtype))
-            yield name, world.broadcast(tensor)
-
-
-def _gather_in_groups(
-    tensors: Iterable[tuple[str, Tensor]], world: World
-) -> Iterator[dict[str, Tensor]]:
-    """Yield whole tensors, a file's worth at a time. The groups are empty except on rank 0."""
-    group: dict[str, Tensor] = {}
-    size = 0
-    for name, tensor in tensors:
-        if size >= _FILE_BYTES:
-            yield group
-            group.clear()
-            size = 0
-        tensor = full_tensor(tensor)
-        size += tensor.nbytes
-        if world.is_main:
-            group[name] = tensor.cpu().contiguous()
-    yield group
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _json_digest(content: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
-
-
-def _file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

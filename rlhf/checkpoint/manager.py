@@ -6,18 +6,16 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from rlhf.checkpoint import changes, formats, logs, resume
 from rlhf.checkpoint.formats import Checkpoint, checkpoint_path
+from rlhf.checkpoint.restoring import StoredTensor, digest_files, stored_tensors
 from rlhf.checkpoint.run_folder import RunFolder
+from rlhf.checkpoint.saving import CheckpointWriter, NamedTensors
 from rlhf.config.schema import Config
 from rlhf.config.secrets import hidden_value_digests, redact, stored_form
 from rlhf.distributed.world import World
 
 logger = logging.getLogger(__name__)
-
-NamedTensors = Iterable[tuple[str, Tensor]]
 
 
 @dataclass
@@ -54,8 +52,9 @@ class RunState:
 class CheckpointManager:
     """Resumes a run from its folder, and saves to it.
 
-    Every rank must make one and call each method. Only rank 0 touches the folder, so nodes need no
-    shared disk. It is given the whole config because it stores it and compares it.
+    Every rank must make one and call each method. Ranks other than 0 touch only a checkpoint's
+    tensors, and only if all of them see the folder, so nodes need no shared disk. The manager is
+    given the whole config because it stores it and compares it.
 
     Attributes:
         path: The run folder.
@@ -78,9 +77,14 @@ class CheckpointManager:
         self._checkpoint: Checkpoint | None = None
         self._changes: dict[str, str] = {}
         self.start = RunState(config.kl.coef)
+        uses_background = config.checkpoint.background
+        if uses_background is None:
+            uses_background = world.device.type == "cuda"
+        self._writer = CheckpointWriter(world, uses_background)
         try:
             self.run_id: str = world.on_main(self._open_folder)
-            if fields := world.on_main(self._find_checkpoint):
+            digests = self._digest_likeliest_checkpoint()
+            if fields := world.on_main(lambda: self._find_checkpoint(digests)):
                 path, files, state = fields
                 self._checkpoint = Checkpoint(Path(path), files, state)
                 self._changes = changes.changes_since(self._checkpoint, config)
@@ -117,12 +121,12 @@ class CheckpointManager:
             fingerprints = {key: value for key, value in fingerprints.items() if key != "data.path"}
         changes.check_same_content(checkpoint, self._changes, fingerprints)
 
-    def begin(self, load: Callable[[NamedTensors], None]) -> RunState:
+    def begin(self, load: Callable[[Iterable[tuple[str, StoredTensor]]], None]) -> RunState:
         """Hand the checkpoint's tensors, if any, to `load`, and bring the folder to its step."""
         state = self.start
         checkpoint = self._checkpoint
         if checkpoint is not None:
-            load(formats.load(checkpoint, self._world))
+            load(stored_tensors(checkpoint, self._world))
             logger.info("Resuming after step %d, from %s", state.step, checkpoint.path)
         elif self._config.eval.every:
             state.unreported = {"metrics": {"step": 0}, "samples": []}
@@ -142,10 +146,15 @@ class CheckpointManager:
                 if rows:
                     self._folder.append(f"{name}.jsonl", rows)
 
+        self._writer.check()
         self._world.on_main(append)
 
-    def save(self, state: RunState, tensors: NamedTensors) -> None:
-        """Save a checkpoint unless the folder has this one already, and prune older ones."""
+    def save(self, state: RunState, tensors: NamedTensors, may_return_early: bool = False) -> None:
+        """Save a checkpoint unless the folder has this one already, and prune older ones.
+
+        With `may_return_early`, the writing may go on in the background until the next call.
+        """
+        self._writer.wait()
         if self._last_saved == _save_point(state):
             return
         path = checkpoint_path(self.path, state.step)
@@ -157,12 +166,14 @@ class CheckpointManager:
             "wandb_id": self.run_id,
             "origin": self._world.on_main(lambda: self._describe_origin(state)),
         }
-        formats.save(path, content, tensors, self._world)
+        best_step = state.best_step
+
+        def finish() -> None:
+            self._folder.prune(self._config.checkpoint.keep, best_step)
+            logger.info("Saved %s", path)
+
+        self._writer.save(path, content, tensors, finish, may_return_early)
         self._last_saved = _save_point(state)
-        self._world.on_main(
-            lambda: self._folder.prune(self._config.checkpoint.keep, state.best_step)
-        )
-        logger.info("Saved %s", path)
 
     def export(self, step: int, write_final: Callable[[], None]) -> None:
         """Have `write_final` replace `final/`, and record which step that holds."""
@@ -170,8 +181,12 @@ class CheckpointManager:
         write_final()
 
     def close(self) -> None:
-        if self._opened_folder is not None:
-            self._opened_folder.close()
+        """Let a save in the background end, and unlock the folder."""
+        try:
+            self._writer.close()
+        finally:
+            if self._opened_folder is not None:
+                self._opened_folder.close()
 
     @property
     def _folder(self) -> RunFolder:
@@ -183,9 +198,18 @@ class CheckpointManager:
         self._opened_folder = RunFolder(self.path)
         return self._opened_folder.id
 
-    def _find_checkpoint(self) -> list[Any]:
+    def _digest_likeliest_checkpoint(self) -> dict[Path, str]:
+        """Share out the reading of the files that rank 0 is about to check."""
+        if self._world.size == 1:
+            return {}
+        path = self._world.on_main(
+            lambda: str(resume.likeliest_checkpoint(self.path, self._config) or "")
+        )
+        return digest_files(Path(path), self._world) if path else {}
+
+    def _find_checkpoint(self, known_digests: dict[Path, str]) -> list[Any]:
         """Return the checkpoint's fields in a form that can be sent to the other ranks."""
-        checkpoint = resume.find_checkpoint(self.path, self._config)
+        checkpoint = resume.find_checkpoint(self.path, self._config, known_digests)
         if checkpoint is None:
             return []
         return [str(checkpoint.path), checkpoint.files, checkpoint.state]

@@ -1,6 +1,7 @@
 """Find the checkpoint that a run goes on from, and the logs that led to it. Nothing is changed."""
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 
 from rlhf.checkpoint import logs
@@ -24,12 +25,24 @@ logger = logging.getLogger(__name__)
 RESUME_KEYWORDS = ("auto", "never")
 
 
-def find_checkpoint(run: Path, config: Config) -> Checkpoint | None:
+def likeliest_checkpoint(run: Path, config: Config) -> Path | None:
+    """Return the folder that `find_checkpoint` will look at first, without checking it."""
+    if config.run.resume not in RESUME_KEYWORDS and not is_repeated_resume(run, config):
+        return Path(config.run.resume)
+    steps = saved_steps(run)
+    if config.run.resume == "never" or not steps:
+        return None
+    return checkpoint_path(run, steps[-1])
+
+
+def find_checkpoint(
+    run: Path, config: Config, known_digests: Mapping[Path, str]
+) -> Checkpoint | None:
     """Return the verified checkpoint to train on from, or None to start at step 0."""
     resume = config.run.resume
     if resume not in RESUME_KEYWORDS:
         if not is_repeated_resume(run, config):
-            return _named_checkpoint(run, resume)
+            return _named_checkpoint(run, resume, known_digests)
         logger.info(
             "This run has already gone on from run.resume=%s, so it keeps the steps it has taken "
             "since. To start from there again, choose a new run.dir.",
@@ -37,7 +50,7 @@ def find_checkpoint(run: Path, config: Config) -> Checkpoint | None:
         )
     if resume == "never" and (_has_trained_weights(run) or logs.last_step(run / METRICS) >= 0):
         raise UserError(f"run.resume=never, but {run} already holds a run. {_ways_on(run)}")
-    checkpoint = newest_checkpoint(run)
+    checkpoint = newest_checkpoint(run, known_digests)
     if checkpoint is None and _has_trained_weights(run):
         raise UserError(
             f"{run} holds a finished run with no checkpoint to go on from. Choose a new run.dir."
@@ -50,12 +63,14 @@ def find_checkpoint(run: Path, config: Config) -> Checkpoint | None:
     return checkpoint
 
 
-def newest_checkpoint(run: Path) -> Checkpoint | None:
+def newest_checkpoint(
+    run: Path, known_digests: Mapping[Path, str] | None = None
+) -> Checkpoint | None:
     """Return the newest checkpoint in a run folder that is whole, or None if it has none at all."""
     steps = saved_steps(run)
     for step in reversed(steps):
         try:
-            return verify(checkpoint_path(run, step))
+            return verify(checkpoint_path(run, step), known_digests)
         except DamagedCheckpoint as error:
             if step == steps[0]:
                 raise UserError(
@@ -122,8 +137,8 @@ def find_history(run: Path, checkpoint: Checkpoint) -> Path | None:
     return None
 
 
-def _named_checkpoint(run: Path, resume: str) -> Checkpoint:
-    checkpoint = verify(check_names_checkpoint(resume))
+def _named_checkpoint(run: Path, resume: str, known_digests: Mapping[Path, str]) -> Checkpoint:
+    checkpoint = verify(check_names_checkpoint(resume), known_digests)
     if checkpoint.run_id != read_run_id(run) and _has_trained_weights(run):
         raise UserError(f"{run} holds another run than that of {resume}. {_ways_on(run)}")
     return checkpoint

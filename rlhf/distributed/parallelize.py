@@ -22,6 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 from rlhf.config.schema import ParallelConfig
 from rlhf.distributed.deferred import read_deferred
 from rlhf.distributed.world import World
+from rlhf.errors import UserError
 
 
 class Parallelizer:
@@ -36,7 +37,7 @@ class Parallelizer:
 
     def __init__(self, world: World, config: ParallelConfig, matmul_dtype: torch.dtype) -> None:
         self.is_sharded = config.mode == "fsdp2"
-        self._shard_ranks = world.size
+        self._shard_ranks = config.shard_ranks or world.size
         self._matmul_dtype = matmul_dtype
         self._offloads = config.offload
         self._world = world
@@ -123,6 +124,21 @@ class Parallelizer:
             self._device.type,
             (num_replicas, self._shard_ranks),
             mesh_dim_names=("replicate", "shard"),
+        )
+
+
+def check_shard_ranks(config: ParallelConfig, num_ranks: int) -> None:
+    """Refuse a `parallel.shard_ranks` that cannot be followed."""
+    if config.shard_ranks is None:
+        return
+    if config.mode != "fsdp2":
+        raise UserError(
+            "parallel.shard_ranks needs parallel.mode=fsdp2. Set that, or leave it out."
+        )
+    if num_ranks % config.shard_ranks:
+        raise UserError(
+            f"parallel.shard_ranks={config.shard_ranks} must divide the number of ranks, which is "
+            f"{num_ranks}. Set it to the number of ranks on a node, or leave it out."
         )
 
 

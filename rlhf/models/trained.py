@@ -55,7 +55,7 @@ class Trained(Pretrained):
         trunk = model.base_model if self.is_classifier else model
         lora = LoraConfig(**self._checkpoint.config["model"]["lora"])
         if lora.rank:
-            stored = [name for name, _ in self._checkpoint.weights()]
+            stored = self._checkpoint.weight_names()
             add_lora(trunk, lora, seed=0, resumed=adapted_paths(stored, "policy"))
         load_weights(self._as_trained(model), self._checkpoint, roles=("policy",))
         merge_adapters(trunk)

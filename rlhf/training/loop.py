@@ -152,7 +152,7 @@ class TrainingLoop:
             self._check_skipped_updates()
         every = self.checkpoint_config.every
         if is_best or (every and self.state.step % every == 0):
-            self._save()
+            self._save(may_return_early=True)
         for listener in self.listeners:
             if error is None or isinstance(error, StopTraining):
                 error = _error_of(partial(listener, dict(metrics))) or error
@@ -232,11 +232,11 @@ class TrainingLoop:
                 self._save()
             raise
 
-    def _save(self) -> None:
+    def _save(self, may_return_early: bool = False) -> None:
         if self.checkpoint_config.every == 0 or self.state.step == 0:
             return
         self.state.skipped_in_a_row = self.optimizer.skipped_in_a_row
-        self.checkpoints.save(self.state, self.optimizer.tensors())
+        self.checkpoints.save(self.state, self.optimizer.tensors(), may_return_early)
 
 
 def _error_of(call: Callable[[], object]) -> BaseException | None:

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from rlhf.checkpoint.restoring import StoredTensor
 from rlhf.config.schema import OptimConfig
-from rlhf.distributed.tensors import local_shard, placed_like, total_norm
+from rlhf.distributed.tensors import local_shard, total_norm
 from rlhf.errors import UserError
 from rlhf.kernels.foreach import scale_all
 from rlhf.models.stored_names import StoredNames
@@ -129,8 +130,8 @@ class Optimizer:
                 yield f"{kind}/{name}", value
 
     @torch.no_grad()
-    def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        """Take back what `tensors` gave. They must be whole, and on the host."""
+    def load(self, tensors: Iterable[tuple[str, StoredTensor]]) -> None:
+        """Take back what `tensors` gave, from a checkpoint. Every rank must call this."""
         missing = set(self._parameters)
         names = StoredNames(self._parameters)
         for key, value in tensors:
@@ -145,14 +146,14 @@ class Optimizer:
                 )
             parameter = self._parameters[name]
             if kind == "weight":
-                parameter.copy_(placed_like(value, parameter))
+                parameter.copy_(value.read_like(parameter))
                 missing.discard(name)
             elif kind == "step" and self._rules[name] == "adamw_8bit":
-                self._state_of(name)[kind] = int(value)
+                self._state_of(name)[kind] = int(value.read())
             elif has_any_shape:
-                self._state_of(name)[kind] = value.to(parameter.device)
+                self._state_of(name)[kind] = value.read().to(parameter.device)
             else:
-                self._state_of(name)[kind] = placed_like(value, parameter)
+                self._state_of(name)[kind] = value.read_like(parameter)
         if missing:
             raise UserError(
                 f"The checkpoint has no weights for {min(missing)}. Choose a new run.dir."

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from rlhf.checkpoint import formats
+from rlhf.checkpoint import saving
 from rlhf.config.recipes import algorithm_files
 from tests.helpers import tiny
 from tests.helpers.running import ROOT
@@ -130,7 +130,7 @@ def test_a_damaged_only_checkpoint_is_an_error_not_a_fresh_start(runs):
 
 
 def test_a_named_checkpoint_starts_a_branch_in_a_new_folder(runs, monkeypatch):
-    monkeypatch.setattr(formats, "_FILE_BYTES", 30_000)
+    monkeypatch.setattr(saving, "_FILE_BYTES", 30_000)
     trunk = runs.train(*EACH_STEP)
     assert len(list(trunk.checkpoints[0].glob("*.safetensors"))) > 3
     branch = [*EACH_STEP, f"run.resume={trunk.checkpoints[0]}"]
@@ -169,7 +169,7 @@ def test_format_version_1_still_opens(runs, tmp_path, monkeypatch):
 
 def test_a_newer_format_is_refused(runs):
     state = runs.train(name="run").checkpoints[-1] / "state.json"
-    state.write_text(state.read_text().replace('"format": 1', '"format": 2'))
+    state.write_text(state.read_text().replace('"format": 2', '"format": 3'))
     assert "newer rlhf" in runs.refusal(name="run")
 
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
 
 from rlhf import train
 from rlhf.algorithms.shaping import Moments
 from rlhf.builders.runs import open_trainer
 from rlhf.builders.settle import join_ranks
+from rlhf.checkpoint.formats import read_checkpoint
 from rlhf.checkpoint.run_folder import read_log
 from rlhf.config.loader import load_config
 from rlhf.distributed.launch import apply_launcher
@@ -46,12 +46,9 @@ class Run:
         return [row[name] for row in self.metrics if name in row]
 
     def tensors(self):
-        """Of the last checkpoint."""
-        return {
-            k: v
-            for file in self.checkpoints[-1].glob("*.safetensors")
-            for k, v in load_file(file).items()
-        }
+        """Return the whole tensors of the last checkpoint."""
+        reader = read_checkpoint(self.checkpoints[-1]).reader()
+        return {key: reader.read(key) for key in reader.listing()}
 
     def assert_identical(self, other):
         assert self.samples == other.samples

@@ -103,6 +103,11 @@ class CheckpointConfig:
         "The checkpoint at which this metric was highest (or lowest, for a loss) is kept too. "
         "Null keeps no best one.",
     )
+    background: bool | None = option(
+        None,
+        "If true, training goes on while a checkpoint is written from a copy in host memory. Null "
+        "means true on a GPU.",
+    )
 
 
 @dataclass(frozen=True)
@@ -113,6 +118,12 @@ class ParallelConfig:
         "auto",
         "How the ranks share the model. `auto` is DDP unless the launcher asks for FSDP2.",
         choices=("auto", "ddp", "fsdp2"),
+    )
+    shard_ranks: int | None = option(
+        None,
+        "With FSDP2, how many ranks share one copy of each model, such as the ranks of a node. "
+        "The copies then exchange only gradients. Null means all the ranks.",
+        least=1,
     )
     context: int = option(
         1,
