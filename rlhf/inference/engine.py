@@ -60,7 +60,7 @@ class DecodeEngine:
         self.steps = EagerSteps()
         if compiled_step is not None:
             self.steps = CompiledSteps(compiled_step)
-        elif model.device.type == "cuda":
+        elif model.fits_cuda_graph:
             self.steps = GraphedSteps(GraphRunner(model.device))
         self._device = model.device
         self._stop = stop

@@ -93,11 +93,14 @@ class _Siblings:
 
 
 class _Projection(nn.Module):
-    """Stands in for one of the layers."""
+    """Stands in for one of the layers, with the attributes that a model may look at."""
 
     def __init__(self, siblings: _Siblings, index: int, layer: nn.Linear) -> None:
         super().__init__()
-        self.weight = layer.weight  # some models look at its dtype
+        self.weight = layer.weight
+        self.bias = layer.bias
+        self.in_features = layer.in_features
+        self.out_features = layer.out_features
         self._siblings = siblings
         self._index = index
 

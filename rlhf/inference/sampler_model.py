@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from rlhf.inference.projections import fused_projections
 from rlhf.inference.weight_sync import SamplerWeight
 from rlhf.kernels.cpu.linear import LINEAR_LAYERS, is_supported, prepacked_forward
+from rlhf.models.experts import experts_wait_for_device
 from rlhf.models.fused_layers import fuse_for_gpu
 from rlhf.models.low_rank import apply_factors
 from rlhf.models.nf4 import Nf4Linear
@@ -46,6 +47,14 @@ class SamplerModel:
             buffer.data = buffer.data.to(self.device)
         if is_gpu(self.device) and not static:  # the compiler does its own fusing
             fuse_for_gpu(skeleton, self.device, precision.matmul_dtype)
+
+    @property
+    def fits_cuda_graph(self) -> bool:
+        """Whether to try decoding through CUDA graphs."""
+        if self.device.type != "cuda":
+            return False
+        # To keep such experts in a graph, transformers would copy one for each token.
+        return not experts_wait_for_device(self.model, self.device, self._precision.matmul_dtype)
 
     @contextmanager
     def loaded(self) -> Iterator[PreTrainedModel]:

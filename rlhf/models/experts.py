@@ -15,16 +15,25 @@ from rlhf.kernels.cuda.self_check import SelfCheck, random_tensors, with_gradien
 from rlhf.utils.devices import is_gpu
 
 _ALIGNMENT = 8  # the grouped product needs rows of a multiple of 16 bytes
+_CARDS_WITH_GROUPED_PRODUCT = (9, 10)  # the major compute capabilities of H100 and B200
 
 
 def has_bf16_experts(module: nn.Module, device: torch.device) -> bool:
     """Whether a module's own weights are stacks of experts that the device can multiply in bf16."""
-    stacks = [weight for weight in module.parameters(recurse=False) if weight.ndim == 3]
-    if not stacks or not hasattr(module, "num_experts"):
+    stacks = _stacks(module)
+    if not stacks:
         return False
     if any(size % _ALIGNMENT for stack in stacks for size in stack.shape[1:]):
         return False
     return not is_gpu(device) or PRODUCT_CHECK.passes(device, torch.bfloat16)
+
+
+def experts_wait_for_device(model: nn.Module, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the model has experts whose product is a loop on the host, on this CUDA device."""
+    if not any(map(_stacks, model.modules())):
+        return False
+    has_kernel = torch.cuda.get_device_capability(device)[0] in _CARDS_WITH_GROUPED_PRODUCT
+    return not (has_kernel and dtype == torch.bfloat16)
 
 
 def autocast_experts(model: nn.Module, device: torch.device) -> None:
@@ -32,6 +41,12 @@ def autocast_experts(model: nn.Module, device: torch.device) -> None:
     for module in model.modules():
         if has_bf16_experts(module, device):
             module.forward = partial(_forward, module)
+
+
+def _stacks(module: nn.Module) -> list[nn.Parameter]:
+    if not hasattr(module, "num_experts"):
+        return []
+    return [weight for weight in module.parameters(recurse=False) if weight.ndim == 3]
 
 
 def _forward(module: Any, *args: Any, **kwargs: Any) -> Any:

@@ -72,9 +72,11 @@ class VarlenLayout:
     ) -> Tensor:
         """Compute attention in one call of a CUDA kernel."""
         states = (_by_token(query), self._gathered(key), self._gathered(value))
-        if fits_flash(query.dtype, key.shape[3], value.shape[3]):
-            return flash_attention(*states, self._offsets, layer.scale, self._window(layer))[None]
-        return efficient_attention(*states, self._offsets, layer.scale)[None]
+        if not fits_flash(query.dtype, key.shape[3], value.shape[3]):
+            return efficient_attention(*states, self._offsets, layer.scale)[None]
+        # With a bound of 1, flash attention would take this for decoding, and regroup the heads.
+        offsets = self._offsets._replace(max_queries=max(2, self._offsets.max_queries))
+        return flash_attention(*states, offsets, layer.scale, self._window(layer))[None]
 
     def attend_by_span(
         self, layer: AttentionSpec, query: Tensor, key: Tensor, value: Tensor
@@ -129,8 +131,7 @@ class VarlenLayout:
         all_lengths = (self._query_lengths, self._key_lengths)
         starts = [[0, *itertools.accumulate(lengths)] for lengths in all_lengths]
         queries, keys = torch.tensor(starts, dtype=torch.int32).to(self._device, non_blocking=True)
-        # Flash attention would take a bound of 1 for decoding, and rearrange the heads.
-        return Offsets(queries, keys, max(2, *self._query_lengths), max(2, *self._key_lengths))
+        return Offsets(queries, keys, max(self._query_lengths), max(self._key_lengths))
 
 
 def _by_token(states: Tensor) -> Tensor:

@@ -108,6 +108,16 @@ def test_bf16_trains_and_samples_like_the_cpu(bf16, family, lora):
     assert_samples_from_the_cpus_policy(model, responses, lora)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, BF16])
+def test_a_pack_of_one_token_has_a_gradient(bf16, dtype):
+    """A rank with no work left runs such a pack."""
+    episodes = [Episode([5, 6], [False, True], [0.0])]
+    model = tiny.make_model()
+    _, gradients = PlacedPolicy(model, CUDA, dtype).scores_and_gradients(episodes)
+    _, expected = PlacedPolicy(model, CPU).scores_and_gradients(episodes)
+    assert relative_error(gradients, expected) < 0.05
+
+
 def test_large_weights_are_not_copied_for_the_sampler(bf16, monkeypatch):
     monkeypatch.setattr(projections, "_MAX_COPIED_BYTES", 0)
     model = tiny.make_model("qwen2")
@@ -115,9 +125,7 @@ def test_large_weights_are_not_copied_for_the_sampler(bf16, monkeypatch):
     assert_samples_from_the_cpus_policy(model, responses, lora=True)
 
 
-def test_experts_multiply_in_bf16(bf16, monkeypatch, expected_failures):
-    if torch.cuda.get_device_capability()[0] not in (9, 10):
-        expected_failures.append("Decoding through CUDA graphs")  # their product makes a sync
+def test_experts_multiply_in_bf16(bf16, monkeypatch):
     # With every expert chosen, rounding cannot change the routing.
     model = tiny.make_model("mixtral", num_experts_per_tok=4)
     placed = assert_trains_like_the_cpu(model, BF16, 0.03)

@@ -142,6 +142,8 @@ def _efficient_forward(query, key, value, bias, *rest, scale):
 
 def _efficient_backward(grad, query, key, value, bias, output, *rest, scale):
     *sizes, logsumexp = rest[:5]
+    assert sizes[2] <= query.shape[1], "Invalid max_seqlen_q"
+    assert sizes[3] <= key.shape[1], "Invalid max_seqlen_k"
     assert len(logsumexp), "the forward pass did not compute the log-sum-exp"
     gradients = varlen_backward(grad[0], query[0], key[0], value[0], sizes, scale, True, None)
     return *(gradient[None] for gradient in gradients), None

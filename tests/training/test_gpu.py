@@ -1,4 +1,7 @@
-"""The CUDA paths against the CPU. Accelerate keeps one device a process, so each run is a process of its own."""
+"""Whole runs on a GPU against the CPU. Each has a process, as Accelerate keeps one device in it.
+
+tests/kernels/test_cuda.py tests the fast paths one by one.
+"""
 
 from statistics import fmean
 
@@ -9,6 +12,7 @@ from tests.distributed.test_ranks import COMMON, assert_same_run
 from tests.helpers import launching, tiny
 from tests.helpers.launching import TRAIN, torchrun
 from tests.helpers.running import Run
+from tests.kernels.test_cuda import HAS_PAGED_FLASH
 from tests.training.test_algorithm_runs import LEARN
 
 pytestmark = [
@@ -16,14 +20,33 @@ pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
 ]
 
+SCENARIOS = {
+    "entropy_bonus": ["algorithm.entropy_coef=0.01"],
+    "lora": ["model.lora.rank=2", "model.activation_checkpointing=true"],
+    "graphs_beside_training": ["rollout.max_staleness=1", "run.steps=4"],
+    "conversation": ["env.name=tests.rollout.test_multi_turn:Echo", "env.max_turn_tokens=2"],
+}
 
-def on_gpu(runs, *overrides, ranks=1, name=None):
+
+def on_gpu(runs, *overrides, ranks=1, name=None, **environment):
     arguments, path = runs.arguments("hardware=gpu", *overrides, name=name)
     launcher = torchrun(ranks) if ranks > 1 else []
-    assert "Hardware: gpu" in launching.run(
-        [*launcher, *TRAIN, *arguments], NCCL_SOCKET_IFNAME="lo"
-    )
+    output = launching.run([*launcher, *TRAIN, *arguments], NCCL_SOCKET_IFNAME="lo", **environment)
+    assert "Hardware: gpu" in output
+    failures = [line for line in output.splitlines() if "failed its check" in line]
+    assert not [line for line in failures if HAS_PAGED_FLASH or "paged cache" not in line]
     return Run(path)
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_the_fast_paths_give_the_cpus_run(runs, scenario):
+    options = [*COMMON, "model.precision=fp32", "rollout.samples=3", *SCENARIOS[scenario]]
+    assert_same_run(on_gpu(runs, *options), runs.train(*options))
+
+
+def test_the_plain_paths_give_the_cpus_run(runs):
+    options = [*COMMON, "model.precision=fp32", "rollout.samples=3"]
+    assert_same_run(on_gpu(runs, *options, RLHF_PLAIN_CUDA="1"), runs.train(*options))
 
 
 @pytest.mark.parametrize(

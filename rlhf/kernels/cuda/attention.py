@@ -51,8 +51,8 @@ def flash_attention(
         is_causal=True,
         return_debug_mask=False,
         scale=scale,
-        window_size_left=-1 if window is None else window - 1,
-        window_size_right=-1 if window is None else 0,
+        window_size_left=None if window is None else window - 1,
+        window_size_right=None if window is None else 0,
         **paging,
     )[0]
 

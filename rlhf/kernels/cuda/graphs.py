@@ -70,6 +70,7 @@ class GraphRunner:
         except Exception as error:  # model code may do anything that a graph cannot hold
             report_failure("Decoding through CUDA graphs", error)
             self._is_usable = False
+            self._pool_holder = None
             self.clear()
 
     def _capture(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> _Captured:
