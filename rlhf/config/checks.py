@@ -200,6 +200,11 @@ def _check_adapter_and_quantization(config: Config) -> None:
                 "model.quantization cannot be sharded. Set parallel.mode=ddp, or leave it out.",
             ),
             (
+                bool(config.vllm.urls) and bool(lora.dora or lora.modules_to_save),
+                "vLLM cannot serve an adapter with model.lora.dora or modules_to_save. Leave them "
+                "out, or set 'vllm.urls=[]'.",
+            ),
+            (
                 is_8_bit and config.parallel.mode == "fsdp2",
                 "optim.name=adamw_8bit cannot update sharded weights. Set parallel.mode=ddp, or "
                 "optim.name=adamw.",

@@ -1,6 +1,7 @@
 """Fold a PEFT adapter from disk into its base model, and account for each of its tensors."""
 
 import copy
+import logging
 import textwrap
 import warnings
 
@@ -18,6 +19,8 @@ from rlhf.errors import UserError
 from rlhf.models.lora import merge_adapters
 from rlhf.models.multimodal import is_multimodal
 from rlhf.models.trunks import has_tied_head, language_model
+
+logger = logging.getLogger(__name__)
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _EMBEDDINGS = ("embed_tokens", "wte", "embed_in", "word_embeddings", "embeddings")
@@ -65,14 +68,14 @@ class StoredAdapter:
         self._fit_vocabulary(model)
         attached = AttachedAdapter(model, self._is_for_text_class(model))
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # what matters among them is refused below
+            with warnings.catch_warnings(), torch.random.fork_rng([]):
+                warnings.simplefilter("ignore")  # what matters among them is reported below
+                torch.default_generator.manual_seed(0)  # a weight that it lacks is fingerprinted
                 adapted = get_peft_model(attached.target, config)
                 report = set_peft_model_state_dict(adapted, tensors)
         except (KeyError, RuntimeError, ValueError) as error:
             raise self._misfit(textwrap.shorten(str(error), 400)) from error
 
-        prefix = PEFT_TYPE_TO_PREFIX_MAPPING[config.peft_type]
         # With a resized embedding, peft writes the tensors of its wrappers under several names.
         wrappers = tuple(
             f"{path}."
@@ -81,9 +84,27 @@ class StoredAdapter:
         )
         if unused := [name for name in report.unexpected_keys if not name.startswith(wrappers)]:
             raise self._misfit(f"the model has no place for {min(unused)}")
-        if missing := [name for name in report.missing_keys if f".{prefix}" in name]:
-            raise self._misfit(f"it has no weights for {min(missing)}")
+        self._check_missing(adapted, set(report.missing_keys))
         return attached
+
+    def _check_missing(self, adapted: nn.Module, missing: set[str]) -> None:
+        """Allow only whole layers to lack their LoRA weights, since those then add nothing."""
+        prefix = f".{PEFT_TYPE_TO_PREFIX_MAPPING[self.config.peft_type]}"
+        names = [name for name, _ in adapted.named_parameters() if prefix in name]
+        lacking = [name for name in names if name in missing]
+        if not lacking:
+            return
+        loaded_layers = {name.split(prefix)[0] for name in names if name not in missing}
+        is_in_part = any(name.split(prefix)[0] in loaded_layers for name in lacking)
+        starts_at_zero = getattr(self.config, "init_lora_weights", None) in (True, "gaussian")
+        if is_in_part or not loaded_layers or not starts_at_zero:
+            raise self._misfit(f"it has no weights for {lacking[0]}")
+        logger.warning(
+            "%s has no weights for some layers that its config targets, such as %s. They stay as "
+            "they are.",
+            self._label,
+            lacking[0].split(prefix)[0],
+        )
 
     def _misfit(self, reason: str) -> UserError:
         return UserError(

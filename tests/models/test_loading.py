@@ -102,19 +102,32 @@ def test_an_adapter_on_experts_is_applied(tmp_path):
     assert_same_logits(load(tmp_path / "adapter"), adapted)
 
 
+def rename_tensors(adapter, change):
+    path = adapter / "adapter_model.safetensors"
+    tensors = {change(name): value.clone() for name, value in load_file(path).items()}
+    tensors.pop(None, None)
+    save_file(tensors, path)
+
+
+def test_layers_that_an_adapter_skips_are_named_and_stay_as_they_are(base, tmp_path, caplog):
+    adapted = save_stock_adapter(load_declared(base), tmp_path / "a", target_modules=["q_proj"])
+    rename_tensors(tmp_path / "a", lambda name: None if ".layers.1." in name else name)
+    adapted.base_model.model.model.layers[1].self_attn.q_proj.set_scale("default", 0)
+    assert_same_logits(load(tmp_path / "a"), adapted)
+    assert "layers.1.self_attn.q_proj. They stay as they are" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         (lambda name: name.replace(".layers.1.", ".blocks.1."), "has no place for .*blocks.1"),
-        (lambda name: None if ".layers.1." in name else name, "has no weights for .*layers.1"),
+        (lambda name: None if "lora_A" in name else name, "has no weights for .*lora_A"),
+        (lambda name: None, "has no weights for"),
     ],
 )
 def test_an_adapter_that_fits_only_in_part_is_refused(base, tmp_path, change, message):
     save_stock_adapter(load_declared(base), tmp_path / "adapter", target_modules=["q_proj"])
-    path = tmp_path / "adapter/adapter_model.safetensors"
-    tensors = {change(name): value.clone() for name, value in load_file(path).items()}
-    tensors.pop(None, None)
-    save_file(tensors, path)
+    rename_tensors(tmp_path / "adapter", change)
     with pytest.raises(UserError, match=message):
         load(tmp_path / "adapter")
 

@@ -164,6 +164,24 @@ def test_an_fp8_checkpoint_is_widened_with_its_scales(tmp_path, caplog):
     assert "quantised with fp8" in caplog.text
 
 
+@pytest.mark.slow
+def test_an_mxfp4_checkpoint_trains_and_exports_plain_experts(runs, tmp_path):
+    folder = tmp_path / "packed"
+    save_family("gpt_oss", folder, intermediate_size=32, num_hidden_layers=2)
+    changes = {}
+    for name, stack in load_file(folder / "model.safetensors").items():
+        if stack.ndim == 3:
+            rows = (len(stack), stack.shape[2], stack.shape[1] // 32)
+            changes[name] = None
+            changes[f"{name}_blocks"] = torch.randint(256, (*rows, 16), dtype=torch.uint8)
+            changes[f"{name}_scales"] = torch.full(rows, 122, dtype=torch.uint8)
+    edit_tensors(folder, changes)
+    edit_config(folder, quantization_config={"quant_method": "mxfp4"})
+    stock = load_declared(folder, quantization_config=transformers.Mxfp4Config(dequantize=True))
+    run = runs.train(f"model.name={folder}", *GRPO, "optim.lr=0", "run.steps=1")
+    assert_same_logits(load_declared(run.path / "final"), stock.float())
+
+
 @pytest.mark.parametrize(
     ("method", "options", "message"),
     [("gptq", None, "gptq, which cannot be trained"), ("fp8", PACKED, "already quantised")],
@@ -181,6 +199,7 @@ def test_a_format_that_cannot_be_used_is_refused_before_loading(tmp_path, method
         ([NF4], "Set model.lora.rank"),
         ([NF4, *LORA, "parallel.mode=fsdp2"], "cannot be sharded"),
         (["model.lora.dora=true"], "need an adapter"),
+        ([*LORA, "model.lora.dora=true", "vllm.urls=[http://127.0.0.1:1]"], "vLLM cannot serve"),
     ],
 )
 def test_options_that_contradict_each_other_are_refused(runs, options, message):
