@@ -15,6 +15,7 @@ from torch import Tensor
 from rlhf.data.episode import common_length
 from rlhf.models.attention import AttentionSpec, attention, causal_bias
 from rlhf.models.inputs import ModelInput, to_device
+from rlhf.models.long_attention import long_attention, mask_is_too_large
 from rlhf.models.varlen import Span, VarlenLayout
 from rlhf.utils.devices import is_gpu
 
@@ -92,10 +93,11 @@ class Pack:
         outputs = []
         for index, segment in enumerate(self.segments):
             visible = (*segment.ancestors, index)
-            bias = self._bias(segment, layer, query.dtype)
-            output = attention(
-                layer, queries[index], _joined(keys, visible), _joined(values, visible), bias
-            )
+            states = (queries[index], _joined(keys, visible), _joined(values, visible))
+            if (segment.ancestors or layer.window) and mask_is_too_large(layer, *states[:2]):
+                output = long_attention(layer, *states)
+            else:
+                output = attention(layer, *states, self._bias(segment, layer, query.dtype))
             outputs.append(output.transpose(1, 2))
         return torch.cat(outputs, 1)
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from rlhf.kernels.cuda.attention import Offsets, efficient_attention, fits_flash, flash_attention
 from rlhf.kernels.cuda.self_check import SelfCheck, random_tensors, with_gradients
 from rlhf.models.attention import AttentionSpec, attention, causal_bias
+from rlhf.models.long_attention import long_attention, mask_is_too_large
 from rlhf.utils.devices import is_gpu
 
 
@@ -87,8 +88,12 @@ class VarlenLayout:
         values = self._gathered(value).transpose(0, 1)[None].split(self._key_lengths, 2)
         outputs = []
         for span_query, span_key, span_value in zip(queries, keys, values, strict=True):
-            bias = self._bias(span_query.shape[2], span_key.shape[2], layer.window, query.dtype)
-            outputs.append(attention(layer, span_query, span_key, span_value, bias).transpose(1, 2))
+            if mask_is_too_large(layer, span_query, span_key):
+                output = long_attention(layer, span_query, span_key, span_value)
+            else:
+                bias = self._bias(span_query.shape[2], span_key.shape[2], layer.window, query.dtype)
+                output = attention(layer, span_query, span_key, span_value, bias)
+            outputs.append(output.transpose(1, 2))
         return torch.cat(outputs, 1)
 
     def _window(self, layer: AttentionSpec) -> int | None:

@@ -27,7 +27,7 @@ from scripts.benchmark.workload import checksum_reward
 LONG_EPISODE = 16_000
 SHORT_EPISODES = (100, 1_000)
 # In the cases with two ranks, the lengths of each one's episodes. The first of rank 0 is apart.
-TRAFFIC_CASES = ((1_000, 20), (16_000, 20), (200, 200))
+TRAFFIC_CASES = ((20, 20), (200, 200), (4_000, 20), (16_000, 20))
 
 _TINY_MODEL = {
     "vocab_size": 128,
