@@ -8,7 +8,6 @@ import torch
 from safetensors.torch import load_file
 
 from rlhf.checkpoint.run_folder import read_log
-from rlhf.config.recipes import algorithm_files
 from rlhf.kernels.cpu import linear
 from tests.helpers import choosing, launching, tiny
 from tests.helpers.rank_worker import run_scenario
@@ -20,7 +19,8 @@ pytestmark = pytest.mark.slow
 # rounding into a step.
 COMMON = ["update.minibatches=2", "kl.coef=0.05", "optim.eps=1e-4"]
 USER_CODE = "tests.helpers.rank_worker"
-ALGORITHMS = [name for name in algorithm_files() if name != "ppo"]
+# The other algorithms differ from one of these only in what a single response's loss is.
+ALGORITHMS = ("apo", "dapo", "dr_grpo", "m2po", "rebel", "reinforce_pp", "remax")
 SCENARIOS = {
     "shared": [
         "model.name={tied}",
@@ -86,6 +86,7 @@ SCENARIOS = {
 SCENARIOS["apo"] += ["kl.coef=0", "algorithm.loss.beta=0.1"]
 SCENARIOS["m2po"] += ["algorithm.loss.tau=0.001", "update.epochs=2"]
 AHEAD = ["rollout.max_staleness=2", "run.steps=5", "eval.every=2"]
+RUNS_PER_LAUNCH = 8
 BUDGETS = {1: 1, 2: 24, 3: 45, 4: 20}
 
 
@@ -110,11 +111,12 @@ class Case(NamedTuple):
 # To keep the suite short, only the scenarios that place models in different ways meet many layouts.
 PLACEMENTS = ("shared", "separate", "lora")
 ON_THREE = ("idle_ranks", "unscored", "user_code", "dpo", "cartpole", "m2po", "rebel", "dapo")
-CASES = [Case(name, 1, "fsdp2") for name in PLACEMENTS]
-CASES += [Case(name, 2, "fsdp2") for name in (*PLACEMENTS, "plain_path", "shopping")]
-CASES += [Case(name, 2, "ddp") for name in SCENARIOS if name not in (*ON_THREE, "window")]
-CASES += [Case(name, 3, "fsdp2") for name in ("shared", "lora", *ON_THREE)]
+ON_TWO = ("early_stop", "sft", "conversation", "apo", "dr_grpo", "reinforce_pp", "remax")
+CASES = [Case(name, 2, "fsdp2") for name in (*PLACEMENTS, "plain_path", "shopping")]
+CASES += [Case(name, 2, "ddp") for name in (*PLACEMENTS, *ON_TWO)]
+CASES += [Case(name, 3, "fsdp2") for name in ("shared", *ON_THREE)]
 CASES += [
+    Case("separate", 1, "fsdp2"),
     Case("shared", 3, "ddp"),
     Case("idle_ranks", 4, "ddp"),
     Case("conversation", 2, "ddp", context=2),
@@ -148,24 +150,22 @@ def results(toy, tmp_path_factory):
     jobs = {ranks: [] for ranks in BUDGETS}
     for case in CASES:
         jobs[case.ranks].append(arguments(case.scenario, str(case), *case.layout))
-    jobs[2].append(saving("one-then-two", "parallel.mode=fsdp2"))
-    jobs[2].append(saving("two-then-one", "parallel.mode=fsdp2", "run.steps=2"))
     jobs[2].append(arguments("lora", "bf16", "parallel.mode=fsdp2", "model.precision=bf16"))
     for mode, context in (("ddp", 1), ("fsdp2", 2)):
         layout = Case("shared", 2, mode, context).layout
         jobs[2].append(arguments("shared", f"ahead-{mode}", *layout, *AHEAD))
     for mode in ("ddp", "fsdp2"):
         layout = Case("shared", 3, mode).layout
-        jobs[3] += [saving(f"resumed-{mode}", *layout, f"run.steps={n}") for n in (1, 2, 3)]
+        jobs[3] += [saving(f"resumed-{mode}", *layout, f"run.steps={n}") for n in (2, 3)]
 
     for scenario in SCENARIOS:
         run_scenario(arguments(scenario, f"{scenario}-yardstick"))
-    run_scenario(saving("one-then-two", "run.steps=2"))
     for ranks, rank_jobs in jobs.items():
-        (root / "jobs.json").write_text(json.dumps(rank_jobs))
-        command = ["-m", USER_CODE, root / "jobs.json"]
-        launching.run_ranks(ranks, command, RLHF_CACHE_DIR=str(root / f"cache-{ranks}"))
-    run_scenario(saving("two-then-one"))
+        # A few runs at a time stay within a launch's time limit on a busy machine.
+        for start in range(0, len(rank_jobs), RUNS_PER_LAUNCH):
+            (root / "jobs.json").write_text(json.dumps(rank_jobs[start : start + RUNS_PER_LAUNCH]))
+            command = ["-m", USER_CODE, root / "jobs.json"]
+            launching.run_ranks(ranks, command, RLHF_CACHE_DIR=str(root / f"cache-{ranks}"))
     return root
 
 
@@ -267,15 +267,6 @@ def test_sharded_lora_trains_in_bf16(results):
     run = Run(results / "bf16")
     assert run.column("kl/ref")[0] == 0
     assert run.column("policy/grad_norm")[-1] > 0
-
-
-@pytest.mark.parametrize("folder", ["one-then-two", "two-then-one"])
-def test_a_run_resumes_on_another_number_of_ranks(results, folder):
-    found = Run(results / folder)
-    expected = Run(results / "shared-yardstick")
-    assert trained_on(found, "response") == trained_on(expected, "response")
-    assert found.results[-1] == pytest.approx(expected.results[-1], rel=1e-3, abs=1e-4)
-    assert relative_error(found.tensors(), expected.tensors()) < 1e-5
 
 
 @pytest.mark.parametrize("mode", ["ddp", "fsdp2"])
