@@ -14,11 +14,12 @@ from rlhf.data.template import check_tool_results_are_shown, stop_ids, uses_temp
 from rlhf.data.thoughts import ReplyReader
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
-from rlhf.inference.sampling import Sampler, StopRule
+from rlhf.inference.sampling import Sampler
 from rlhf.inference.weight_sync import WeightSync
 from rlhf.models.loading import Pretrained
 from rlhf.rollout.collector import RolloutCollector
 from rlhf.rollout.multi_turn import MultiTurnSettings
+from rlhf.rollout.sampling import make_stop_rule
 from rlhf.tracking.progress import Progress
 from rlhf.training.evaluator import Evaluator
 
@@ -48,9 +49,7 @@ class RolloutSetup:
             chat_options = task.data.chat_template_kwargs
         self._reader = ReplyReader(task.tokenizer, chat_options)
         eos_ids = stop_ids(task.tokenizer, task.data, task.eos_ids)
-        self.stop = StopRule(
-            config.rollout.max_new_tokens, eos_ids, config.rollout.stop, task.tokenizer.decode
-        )
+        self.stop = make_stop_rule(config.rollout, task.tokenizer, eos_ids)
         models = [task.policy]
         if critic is not None:
             _check_same_vocabulary(critic, task)

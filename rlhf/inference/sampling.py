@@ -8,8 +8,6 @@ import torch
 from torch import Tensor
 
 from rlhf.data.episode import Ending
-from rlhf.data.thoughts import Reply, ReplyReader
-from rlhf.errors import RunError
 from rlhf.models.head import tempered_logprobs
 
 # A sampler calls it with the number of responses that have ended. False asks it to give up.
@@ -99,18 +97,6 @@ class Sampler(Protocol):
         follow_ups: FollowUps | None = None,
     ) -> None:
         """Fill in this rank's responses. Temperature 0 is greedy. Every rank must call this."""
-
-
-def decode_response(response: Response, reader: ReplyReader) -> Reply:
-    """Return the text of a response that has ended."""
-    if not sum(response.logprobs) <= 0:  # a NaN fails this comparison too
-        raise RunError(
-            "The policy's logits are not finite. "
-            "Resume from an earlier checkpoint with a lower optim.lr."
-        )
-    # An EOS that only the model's config declares is no special token to the tokenizer.
-    tokens = response.tokens[:-1] if response.ending == "eos" else response.tokens
-    return reader.read(response.prompt, tokens)
 
 
 def choose_tokens(logits: Tensor, uniforms: Tensor, temperature: float) -> tuple[Tensor, Tensor]:

@@ -13,11 +13,12 @@ from rlhf.data.prompts import Prompt
 from rlhf.data.thoughts import ReplyReader
 from rlhf.distributed.balance import even_share
 from rlhf.distributed.world import World
-from rlhf.inference.sampling import FollowUps, Response, Sampler, decode_response
+from rlhf.inference.sampling import FollowUps, Response, Sampler
 from rlhf.inference.weight_sync import WeightSync
 from rlhf.kernels.cpu.openmp import release_workers
 from rlhf.rewards.total import Reward
 from rlhf.rollout.multi_turn import Conversations, MultiTurnSettings
+from rlhf.rollout.sampling import decode_response
 from rlhf.tracking.progress import Progress
 from rlhf.utils.memory import memory_advice
 from rlhf.utils.seeding import derive_seed

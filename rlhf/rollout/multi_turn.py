@@ -18,7 +18,8 @@ from rlhf.data.prompts import Prompt, reworded
 from rlhf.data.thoughts import ReplyReader
 from rlhf.envs.protocol import Environment, EnvRunner, Feedback
 from rlhf.errors import UserError
-from rlhf.inference.sampling import Response, decode_response
+from rlhf.inference.sampling import Response
+from rlhf.rollout.sampling import decode_response
 from rlhf.usercode.failures import CallFailed, CallTimedOut
 from rlhf.usercode.runner import Runner
 from rlhf.utils.seeding import derive_seed

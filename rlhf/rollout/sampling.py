@@ -1,0 +1,27 @@
+"""Where the samplers' token ids meet text: the strings that stop a response, and its reply."""
+
+from transformers import PreTrainedTokenizerBase
+
+from rlhf.config.schema import RolloutConfig
+from rlhf.data.thoughts import Reply, ReplyReader
+from rlhf.errors import RunError
+from rlhf.inference.sampling import Response, StopRule
+
+
+def make_stop_rule(
+    options: RolloutConfig, tokenizer: PreTrainedTokenizerBase, eos_ids: frozenset[int]
+) -> StopRule:
+    """Return the rule that ends a response at an EOS, at a `rollout.stop` string or by length."""
+    return StopRule(options.max_new_tokens, eos_ids, options.stop, tokenizer.decode)
+
+
+def decode_response(response: Response, reader: ReplyReader) -> Reply:
+    """Return the text of a response that has ended."""
+    if not sum(response.logprobs) <= 0:  # a NaN fails this comparison too
+        raise RunError(
+            "The policy's logits are not finite. "
+            "Resume from an earlier checkpoint with a lower optim.lr."
+        )
+    # An EOS that only the model's config declares is no special token to the tokenizer.
+    tokens = response.tokens[:-1] if response.ending == "eos" else response.tokens
+    return reader.read(response.prompt, tokens)
