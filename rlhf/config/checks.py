@@ -58,7 +58,12 @@ def check_ranges(config: Config) -> None:
         if isinstance(value, float) and not math.isfinite(value):
             raise UserError(f"{key} must be a finite number, not {value}.")
         choices = option.metadata["choices"]
-        if choices and value not in choices:
+        takes_number_or_word = option.type == int | str
+        if takes_number_or_word and isinstance(value, str):
+            if value in choices:
+                continue
+            raise UserError(f"{key}={value} must be a whole number or {' or '.join(choices)}.")
+        if choices and value not in choices and not takes_number_or_word:
             raise UserError(f"{key}={value} is not one of: {', '.join(choices)}.")
         for bound, words, holds in _BOUNDS:
             limit = option.metadata[bound]

@@ -26,7 +26,7 @@ def matmul_rate(workload: Workload) -> float:
 
     libraries: list[Callable[..., torch.Tensor]] = [F.linear]
     if not on_gpu and cpu_linear.is_available():
-        libraries.append(cpu_linear.multiply)
+        libraries.append(cpu_linear.linear)
     fastest = min(seconds(multiply) for multiply in libraries for _ in range(15))
     return 2 * size**3 / fastest
 
