@@ -111,7 +111,7 @@ class ModelLoader:
             capabilities=self.probe(model, "policy"),
             temperature=temperature,
             # A token's logits are far larger than its activations.
-            head_chunk_size=max(16, self._config.update.microbatch_tokens // 4),
+            head_chunk_size=max(16, self._config.update.token_budget // 4),
         )
         reference = None
         if with_reference and not self._config.model.lora.rank:

@@ -10,6 +10,7 @@ from rlhf.builders.rollout import RolloutSetup
 from rlhf.builders.run_context import RunContext
 from rlhf.builders.samplers import SamplingPolicy, build_local_sampler
 from rlhf.builders.settle import settle_steps
+from rlhf.builders.sizing import longest_row, size_to_memory
 from rlhf.builders.task import TaskData
 from rlhf.builders.training import build_episode_runner, build_optimizer
 from rlhf.checkpoint.formats import Checkpoint
@@ -152,6 +153,7 @@ def build_supervised_loop(config: Config, world: World, resources: ExitStack) ->
     evaluator = None
     if config.eval.every:
         evaluator = setup.build_evaluator(model, learner, context.progress)
+    size_to_memory(config, [model], learner.runner, longest_row(examples))
     # A reward model is always exported whole, since its head is no part of an adapter.
     lora = None if config.stage == "reward_model" else model.lora
     exporter = Exporter(model.weights, lora, setup.task.policy, setup.task.tokenizer, world)

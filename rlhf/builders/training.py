@@ -51,7 +51,7 @@ def build_episode_runner(
 ) -> MicrobatchRunner[Episode]:
     """Return the runner of a language model, whose microbatches suit all the `models`."""
     can_pack = all(model.packing for model in models)
-    budget = config.update.microbatch_tokens
+    budget = config.update.token_budget
     if config.model.attention == "flex" and not can_pack:
         raise UserError(
             "model.attention=flex needs the fast path, which cannot serve this model. "

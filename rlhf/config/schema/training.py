@@ -106,6 +106,16 @@ class UpdateConfig:
         3, "The run stops after this many non-finite gradients in a row.", least=1
     )
 
+    @property
+    def is_auto(self) -> bool:
+        """Whether the microbatch is to be sized once the models are on the device."""
+        return self.microbatch_tokens == "auto"
+
+    @property
+    def token_budget(self) -> int:
+        """The most tokens in a pass that is not sized, such as a prefill or a reward model's."""
+        return 4096 if self.is_auto else int(self.microbatch_tokens)
+
 
 @dataclass(frozen=True)
 class SupervisedConfig:
