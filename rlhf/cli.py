@@ -50,6 +50,7 @@ def train(
     from rlhf.builders.dry_run import describe_run
     from rlhf.builders.runs import open_trainer
     from rlhf.builders.settle import settle_training
+    from rlhf.results.closing import closing_lines
     from rlhf.training.signals import deferred_signals
 
     for warning in ignored_key_warnings(config):
@@ -63,7 +64,7 @@ def train(
         if on_step is not None:
             trainer.listeners.append(partial(call_inline, "on_step", on_step))
         trainer.run()
-    logger.info("The model is in %s/final, and the report beside it.", config.run.dir)
+    logger.info("%s", closing_lines(config, trainer.state))
     return config
 
 

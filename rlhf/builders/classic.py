@@ -15,6 +15,7 @@ from rlhf.builders.models import LOADING_ADVICE, ModelLoader
 from rlhf.builders.run_context import RunContext
 from rlhf.builders.settle import settle_steps
 from rlhf.builders.training import build_optimizer, build_updater
+from rlhf.checkpoint.formats import is_checkpoint
 from rlhf.classic.actor import Actor
 from rlhf.classic.collator import DecisionCollator
 from rlhf.classic.environment import Checked, environment_maker
@@ -133,9 +134,10 @@ class ChoiceSetup:
     def _check_model_reads_state(self) -> None:
         name = self._config.model.name
         state_is_text = bool(self.example.choices)
+        is_trained = is_saved_policy(name) or is_checkpoint(Path(name))
         if name == MLP and state_is_text:
             advice = "text. Name an encoder"
-        elif name != MLP and not state_is_text and not is_saved_policy(name):
+        elif name != MLP and not state_is_text and not is_trained:
             advice = f"numbers. Set model.name={MLP}"
         else:
             return
@@ -259,7 +261,9 @@ def _train_start(
             "supervised.epochs": config.supervised.start_epochs,
             "optim.lr": config.supervised.start_lr,
             "optim.schedule": "linear",
+            "optim.final_lr": 0.0,
             "optim.warmup_steps": 0,
+            "optim.warmup_ratio": None,
             "eval.every": _NEVER if config.eval.every else 0,
             "eval.patience": None,
             "checkpoint.every": config.checkpoint.every or _NEVER,

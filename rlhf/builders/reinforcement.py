@@ -27,7 +27,7 @@ from rlhf.models.capabilities import Capabilities
 from rlhf.models.export import Exporter
 from rlhf.models.loading import LoadOptions, Pretrained
 from rlhf.models.precision import Precision
-from rlhf.models.trained import open_policy
+from rlhf.models.trained import open_model, open_policy
 from rlhf.models.weights import ModelWeights
 from rlhf.rollout.collector import RolloutCollector
 from rlhf.rollout.optimal_values import check_column
@@ -244,7 +244,7 @@ def _separate_critic(config: Config, algorithm: Algorithm) -> Pretrained | None:
     if not config.critic.name:
         return open_policy(config.model, None)
     options = replace(LoadOptions.of_policy(config.model), revision=None, tokenizer=None)
-    return Pretrained(config.critic.name, "critic.name", config.model.trust_remote_code, options)
+    return open_model(config.critic.name, "critic.name", config.model.trust_remote_code, options)
 
 
 def build_rl_evaluator(config: Config, world: World, progress: Progress) -> Evaluator:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -9,14 +10,18 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import AutoModel
 
+from rlhf.checkpoint.formats import Checkpoint, is_checkpoint, verify
 from rlhf.classic.networks import ChoicePolicy, EncoderPolicy, MlpPolicy
 from rlhf.classic.situation import Situation
 from rlhf.config.schema import ModelConfig
+from rlhf.config.stored import stored_settings
 from rlhf.distributed.tensors import full_tensor
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
 from rlhf.models.loading import Pretrained
+from rlhf.models.trained import check_base, load_weights
 from rlhf.utils.files import new_folder
+from rlhf.utils.seeding import derive_seed
 
 FORMAT_VERSION = 1
 MLP = "builtin:mlp"
@@ -34,6 +39,8 @@ def starting_policy(config: ModelConfig, example: Situation, seed: int) -> tuple
 
     A new MLP takes its sizes from the `example`.
     """
+    if is_checkpoint(Path(config.name)):
+        return _checkpoint_policy(verify(Path(config.name)), config, example)
     if is_saved_policy(config.name):
         digest = hashlib.sha256(Path(config.name, _WEIGHTS).read_bytes()).hexdigest()[:16]
         return load_policy(config.name, config.trust_remote_code), digest
@@ -43,6 +50,19 @@ def starting_policy(config: ModelConfig, example: Situation, seed: int) -> tuple
             policy = MlpPolicy(len(example.state), len(example.valid), config.hidden)
             return policy, str(config.hidden)
         return _encoder_policy(Pretrained(config.name, "model.name", config.trust_remote_code))
+
+
+def _checkpoint_policy(
+    checkpoint: Checkpoint, config: ModelConfig, example: Situation
+) -> tuple[ChoicePolicy, str]:
+    settings = stored_settings(checkpoint.config, ("model.", "run.seed"))
+    if settings.model.kind != "choice":
+        raise UserError(f"model.name={config.name} holds a language model, not a choice policy.")
+    start = replace(settings.model, trust_remote_code=config.trust_remote_code)
+    policy, fingerprint = starting_policy(start, example, derive_seed(settings.run.seed, "policy"))
+    check_base(checkpoint, start.name, fingerprint)
+    load_weights(policy, checkpoint, roles=("policy", "critic"))
+    return policy, checkpoint.fingerprint
 
 
 def _encoder_policy(source: Pretrained) -> tuple[EncoderPolicy, str]:

@@ -13,6 +13,7 @@ from rlhf.distributed.world import World
 from rlhf.models.loading import Pretrained
 from rlhf.models.quantization import QUANTIZATION_FILE
 from rlhf.models.stored_adapter import ADAPTER_WEIGHTS
+from rlhf.models.trained import is_stored_whole
 from rlhf.models.weights import ModelWeights
 from rlhf.utils.files import new_folder
 
@@ -21,8 +22,8 @@ class Exporter:
     """Writes a model's current weights as a whole model, or as an adapter.
 
     Attributes:
-        writes_adapter: True for a LoRA run, unless it began from an adapter. Then no saved model
-            lies beneath ours, and the merged model is written.
+        writes_adapter: True for a LoRA run, unless it began from an adapter or a checkpoint. Then
+            no saved model lies beneath ours, and the merged model is written.
         stop_ids: The tokens at which the run's responses end. The export declares them all as EOS.
     """
 
@@ -35,7 +36,7 @@ class Exporter:
         world: World,
         stop_ids: Collection[int] = (),
     ) -> None:
-        self.writes_adapter = lora is not None and not source.is_adapter
+        self.writes_adapter = lora is not None and is_stored_whole(source)
         self.stop_ids = stop_ids
         self._weights = weights
         self._lora = lora

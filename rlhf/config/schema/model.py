@@ -43,7 +43,9 @@ class ModelConfig:
     """The policy: the model that is trained, and how it computes."""
 
     name: str = option(
-        "", "The hub id or folder of a causal language model, or of a PEFT adapter for one."
+        "",
+        "The hub id or folder of a causal language model or of a PEFT adapter for one, or a "
+        "checkpoint of a run.",
     )
     revision: str | None = option(
         None, "The branch, tag or commit of `model.name` on the hub. Null means its main branch."

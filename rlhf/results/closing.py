@@ -1,0 +1,35 @@
+"""The last lines of a run: where its result is, and what can be done with it."""
+
+import shlex
+from pathlib import Path
+
+from rlhf.checkpoint.formats import checkpoint_path
+from rlhf.checkpoint.manager import RunState
+from rlhf.config.schema import Config
+
+
+def closing_lines(config: Config, state: RunState) -> str:
+    """Name the run's best step, and the commands that use its result."""
+    folder = str(config.run.dir)
+    lines = [f"The model is in {folder}/final, and the report beside it."]
+    result = shlex.quote(folder)
+    scored = shlex.quote(f"run.dir={folder}")
+    metric = config.checkpoint.best
+    if metric and state.best_step is not None and state.best_score is not None:
+        value = -state.best_score if metric.endswith("loss") else state.best_score
+        lines.append(f"The best step was {state.best_step} of {state.step}: {metric} {value:.4g}.")
+        if state.best_step != state.step and config.checkpoint.every:
+            result += " --best"
+            scored = shlex.quote(f"run.resume={checkpoint_path(Path(folder), state.best_step)}")
+
+    is_language_model = config.model.kind == "language"
+    lines.append("Next:")
+    if is_language_model and config.stage != "reward_model":
+        lines.append(f"  rlhf chat {result}")
+    # Another process could not get at the objects that were passed to `rlhf.fit`.
+    if "'python:" not in repr([config.data, config.reward, config.env]):
+        lines.append(f"  rlhf evaluate {scored}")
+    if is_language_model:
+        lines.append(f"  rlhf export {result} {shlex.quote(folder + '-export')}")
+    lines.append(f"  rlhf report {shlex.quote(folder)}")
+    return "\n".join(lines)

@@ -1,0 +1,189 @@
+"""Find the trained weights that a path stands for, and the settings that they were trained with."""
+
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlhf.checkpoint.formats import (
+    Checkpoint,
+    checkpoint_path,
+    is_checkpoint,
+    read_checkpoint,
+    saved_steps,
+    verify,
+)
+from rlhf.checkpoint.logs import METRICS, read_log
+from rlhf.checkpoint.run_folder import export_step, read_run_id, read_stored_config
+from rlhf.checkpoint.selection import latest_weights
+from rlhf.config.keys import flatten
+from rlhf.config.schema import Config
+from rlhf.config.stored import stored_settings
+from rlhf.errors import UserError
+from rlhf.models.loading import LoadOptions, Pretrained
+from rlhf.models.trained import open_checkpoint, open_model
+
+logger = logging.getLogger(__name__)
+
+RECORD = "rlhf.json"
+RECORD_VERSION = 1
+# An export records these keys, which say what the model is and how it was prompted.
+_RECORDED_KEYS = (
+    "stage",
+    "algorithm.name",
+    "model.name",
+    "model.revision",
+    "model.kind",
+    "model.processor_kwargs",
+    "data.template",
+    "data.system_prompt",
+    "data.chat",
+    "rollout.max_new_tokens",
+    "rollout.stop",
+)
+
+
+@dataclass(frozen=True)
+class StoredResult:
+    """Trained weights on disk.
+
+    Attributes:
+        weights: A checkpoint, or a model's folder.
+        step: The training step that they are from.
+        stored_config: The run's config as it was stored, or as much of it as an export records.
+        settings: The recorded keys of that config, resolved. All other keys have their defaults.
+        evaluation: The `eval/` metrics that the run logged at that step, if they are in reach.
+        base_name: The model that the run began from.
+        trust_remote_code: Whether the models may run the code that they ship with.
+    """
+
+    weights: Checkpoint | Path
+    step: int
+    stored_config: dict[str, Any]
+    settings: Config
+    evaluation: dict[str, float]
+    base_name: str
+    trust_remote_code: bool
+
+    def open(self) -> Pretrained:
+        """Return the trained model, with no weights loaded yet."""
+        source: Pretrained
+        if isinstance(self.weights, Path):
+            source = Pretrained(str(self.weights), "the result", self.trust_remote_code)
+        else:
+            source = open_checkpoint(self.weights, "--base", self.trust_remote_code, self.base_name)
+        source.processor_kwargs = self.settings.model.processor_kwargs
+        return source
+
+    def open_base(self) -> Pretrained:
+        """Return the model that the run began from, with no weights loaded yet."""
+        revision = None if Path(self.base_name).exists() else self.settings.model.revision
+        return open_model(self.base_name, "--base", self.trust_remote_code, LoadOptions(revision))
+
+    def record(self) -> dict[str, Any]:
+        """Return the content of an export's `rlhf.json`."""
+        values = flatten(self.stored_config) | {"model.name": self.base_name}
+        recorded = {key: value for key, value in values.items() if key.startswith(_RECORDED_KEYS)}
+        recorded.pop("data.chat_template", None)  # The exported tokenizer has it.
+        return {
+            "format": RECORD_VERSION,
+            "step": self.step,
+            "config": recorded,
+            "evaluation": self.evaluation,
+        }
+
+
+def find_result(
+    path: Path, best: bool = False, base: str | None = None, trust_remote_code: bool = False
+) -> StoredResult:
+    """Return the weights of a run, of a checkpoint, of a run's `final/` or of an export.
+
+    Args:
+        path: The folder. A run stands for its latest weights.
+        best: Whether a run stands for its best checkpoint instead.
+        base: Where the model that the run began from is, if it has moved.
+        trust_remote_code: Whether the models may run the code that they ship with.
+    """
+    path = path.expanduser()
+    weights = _find_weights(path, best)
+    if isinstance(weights, Checkpoint):
+        step = weights.step
+        stored_config = weights.config
+        evaluation = _logged_evaluation(weights.path.absolute().parent.parent, step)
+    elif (weights / RECORD).exists():
+        record = _read_record(weights / RECORD)
+        step = record["step"]
+        stored_config = record["config"]
+        evaluation = record["evaluation"]
+    else:
+        run = weights.absolute().parent
+        step = export_step(run) or 0
+        stored_config = read_stored_config(run)
+        evaluation = _logged_evaluation(run, step)
+
+    settings = stored_settings(stored_config, _RECORDED_KEYS)
+    if settings.model.kind == "choice":
+        raise UserError(
+            f"{path} holds a choice policy, which is no language model. Load a run's final/ with "
+            "rlhf.load_choice_policy. To turn a checkpoint into one, train its recipe with "
+            "model.name=CHECKPOINT run.steps=0 supervised.start_epochs=0."
+        )
+    logger.info("Step %d, from %s", step, weights if isinstance(weights, Path) else weights.path)
+    base_name = base or settings.model.name
+    return StoredResult(
+        weights, step, stored_config, settings, evaluation, base_name, trust_remote_code
+    )
+
+
+def _find_weights(path: Path, best: bool) -> Checkpoint | Path:
+    if read_run_id(path) is not None:
+        if best:
+            return _best_checkpoint(path)
+        if not saved_steps(path) and export_step(path) is None:
+            raise UserError(f"The run in {path} has saved no weights yet. Train it first.")
+        return latest_weights(path)
+    if best:
+        raise UserError(f"--best chooses among a run's checkpoints, and {path} is no run folder.")
+    if is_checkpoint(path):
+        return verify(path)
+    is_final = path.absolute().name == "final" and read_run_id(path.absolute().parent) is not None
+    if (is_final and path.is_dir()) or (path / RECORD).exists():
+        return path
+    raise UserError(
+        f"{path} is not a run folder, a checkpoint, a run's final/ or an export "
+        f"(looked from {Path.cwd()})."
+    )
+
+
+def _best_checkpoint(run: Path) -> Checkpoint:
+    steps = saved_steps(run)
+    best_step = None
+    if steps:
+        best_step = read_checkpoint(checkpoint_path(run, steps[-1])).state["run"]["best_step"]
+    if best_step is None or best_step not in steps:
+        raise UserError(
+            f"The run in {run} has kept no best checkpoint. That takes checkpoint.every above 0, "
+            "and a checkpoint.best that names a logged metric. Leave out --best for the last step."
+        )
+    return verify(checkpoint_path(run, best_step))
+
+
+def _logged_evaluation(run: Path, step: int) -> dict[str, float]:
+    row = next(read_log(run / METRICS, from_step=step), {})
+    if row.get("step") != step:
+        return {}
+    return {
+        name: value for name, value in row.items() if name.startswith("eval/") and value is not None
+    }
+
+
+def _read_record(file: Path) -> dict[str, Any]:
+    try:
+        record = dict(json.loads(file.read_bytes()))
+        is_newer = record["format"] > RECORD_VERSION
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{file} is damaged: {error}. Export the run again.") from error
+    if is_newer:
+        raise UserError(f"{file} is from a newer rlhf. Upgrade to open it.")
+    return record

@@ -1,0 +1,179 @@
+"""A checkpoint, and its export, are the model that training evaluated."""
+
+import json
+import os
+import shlex
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+from huggingface_hub import ModelCard
+from peft import AutoPeftModelForCausalLM
+from safetensors.torch import load_file
+
+from rlhf.results import hub
+from tests.checkpoint.test_evaluate import logged
+from tests.helpers import choosing, launching, tiny
+from tests.helpers.running import Run, Runs
+from tests.results.conftest import EACH_STEP
+
+pytestmark = pytest.mark.slow
+
+
+def weights_of(folder):
+    (file,) = folder.glob("*.safetensors")
+    return load_file(file)
+
+
+@pytest.mark.parametrize(
+    ("stage", "lora_rank"), [("toy", 0), ("toy", 2), ("sft", 2), ("reward_model", 2)]
+)
+def test_a_checkpoint_and_its_export_score_what_training_logged(
+    runs, command, score, stage, lora_rank
+):
+    recipe = tiny.stage_of(runs.toy, stage)
+    run = runs.train(recipe, *EACH_STEP, f"model.lora.rank={lora_rank}")
+    out = runs.folder / "out"
+    command("export", run.checkpoints[0], out)
+    assert (out / "adapter_config.json").exists() == (lora_rank > 0 and stage != "reward_model")
+    assert score(recipe, f"model.name={run.checkpoints[0]}") == logged(run, 1)
+    assert score(recipe, f"model.name={out}") == logged(run, 1)
+
+    command("export", run.path, runs.folder / "last")
+    torch.testing.assert_close(weights_of(runs.folder / "last"), weights_of(run.path / "final"))
+    configs = [next(f.glob("*config.json")) for f in (runs.folder / "last", run.path / "final")]
+    assert len({json.loads(file.read_text()).get("pad_token_id") for file in configs}) == 1
+
+
+def test_the_export_of_a_sharded_run_scores_what_training_logged(runs, command, score):
+    arguments, path = runs.arguments(*EACH_STEP, "parallel.mode=fsdp2")
+    launching.run_ranks(2, [*launching.TRAIN, *arguments])
+    run = Run(path)
+    command("export", run.checkpoints[0], runs.folder / "out")
+    assert score(*runs.toy, f"model.name={run.checkpoints[0]}") == logged(run, 1)
+    assert score(*runs.toy, f"model.name={runs.folder}/out") == logged(run, 1)
+
+
+def test_stock_libraries_load_an_adapter_and_its_merged_form_alike(runs, command):
+    template = "{% for m in messages %}{{ m.content }} j{% endfor %}"
+    run = runs.train(*EACH_STEP, "model.lora.rank=2", f"data.chat_template={template}")
+    command("export", run.path, runs.folder / "adapter")
+    command("export", run.path / "final", runs.folder / "merged", "--merge")
+    adapter = AutoPeftModelForCausalLM.from_pretrained(runs.folder / "adapter")
+    merged = transformers.AutoModelForCausalLM.from_pretrained(runs.folder / "merged")
+    tokens = torch.tensor([[1, 7, 8]])
+    torch.testing.assert_close(adapter(tokens).logits, merged(tokens).logits)
+    assert not merged(tokens).logits.allclose(tiny.make_model()(tokens).logits, atol=0.01)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(runs.folder / "adapter")
+    assert tokenizer.chat_template == template
+
+
+def test_the_last_lines_name_the_best_step_and_commands_that_work(runs, command, monkeypatch):
+    run = runs.train(*EACH_STEP, "run.steps=6", "eval.temperature=1", name="my run")
+    scores = run.column("eval/reward")
+    best = 1 + scores[1:].index(max(scores[1:]))
+    assert best < 6
+    assert f"The best step was {best} of 6: eval/reward {scores[best]:.4g}." in run.output
+    monkeypatch.setattr("sys.stdin", open(os.devnull))  # noqa: SIM115
+    lines = run.output.partition("Next:\n")[2].splitlines()
+    outputs = [command(*shlex.split(line)[1:]) for line in lines]
+    assert [f"tep {best}, from" in output for output in outputs] == [True, True, True, False]
+    card = ModelCard.load(runs.folder / "my run-export/README.md")
+    assert f"after {best} steps" in card.text
+    assert f"`eval/reward`: `{scores[best]:.4g}`" in card.text
+    assert str(runs.folder.parent) not in card.content
+
+
+def test_an_export_has_the_base_models_dtype_and_follows_the_umask(runs, command):
+    base = tiny.save_model(runs.folder / "base")
+    tiny.make_model().bfloat16().save_pretrained(base)
+    previous = os.umask(0o027)
+    try:
+        run = runs.train(f"model.name={base}")
+        command("export", run.path, runs.folder / "default")
+        command("export", run.path, runs.folder / "exact", "--dtype", "float32")
+    finally:
+        os.umask(previous)
+    for folder in (run.path, runs.folder / "default"):
+        assert {file.stat().st_mode & 0o777 for file in folder.rglob("*.safetensors")} == {0o640}
+    exact = weights_of(runs.folder / "exact")
+    torch.testing.assert_close(exact, weights_of(run.path / "final"), rtol=0, atol=0)
+    rounded = {name: weight.bfloat16() for name, weight in exact.items()}
+    torch.testing.assert_close(weights_of(runs.folder / "default"), rounded, rtol=0, atol=0)
+    assert transformers.AutoConfig.from_pretrained(runs.folder / "default").dtype == torch.bfloat16
+
+
+def test_what_cannot_be_exported_is_refused_and_nothing_is_written(runs, command):
+    base = tiny.save_model(runs.folder / "base")
+    run = runs.train(f"model.name={base}", "checkpoint.best=null", "model.lora.rank=2")
+    out = runs.folder / "out"
+    assert "is not a run folder" in command("export", base, out, status=2)
+    assert "kept no best" in command("export", run.path, out, "--best", status=2)
+    assert "already holds" in command("export", run.path, run.path / "final", status=2)
+    assert "Add --merge" in command("export", run.path, out, "--push", "me/it", status=2)
+    moved = shutil.move(base, runs.folder / "moved")
+    assert "--base" in command("export", run.path, out, status=2)
+    assert not out.exists()
+    command("export", run.path, out, "--base", moved)
+    assert AutoPeftModelForCausalLM.from_pretrained(out).name_or_path == str(moved)
+
+
+class FakeHub:
+    def __init__(self):
+        self.failing = None
+        self.calls = {}
+
+    def create_repo(self, repo, **options):
+        self._record("create_repo", {"repo_id": repo, **options})
+
+    def upload_folder(self, **options):
+        self._record("upload_folder", options | {"files": os.listdir(options["folder_path"])})
+        return SimpleNamespace(commit_url="the-commit")
+
+    def _record(self, name, options):
+        if name == self.failing:
+            raise OSError("401 Unauthorized")
+        self.calls[name] = options
+
+
+def test_a_push_is_tried_before_the_export_and_sends_it_whole(runs, command, monkeypatch):
+    fake = FakeHub()
+    monkeypatch.setattr(hub, "HfApi", lambda: fake)
+    run = runs.train()
+
+    def push(name, status=0):
+        return command("export", run.path, runs.folder / name, "--push", "me/it", status=status)
+
+    fake.failing = "create_repo"
+    assert "hf auth login" in push("refused", status=2)
+    assert not (runs.folder / "refused").exists()
+    fake.failing = "upload_folder"
+    assert "The export is whole" in push("kept", status=1)
+    assert weights_of(runs.folder / "kept")
+    fake.failing = None
+    assert "Pushed it to the-commit" in push("sent")
+    assert fake.calls["create_repo"] == {"repo_id": "me/it", "private": True, "exist_ok": True}
+    assert {"README.md", "model.safetensors"} <= set(fake.calls["upload_folder"]["files"])
+
+
+def test_checkpoints_stand_for_models_through_a_whole_pipeline(runs, score):
+    def pipeline(name_of):
+        sft = name_of(runs.train(tiny.stage_of(runs.toy, "sft"), "optim.lr=0.003"))
+        scorer = name_of(runs.train(tiny.stage_of(runs.toy, "reward_model"), f"model.name={sft}"))
+        models = [f"model.name={sft}", f"reward.model={scorer}", f"critic.name={scorer}"]
+        return runs.train(*models, "critic.kind=separate", "model.lora.rank=2", *EACH_STEP), scorer
+
+    run, scorer = pipeline(lambda run: run.checkpoints[-1])
+    expected, _ = pipeline(lambda run: run.path / "final")
+    assert run.results == [pytest.approx(row, abs=1e-4) for row in expected.results]
+    for result in (run.checkpoints[-1], run.path / "final"):
+        assert score(*runs.toy, f"model.name={result}", f"reward.model={scorer}") == logged(run, 2)
+    assert "is not a causal language model" in runs.refusal(f"model.name={scorer}")
+    assert "Name its final/" in runs.refusal(f"model.name={run.path}")
+
+
+def test_a_choice_policys_checkpoint_stands_for_a_model(tmp_path, capsys, score):
+    run = Runs(choosing.CARTPOLE, tmp_path, capsys).train(*EACH_STEP, "run.steps=2")
+    assert score(*choosing.CARTPOLE, f"model.name={run.checkpoints[0]}") == logged(run, 1)
