@@ -30,7 +30,7 @@ class SupervisedEvaluator:
         """Return the metrics and any sampled episodes. Every rank must call this."""
         sampled_metrics, episodes = self.sampling.evaluate() if self.sampling else ({}, [])
         examples_by_set = {
-            name: [examples[index] for index in examples.first(self.limit)]
+            name: [examples[index] for index in self.learner.share(examples.first(self.limit))]
             for name, examples in self.sets.items()
         }
         if "" not in examples_by_set:  # `eval/` then covers all the named sets together
@@ -46,8 +46,9 @@ class SupervisedEvaluator:
         return metrics, episodes
 
     def _measure(self, examples: list[Example], prefix: str) -> dict[str, float]:
-        metrics: dict[str, float] = {f"{prefix}examples": len(examples)}
-        for name, values in self.learner.measure(examples).items():
+        batch = self.learner.batch(examples)
+        metrics: dict[str, float] = {f"{prefix}examples": len(batch.lengths)}
+        for name, values in self.learner.measure(batch).items():
             metrics[prefix + name] = values.mean().item()
             if name.endswith("accuracy") and len(values) > 1:
                 metrics[f"{prefix}{name}_stderr"] = values.std().item() / math.sqrt(len(values))

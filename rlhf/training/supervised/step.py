@@ -30,7 +30,7 @@ class SupervisedStep:
         """Take the step, counted from 1. See `TrainingStep.run`."""
         positions = range(state.position, state.position + self.batch_size)
         indices = [self.examples.index_at(position, self.seed) for position in positions]
-        batch = [self.examples[index] for index in indices]
+        batch = self.learner.batch([self.examples[i] for i in self.learner.share(indices)])
         per_example = self.learner.backward(batch)
         rates = self.optimizer.schedule(step)
         norms = self.optimizer.step()
@@ -43,9 +43,7 @@ class SupervisedStep:
         else:
             metrics["train/grad_norm"] = norms["policy"]
         metrics["train/epochs"] = state.position / len(self.examples)
-        metrics["perf/response_tokens"] = sum(
-            response.length for example in batch for response in example.responses
-        )
+        metrics["perf/response_tokens"] = int(batch.lengths.sum())
         metrics["update/skipped"] = int(norms is None)
         return StepResult(metrics, [])
 
