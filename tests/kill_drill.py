@@ -33,15 +33,11 @@ def drill(toy, folder, lora_rank, kills, seed=0, ranks=1):
     killed = folder / "killed"
     whole = folder / "whole"
     command = [*TRAIN, *toy, *OPTIONS, "critic.kind=separate", f"model.lora.rank={lora_rank}"]
-    command += ["checkpoint.every=2", "eval.every=3"]
     if ranks == 1:
-        command += [f"run.steps={10 + 6 * kills}"]
+        command += [f"run.steps={10 + 6 * kills}", "checkpoint.every=2", "eval.every=3"]
     else:
-        command += [
-            f"run.steps={10 + 3 * kills}",
-            "parallel.mode=fsdp2",
-            "checkpoint.background=true",
-        ]
+        command += [f"run.steps={4 + 2 * kills}", "checkpoint.every=1", "eval.every=7"]
+        command += ["parallel.mode=fsdp2", "checkpoint.background=true"]
 
     def is_saving():
         return any(killed.glob("checkpoints/.step-*.partial"))
@@ -51,11 +47,16 @@ def drill(toy, folder, lora_rank, kills, seed=0, ranks=1):
         with launching.ranks(ranks, [*command, f"run.dir={killed}"]) as processes:
             # The clock begins when the folder has been opened.
             next(line for line in processes[0].stdout if line.startswith("Run folder"))
+            opened = time.monotonic()
             if kill % 2:
                 launching.wait_for(is_saving, processes[0])
-                time.sleep(rng.uniform(0, 0.002 if ranks == 1 else 0.05))
+                time.sleep(rng.uniform(0, 0.002 if ranks == 1 else 0.1))
+            elif ranks == 1:
+                time.sleep(rng.uniform(0, 0.4))
             else:
-                time.sleep(rng.uniform(0, 0.4 if ranks == 1 else 4))
+                # The time that ranks take varies widely, so the first step sets the scale.
+                launching.wait_for(is_saving, processes[0])
+                time.sleep(rng.uniform(0, 0.5 * (time.monotonic() - opened)))
             victim = rng.choice(processes)
             victim.kill()
             assert victim.wait() == -9

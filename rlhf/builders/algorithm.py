@@ -37,7 +37,7 @@ def build_algorithm(config: Config) -> Algorithm:
     advantage = _build_part("advantage", config.algorithm.advantage)
     loss = _build_part("loss", config.algorithm.loss)
     _check_fit(config, advantage, loss)
-    is_off_policy = bool(config.rollout.max_staleness or config.vllm.urls)
+    is_off_policy = bool(config.rollout.max_staleness or config.vllm.is_used)
     objective = Objective(
         loss,
         config.algorithm,

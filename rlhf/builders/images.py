@@ -30,8 +30,9 @@ def check_rollout_with_images(config: Config, critic: Pretrained | None) -> None
     refuse_first(
         [
             (
-                bool(config.vllm.urls),
-                "The rows have images, and those are not sent to vLLM. Set 'vllm.urls=[]'.",
+                config.vllm.is_used,
+                "The rows have images, and those are not sent to vLLM. Set 'vllm.urls=[]' and "
+                "vllm.colocate=false.",
             ),
             (
                 any(term.model for term in terms),

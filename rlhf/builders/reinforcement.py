@@ -12,11 +12,12 @@ from rlhf.builders.context_parallel import check_context
 from rlhf.builders.models import LOADING_ADVICE, LoadedNetwork, ModelLoader
 from rlhf.builders.rollout import RolloutSetup
 from rlhf.builders.run_context import RunContext
-from rlhf.builders.samplers import SamplingPolicy, build_local_sampler, build_vllm_sampler
+from rlhf.builders.samplers import SamplingPolicy, build_local_sampler
 from rlhf.builders.settle import settle_steps
 from rlhf.builders.sources import SourceBuilder
 from rlhf.builders.task import TaskData
 from rlhf.builders.training import build_episode_runner, build_optimizer, build_updater
+from rlhf.builders.vllm import VllmBuilder, check_colocation
 from rlhf.config.schema import Config
 from rlhf.data.episode import Episode
 from rlhf.data.image_tokens import decode_with_images
@@ -56,6 +57,8 @@ class RLSetup:
 
     def __init__(self, config: Config, world: World) -> None:
         with world.propagate_errors():
+            if not config.run.dry:
+                check_colocation(config.vllm)
             self.algorithm = build_algorithm(config)
             self.critic = _separate_critic(config, self.algorithm)
             self.task = TaskData(config, for_training=True)
@@ -160,26 +163,33 @@ class _RLBuilder:
     def _collector(self, exporter: Exporter) -> RolloutCollector:
         config = self.config
         stop = self.setup.rollout.stop
-        policy = SamplingPolicy(
-            self.policy.weights, self.policy.network.capabilities, self.precision
-        )
-        if config.vllm.urls:
-            prompts = self.setup.prompts
-            sampler, weight_sync = build_vllm_sampler(
-                config,
-                policy,
-                stop,
-                source=self.setup.task.policy,
-                exporter=exporter,
-                probe_prompts=[prompts[index].tokens for index in prompts.first(_PROBE_PROMPTS)],
-                run_id=self.checkpoints.run_id,
-                world=self.world,
-                resources=self.resources,
+        if config.vllm.colocate:
+            sampler, weight_sync = self._vllm_builder().colocated()
+        elif config.vllm.urls:
+            sampler, weight_sync = self._vllm_builder().on_servers(
+                exporter, self.checkpoints.path, self.checkpoints.run_id
             )
         else:
+            policy = SamplingPolicy(
+                self.policy.weights, self.policy.network.capabilities, self.precision
+            )
             runs_ahead = config.rollout.max_staleness > 0
             sampler, weight_sync = build_local_sampler(config, policy, stop, runs_ahead)
         return self.setup.rollout.build_collector(sampler, weight_sync, self.progress)
+
+    def _vllm_builder(self) -> VllmBuilder:
+        prompts = self.setup.prompts
+        return VllmBuilder(
+            config=self.config.vllm,
+            task=self.setup.task,
+            policy=self.policy,
+            precision=self.precision,
+            probe_prompts=[prompts[index].tokens for index in prompts.first(_PROBE_PROMPTS)],
+            stop=self.setup.rollout.stop,
+            max_rows=self.config.rollout.max_rows,
+            world=self.world,
+            resources=self.resources,
+        )
 
     def _source_and_publisher(
         self, collector: RolloutCollector, shaper: RewardShaper
@@ -249,8 +259,11 @@ def _separate_critic(config: Config, algorithm: Algorithm) -> Pretrained | None:
 
 def build_rl_evaluator(config: Config, world: World, progress: Progress) -> Evaluator:
     """Return the evaluator of a model alone. Every rank must call this, and holds all of it."""
-    if config.vllm.urls:
-        raise UserError("rlhf.evaluate samples with the built-in sampler only. Set 'vllm.urls=[]'.")
+    if config.vllm.is_used:
+        raise UserError(
+            "rlhf.evaluate samples with the built-in sampler only. Set 'vllm.urls=[]' and "
+            "vllm.colocate=false."
+        )
     with world.propagate_errors():
         task = TaskData(config, for_training=False)
         rollout = RolloutSetup(config, task, world, for_training=False)

@@ -1,12 +1,8 @@
 """Choose the sampler, and the way in which the policy's weights reach it."""
 
-from contextlib import ExitStack, closing
-from pathlib import Path
 from typing import NamedTuple
 
-from rlhf.config.entries import read_key
 from rlhf.config.schema import Config
-from rlhf.distributed.world import World
 from rlhf.errors import UserError
 from rlhf.inference.engine import DecodeEngine
 from rlhf.inference.generate_sampler import GenerateSampler
@@ -14,17 +10,10 @@ from rlhf.inference.padded_sampler import PaddedSampler
 from rlhf.inference.sampler_model import SamplerModel
 from rlhf.inference.sampling import Sampler, StopRule
 from rlhf.inference.steps import decode_step
-from rlhf.inference.vllm.client import Server
-from rlhf.inference.vllm.probe import Probe
-from rlhf.inference.vllm.sampler import VllmSampler
-from rlhf.inference.vllm.transport import FolderTransport
-from rlhf.inference.vllm.weight_sync import VllmWeightSync
 from rlhf.inference.weight_sync import LiveWeights, SnapshotWeights, WeightSync
 from rlhf.kernels.cuda.graphs import compile_static
 from rlhf.models.capabilities import Capabilities
-from rlhf.models.export import Exporter
 from rlhf.models.image_probe import ban_media_tokens
-from rlhf.models.loading import Pretrained
 from rlhf.models.multimodal import set_text_attention
 from rlhf.models.precision import Precision
 from rlhf.models.weights import ModelWeights
@@ -62,36 +51,3 @@ def build_local_sampler(
     compiled_step = compile_static(decode_step, model.device) if rollout.compile else None
     prefill_tokens = config.update.microbatch_tokens
     return DecodeEngine(model, stop, rollout.max_rows, prefill_tokens, compiled_step), weight_sync
-
-
-def build_vllm_sampler(
-    config: Config,
-    policy: SamplingPolicy,
-    stop: StopRule,
-    *,
-    source: Pretrained,
-    exporter: Exporter,
-    probe_prompts: list[list[int]],
-    run_id: str,
-    world: World,
-    resources: ExitStack,
-) -> tuple[Sampler, WeightSync]:
-    """Return a sampler on the servers of `vllm.urls`. Every rank must call this."""
-    vllm = config.vllm
-    with world.propagate_errors():
-        key = read_key(vllm.key_variable, "vllm.key_variable")
-    servers = [Server(url, vllm.timeout_seconds, key) for url in dict.fromkeys(vllm.urls)]
-
-    name_prefix = f"rlhf-{run_id}-"
-    parent = Path(vllm.folder or str(config.run.dir))
-    folder = Path(world.on_main(lambda: str(parent.resolve() / f"{name_prefix}served")))
-    transport = FolderTransport(exporter, folder, name_prefix)
-
-    live_weights = LiveWeights(policy.weights, policy.precision)
-    model = SamplerModel(policy.weights.new_skeleton(), live_weights.stream, policy.precision)
-    probe = Probe(model, policy.capabilities, probe_prompts, config.rollout.temperature)
-    weight_sync = VllmWeightSync(
-        servers, vllm, transport, probe, source, policy.precision, world, name_prefix
-    )
-    resources.enter_context(closing(weight_sync))
-    return VllmSampler(weight_sync, stop, config.rollout.max_rows), weight_sync

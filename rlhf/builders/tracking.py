@@ -57,7 +57,7 @@ def _diagnosis_settings(config: Config, expects_an_end: bool) -> DiagnosisSettin
     return DiagnosisSettings(
         is_choice_policy=config.model.kind == "choice",
         uses_bf16=config.model.precision == "bf16",
-        uses_vllm=bool(config.vllm.urls),
+        uses_vllm=config.vllm.is_used,
         uses_gspo=config.algorithm.loss.get("name") == "gspo",
         kl_target=config.kl.target,
         max_new_tokens=config.rollout.max_new_tokens,

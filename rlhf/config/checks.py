@@ -153,11 +153,20 @@ def check_combinations(config: Config) -> None:
         ),
         (bool(config.env.name and config.env.tools), "Set env.name or env.tools, not both."),
         (
-            config.stage != "rl" and bool(rollout.max_staleness or config.vllm.urls),
-            "rollout.max_staleness and vllm.urls apply to RL recipes only.",
+            config.stage != "rl" and bool(rollout.max_staleness or config.vllm.is_used),
+            "rollout.max_staleness, vllm.urls and vllm.colocate apply to RL recipes only.",
         ),
         (
-            rollout.compile and bool(rollout.max_staleness or config.vllm.urls),
+            config.vllm.colocate and bool(config.vllm.urls),
+            "Set vllm.colocate or vllm.urls, not both.",
+        ),
+        (
+            config.vllm.colocate and rollout.max_staleness > 0,
+            "With vllm.colocate, sampling and training take turns on the GPU. Set "
+            "rollout.max_staleness=0, or sample on servers with vllm.urls.",
+        ),
+        (
+            rollout.compile and bool(rollout.max_staleness or config.vllm.is_used),
             "rollout.compile applies to the built-in sampler at rollout.max_staleness=0. Set it "
             "to false.",
         ),

@@ -114,9 +114,7 @@ class Parallelizer:
 
     @cached_property
     def _mesh(self) -> DeviceMesh:
-        if not dist.is_initialized():  # FSDP2 needs a group even in a single process
-            backend = "nccl" if self._device.type == "cuda" else "gloo"
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        ensure_process_group(self._device)
         num_replicas = self._world.size // self._shard_ranks
         if num_replicas == 1:
             return init_device_mesh(self._device.type, (self._shard_ranks,))
@@ -125,6 +123,13 @@ class Parallelizer:
             (num_replicas, self._shard_ranks),
             mesh_dim_names=("replicate", "shard"),
         )
+
+
+def ensure_process_group(device: torch.device) -> None:
+    """Give a single process a group of one, which FSDP2 and vLLM need."""
+    if not dist.is_initialized():
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
 
 
 def check_shard_ranks(config: ParallelConfig, num_ranks: int) -> None:

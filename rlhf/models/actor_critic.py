@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rlhf.models.capabilities import Capabilities
-from rlhf.models.head import Entropy, chunked_logprobs, output_logprobs
+from rlhf.models.head import Entropy, chunked_logprobs, output_logits, output_logprobs
 from rlhf.models.inputs import hidden_states
 from rlhf.models.microbatch import Microbatch, ModelOutputs
 
@@ -94,6 +94,14 @@ class Policy(nn.Module):
         else:
             logprobs, entropies = chunked_logprobs(torch.clone, logits, *settings)
         return ModelOutputs(batch.to_grid(logprobs), batch.to_grid(entropies), values)
+
+    def logits(self, batch: Microbatch) -> Tensor:
+        """Return the logits (N, vocabulary) that predict a few actions, before the temperature."""
+        hidden, logits = self._run_model(batch)
+        if logits is not None:
+            return logits
+        assert hidden is not None
+        return output_logits(self.model, hidden)
 
     def _run_model(self, batch: Microbatch) -> tuple[Tensor | None, Tensor | None]:
         """Return the states (N, hidden) and logits (N, vocabulary) that predict the actions.

@@ -1,21 +1,24 @@
 """Write the trained model so that stock transformers, or peft, loads it."""
 
 import copy
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
+import torch
 from peft import LoraConfig
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from rlhf.distributed.folders import discarding_on_failure, make_partial_folder
 from rlhf.distributed.world import World
 from rlhf.models.loading import Pretrained
+from rlhf.models.model_files import ModelFiles
 from rlhf.models.quantization import QUANTIZATION_FILE
 from rlhf.models.stored_adapter import ADAPTER_WEIGHTS
 from rlhf.models.trained import is_stored_whole
 from rlhf.models.weights import ModelWeights
-from rlhf.utils.files import new_folder
+from rlhf.utils.files import partial_name, publish, writing
 
 
 class Exporter:
@@ -47,37 +50,45 @@ class Exporter:
 
     def export(self, path: Path) -> None:
         """Write the model and its tokenizer to a new folder. Every rank must call this."""
-        tensors = self.gather(snapshot=False)
 
-        def write_folder() -> None:
-            with new_folder(path) as folder:
-                self._source.save_processor(folder, self._tokenizer)
-                self.write(folder, tensors)
-                self._declare_stops(folder)
+        def add_tokenizer(folder: Path) -> None:
+            self._source.save_processor(folder, self._tokenizer)
+            self._declare_stops(folder)
 
-        self._world.on_main(write_folder)
+        self._write(path, torch.float32, add_tokenizer)
 
-    def gather(self, snapshot: bool) -> dict[str, Tensor]:
-        """Bring the tensors that `write` takes to rank 0's host. Every rank must call this.
+    def export_weights(self, path: Path, dtype: torch.dtype) -> None:
+        """Write only the weights and their config. An adapter stays in float32."""
+        self._write(path, dtype, lambda folder: None)
 
-        Unless they are a `snapshot`, they may change when training goes on.
-        """
-        stream = self._weights.adapter() if self.writes_adapter else self._weights.merged()
+    def write_adapter(self, folder: Path) -> None:
+        """Write the adapter and its config into a folder. Every rank must call this."""
         tensors = {}
-        for name, weight in stream:
+        for name, weight in self._weights.adapter():
             if self._world.is_main:
-                tensors[name] = weight.to("cpu", copy=snapshot).float().contiguous()
-        return tensors
+                tensors[name] = weight.cpu().float().contiguous()
 
-    def write(self, folder: Path, tensors: dict[str, Tensor]) -> None:
-        """Write what `gather` returned, with its config."""
-        if self.writes_adapter:
-            self._write_adapter(folder, tensors)
-            return
-        skeleton = self._weights.new_skeleton()
-        saved_names = skeleton.state_dict().keys()
-        buffers = {name: value for name, value in skeleton.named_buffers() if name in saved_names}
-        skeleton.save_pretrained(folder, state_dict=tensors | buffers)
+        def save() -> None:
+            with writing(folder):
+                self._save_adapter(folder, tensors)
+
+        self._world.on_main(save)
+
+    def _write(self, path: Path, dtype: torch.dtype, add_files: Callable[[Path], None]) -> None:
+        folder = partial_name(path)
+        is_shared = make_partial_folder(path, self._world)
+
+        def finish() -> None:
+            with writing(path):
+                add_files(folder)
+                publish(path)
+
+        with discarding_on_failure(path, self._world):
+            if self.writes_adapter:
+                self.write_adapter(folder)
+            else:
+                ModelFiles(self._weights, dtype).write(folder, self._world, is_shared)
+            self._world.on_main(finish)
 
     def _declare_stops(self, folder: Path) -> None:
         """Make stock `generate` stop where sampling did, if the checkpoint's config would not."""
@@ -93,7 +104,7 @@ class Exporter:
             generation._from_model_config = False
             generation.save_pretrained(folder)
 
-    def _write_adapter(self, folder: Path, tensors: dict[str, Tensor]) -> None:
+    def _save_adapter(self, folder: Path, tensors: dict[str, Tensor]) -> None:
         config = copy.deepcopy(self._lora)
         assert config is not None
         base = Path(self._base_name)

@@ -29,6 +29,7 @@ class ModelWeights:
     the model's own, not a copy.
 
     Attributes:
+        names: The names of all the weights. A tied parameter comes once.
         packed_names: The names of the weights that are stored in 4 bits. They are no parameters,
             and every skeleton already has them.
     """
@@ -36,7 +37,7 @@ class ModelWeights:
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
         self.packed_names = [f"{path}.weight" for path in packed_layers(model)]
-        self._names = [name for name, _ in model.named_parameters()] + self.packed_names
+        self.names = [name for name, _ in model.named_parameters()] + self.packed_names
         # deepcopy takes whatever is in its memo in place of a copy.
         memo = {
             id(weight): nn.Parameter(weight.detach().to("meta"), requires_grad=False)
@@ -50,7 +51,7 @@ class ModelWeights:
 
     def merged(self) -> NamedWeights:
         """Yield every parameter with its adapter folded in. A tied parameter comes once."""
-        for name in self._names:
+        for name in self.names:
             yield name, self.merged_parameter(name)
 
     def adapter(self) -> NamedWeights:
@@ -76,6 +77,13 @@ class ModelWeights:
         if layer.fan_in_fan_out:
             return merge_factors(base.T, factors).T.contiguous()
         return merge_factors(base, factors)
+
+    def rounded(self, name: str, dtype: torch.dtype) -> Tensor:
+        """Return `merged_parameter` in `dtype`. Plain shards are rounded before they travel."""
+        layer, attribute = self._locate(name)
+        if isinstance(layer, LoraLayer) or name in self.packed_names:
+            return self.merged_parameter(name).to(dtype)
+        return full_tensor(getattr(layer, attribute).detach().to(dtype))
 
     def sampler_form(self, name: str, dtype: torch.dtype) -> tuple[Tensor, Factors]:
         """Return a parameter in `dtype`, and the factors of an adapter that is not folded in.

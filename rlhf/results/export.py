@@ -114,7 +114,7 @@ def _write_adapter(
     if isinstance(source, Trained):
         weights, lora = source.load_with_adapter()
         exporter = Exporter(weights, lora, source.start, tokenizer, World())
-        exporter.write(folder, exporter.gather(snapshot=False))
+        exporter.write_adapter(folder)
         tensors = load_file(folder / ADAPTER_WEIGHTS)
     else:
         for name in ("adapter_config.json", QUANTIZATION_FILE):

@@ -6,8 +6,10 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 from tests.helpers import launching, tiny
+from tests.helpers.fake_vllm import FakeVllm
 from tests.helpers.running import ROOT, Run, relative_error, trainer_for
 
 pytestmark = pytest.mark.slow
@@ -34,7 +36,7 @@ def launch(root, ranks, jobs, **environment):
 
 @pytest.fixture(scope="module")
 def root(toy, tmp_path_factory):
-    """A folder of runs, each of which has taken three steps in the end."""
+    """A folder of runs, made in as few launches as possible."""
     root = tmp_path_factory.mktemp("shards")
     shutil.copytree(RELEASE, root, dirs_exist_ok=True)
     # Its experts are stacked on loading, and three of them divide by no number of ranks here.
@@ -60,10 +62,13 @@ def root(toy, tmp_path_factory):
         [job("hybrid", 3, *HYBRID, BACKGROUND), job("moved", 1, SHARDED), job("back", 2, *HYBRID)],
         **LAUNCHER,
     )
+    server = FakeVllm(model)
+    served = [f"vllm.urls=[{server.url}]", "rollout.max_new_tokens=3", "optim.lr=2e-2"]
     launch(
         root,
         2,
         [
+            job("served", 2, SHARDED, *served),
             job("moved", 2, "parallel.mode=ddp", BACKGROUND),
             job("moved", 3, SHARDED),
             (nodes, job("run", 2, SHARDED, BACKGROUND)),
@@ -71,6 +76,7 @@ def root(toy, tmp_path_factory):
             ["+recipe=stored/lora_ppo/config.yaml", "run.steps=3", SHARDED],
         ],
     )
+    server.stop()
     train_alone(job(root / "back", 3))
     return root
 
@@ -86,7 +92,11 @@ def test_a_run_ends_as_one_process_does_wherever_it_was_saved_and_resumed(root, 
             for each in (run, alone)
         )
         assert relative_error(ours, theirs) < (1e-5 if kind == "weight/" else 1e-3)
-    exports = [load_file(each.path / "final/model.safetensors") for each in (run, alone)]
+    assert len(list(run.path.glob("final/*.safetensors"))) == (1 if folder == "back" else 3)
+    exports = [
+        AutoModelForCausalLM.from_pretrained(each.path / "final").state_dict()
+        for each in (run, alone)
+    ]
     assert relative_error(*exports) < 1e-5
 
 
@@ -106,6 +116,11 @@ def test_each_rank_writes_a_like_share_and_nothing_is_written_twice(root, checkp
 def test_a_node_that_does_not_see_the_folder_writes_nothing(root):
     assert not list((root / "node1").rglob("*.safetensors"))
     assert not list((root / "node1").rglob("checkpoints"))
+
+
+def test_a_server_samples_from_the_full_weights_that_sharded_ranks_wrote(root):
+    run = Run(root / "served")
+    assert max(run.column("policy/logprob_gap")) < 1e-4 < 1e-2 < abs(run.column("kl/ref")[-1])
 
 
 def test_a_run_that_release_0_1_stored_resumes_on_two_sharded_ranks(root):

@@ -1,8 +1,11 @@
-"""The vLLM sampler against a loopback server. `scripts.check_vllm` does the same with a real one."""
+"""The vLLM sampler against a loopback server. `scripts.check_vllm` does so with a real one."""
 
 import time
+from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from tests.helpers import launching, tiny
 from tests.helpers.fake_vllm import FakeVllm
@@ -75,6 +78,42 @@ def test_weights_that_did_not_take_effect_stop_the_run(runs, serve, weights):
     server = serve()
     server.takes_effect = False
     assert "still serves old weights" in runs.refusal(urls(server), weights, *MOVING)
+
+
+def test_full_weights_go_in_the_servers_dtype_and_old_versions_are_removed(runs, serve):
+    server = serve()
+    sent = []
+
+    def pose_as_bf16(route, body):
+        if route.startswith("/server_info"):
+            return 200, {"vllm_config": {"model_config": {"dtype": "torch.bfloat16"}}}
+        if route == "/collective_rpc":
+            folder = Path(body["kwargs"]["weights_path"])
+            assert len(list(folder.parent.iterdir())) <= 2
+            sent.append(load_file(folder / "model.safetensors"))
+        return None
+
+    server.interfere = pose_as_bf16
+    runs.train(urls(server), *MOVING, "vllm.retries=0")
+    assert len(sent) == 3
+    assert {(w.ndim, w.dtype) for w in sent[-1].values()} == {
+        (2, torch.bfloat16),
+        (1, torch.float32),
+    }
+
+
+@pytest.mark.parametrize("can_preempt", [True, False])
+def test_a_prefix_cache_that_was_not_reset_is_noticed(runs, serve, can_preempt):
+    def reset_only_by_force(route, _):
+        if route.startswith("/reset_prefix_cache"):
+            return 200, {"success": can_preempt and "reset_running_requests=true" in route}
+        return None
+
+    server = serve()
+    server.interfere = reset_only_by_force
+    run = runs.train(urls(server), *MOVING, "run.steps=1", status=0 if can_preempt else 1)
+    assert ("could not reset its prefix cache" in run.output) != can_preempt
+    assert bool(server.sampling_requests()) == can_preempt
 
 
 def test_untempered_logprobs_and_another_model_are_named(runs, serve, tmp_path):

@@ -42,10 +42,25 @@ class RolloutConfig:
 
 @dataclass(frozen=True)
 class VllmConfig:
-    """The vLLM servers that sample in place of the built-in engine."""
+    """The vLLM servers, or the vLLM engine, that sample in place of the built-in engine."""
 
     urls: list[str] = option(
         [], "The addresses of vLLM servers to sample on. With none, the built-in engine samples."
+    )
+    colocate: bool = option(
+        False,
+        "If true, each rank samples with a vLLM engine in its own process, which sleeps while the "
+        "policy trains.",
+    )
+    memory_fraction: float = option(
+        0.5,
+        "The share of a GPU's memory that a colocated engine takes while it is awake, for a whole "
+        "copy of the policy and its cache.",
+        above=0,
+        below=1,
+    )
+    engine_args: dict[str, Any] = option(
+        {}, "Further arguments of `vllm.LLM` for a colocated engine, such as `enforce_eager`."
     )
     folder: str | None = option(
         None,
@@ -70,6 +85,11 @@ class VllmConfig:
         "picks a limit for its precision.",
         above=0,
     )
+
+    @property
+    def is_used(self) -> bool:
+        """Whether vLLM samples, in either way."""
+        return self.colocate or bool(self.urls)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from rlhf.utils.retries import TransientError
 _MOST_BYTES = 2**28
 _QUICK_CALL_SECONDS = 60
 # vLLM fills in whatever a request leaves out from the checkpoint's generation config.
-_PLAIN_SAMPLING = {
+PLAIN_SAMPLING = {
     "n": 1,
     "top_p": 1.0,
     "top_k": 0,
@@ -23,9 +23,8 @@ _PLAIN_SAMPLING = {
     "ignore_eos": True,  # the ends are those in `stop_token_ids`, and no others
     "skip_special_tokens": False,
     "include_stop_str_in_output": True,
-    "return_token_ids": True,
-    "return_tokens_as_token_ids": True,
 }
+_TOKEN_IDS = {"return_token_ids": True, "return_tokens_as_token_ids": True}
 
 
 class Unavailable(TransientError):
@@ -96,7 +95,7 @@ class Server:
         self, model: str, prompts: list[list[int]], **settings: Any
     ) -> list[tuple[list[int], dict[str, Any]]]:
         """Return, for each prompt, the sampled ids and their `logprobs` object."""
-        body = _PLAIN_SAMPLING | {"model": model, "prompt": prompts} | settings
+        body = PLAIN_SAMPLING | _TOKEN_IDS | {"model": model, "prompt": prompts} | settings
         reply = self.call("/v1/completions", body)
         try:
             choices = sorted(reply["choices"], key=lambda choice: choice["index"])

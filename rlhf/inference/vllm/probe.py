@@ -1,60 +1,73 @@
-"""Compare a server's log-probabilities with ours.
+"""Compare vLLM's log-probabilities with ours.
 
 An answer of 200 to a request to load weights does not show that the server samples from them.
 """
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
+from torch.distributed.fsdp import register_fsdp_forward_method
 
-from rlhf.inference.sampler_model import SamplerModel
+from rlhf.data.episode import Episode
 from rlhf.inference.vllm.client import Server
-from rlhf.models.capabilities import Capabilities
-from rlhf.models.head import output_logits, tempered_logprobs
-from rlhf.models.inputs import ModelInput, hidden_states, to_device
-from rlhf.models.packing import Pack
+from rlhf.models.actor_critic import Policy
+from rlhf.models.head import tempered_logprobs
+from rlhf.models.microbatch import Microbatch
+from rlhf.models.padding import PaddedRows
+from rlhf.models.precision import Precision
 
+TOP_TOKENS = 5
 _PREFIXES_PER_PROMPT = 4
-_TOP_TOKENS = 5
+_TOLERANCE_32_BITS = 1e-3
+_TOLERANCE_16_BITS = 0.1
 
 # For each prefix, the log-probabilities of the likeliest next tokens, by token id.
 TopLogprobs = list[dict[int, float]]
 
 
-@dataclass
 class Probe:
-    """Asks our model and a server what comes after P prefixes of a few prompts."""
+    """Asks the policy and vLLM what comes after P prefixes of a few prompts.
 
-    model: SamplerModel
-    capabilities: Capabilities
-    prompts: list[list[int]]
-    temperature: float
+    It runs the policy that is being trained, so a sharded one is gathered a layer at a time.
 
+    Attributes:
+        prefixes: The P lists of token ids.
+        temperature: The temperature at which the two are compared.
+    """
+
+    def __init__(self, policy: Policy, precision: Precision, prompts: list[list[int]]) -> None:
+        self.prefixes = [prompt[:n] for prompt in prompts for n in _prefix_lengths(prompt)]
+        self.temperature = policy.temperature
+        self._policy = policy
+        self._precision = precision
+        self._episodes = [_with_actions_after_prefixes(prompt) for prompt in prompts]
+        register_fsdp_forward_method(policy, "logits")
+
+    @torch.no_grad()
     def our_logits(self) -> Tensor:
         """Return the policy's logits (P, vocabulary), on the host. Every rank must call this."""
-        device = self.model.device
-        logits = []
-        with self.model.loaded() as model:
-            for prompt in self.prompts:
-                last_tokens = [length - 1 for length in _prefix_lengths(prompt)]
-                if self.capabilities.packing:
-                    hidden = hidden_states(model, Pack([prompt], device).as_input())
-                    logits.append(output_logits(model, hidden[0, last_tokens]))
-                else:
-                    inputs = ModelInput(to_device([prompt], device))
-                    logits.append(model(**inputs.as_kwargs()).logits[0, last_tokens])
-            return torch.cat(logits).float().cpu()
+        device = self._precision.device
+        if self._policy.capabilities.packing:
+            batches = [Microbatch(self._episodes, device)]
+        else:
+            batches = [Microbatch([episode], device, PaddedRows) for episode in self._episodes]
+        with self._precision.autocast():
+            return torch.cat([self._policy.logits(batch) for batch in batches]).float().cpu()
+
+    def tolerance(self, their_dtype: torch.dtype | None) -> float:
+        """Return the nats by which rounding alone may set vLLM apart from the policy."""
+        if their_dtype == torch.float32 and not self._precision.is_bf16:
+            return _TOLERANCE_32_BITS
+        # A low temperature magnifies the rounding of the logits.
+        return _TOLERANCE_16_BITS / min(self.temperature, 1) ** 0.5
 
     def ask(self, server: Server, model_name: str) -> TopLogprobs:
         """Return what a server's model gives."""
-        prefixes = [prompt[:n] for prompt in self.prompts for n in _prefix_lengths(prompt)]
         replies = server.complete(
             model_name,
-            prefixes,
+            self.prefixes,
             temperature=self.temperature,
             max_tokens=1,
-            logprobs=_TOP_TOKENS,
+            logprobs=TOP_TOKENS,
             seed=0,
         )
         return [_by_token_id(logprobs["top_logprobs"][0]) for _, logprobs in replies]
@@ -77,6 +90,13 @@ def logprob_gap(served: TopLogprobs, logits: Tensor, temperature: float) -> floa
 
 def _by_token_id(top_logprobs: dict[str, float]) -> dict[int, float]:
     return {int(name.removeprefix("token_id:")): value for name, value in top_logprobs.items()}
+
+
+def _with_actions_after_prefixes(prompt: list[int]) -> Episode:
+    tokens = [*prompt, 0]
+    lengths = _prefix_lengths(prompt)
+    actions = [position in lengths for position in range(len(tokens))]
+    return Episode(tokens, actions, [0.0] * len(lengths))
 
 
 def _prefix_lengths(prompt: list[int]) -> list[int]:

@@ -1,32 +1,32 @@
 """Move a version of the policy to the servers, through a folder that they can read."""
 
 import shutil
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
+import torch
+
 from rlhf.errors import RunError, UserError
 from rlhf.inference.vllm.client import Refused, Server
 from rlhf.models.export import Exporter
-from rlhf.utils.files import new_folder
 
 
 class WeightTransport(Protocol):
-    """A way for weights to reach a server."""
+    """A way for weights to reach a server. Transfer over NCCL would be another such class."""
 
     @property
     def sends_adapter(self) -> bool:
         """Whether a server gets an adapter under the version's name, and not full weights."""
 
-    def capture(self, version_name: str) -> Callable[[], None]:
-        """Take the policy as it is now, on every rank. Rank 0 calls the result to offer it."""
+    def capture(self, version_name: str, dtype: torch.dtype) -> None:
+        """Offer the policy as it is now, with any full weights in `dtype`. All ranks call this."""
 
     def load(self, server: Server, version_name: str) -> None:
-        """Have a server take the version that is on offer."""
+        """Have a server take a version that is on offer. Any rank may call this alone."""
 
-    def discard_others(self, version_name: str) -> None:
-        """Free what earlier versions hold, once every server has this one."""
+    def discard_earlier(self, version_name: str) -> None:
+        """Free what earlier versions hold, once every server has this one. Rank 0 calls this."""
 
     def close(self, servers: list[Server]) -> None:
         """Remove all that this run has left."""
@@ -46,15 +46,11 @@ class FolderTransport:
         self._exporter = exporter
         self._folder = folder
         self._name_prefix = name_prefix
+        self._offered: list[str] = []
 
-    def capture(self, version_name: str) -> Callable[[], None]:
-        tensors = self._exporter.gather(snapshot=True)
-
-        def offer() -> None:
-            with new_folder(self._folder / version_name) as folder:
-                self._exporter.write(folder, tensors)
-
-        return offer
+    def capture(self, version_name: str, dtype: torch.dtype) -> None:
+        self._exporter.export_weights(self._folder / version_name, dtype)
+        self._offered.append(version_name)
 
     def load(self, server: Server, version_name: str) -> None:
         try:
@@ -75,10 +71,10 @@ class FolderTransport:
                 f"{error}\nStart it with {flags}. It must be able to read {self._folder}."
             ) from None
 
-    def discard_others(self, version_name: str) -> None:
-        for folder in self._folder.iterdir():
-            if folder.name != version_name:
-                shutil.rmtree(folder)
+    def discard_earlier(self, version_name: str) -> None:
+        # While a thread samples ahead, later versions may be on offer already.
+        while self._offered[0] != version_name:
+            shutil.rmtree(self._folder / self._offered.pop(0), ignore_errors=True)
 
     def close(self, servers: list[Server]) -> None:
         for server in servers:
@@ -90,7 +86,7 @@ class FolderTransport:
     def _load_full_weights(self, server: Server, version_name: str) -> None:
         arguments = {"weights_path": str(self._folder / version_name)}
         server.call("/collective_rpc", {"method": "reload_weights", "kwargs": arguments})
-        server.call("/reset_prefix_cache", {})
+        _reset_prefix_cache(server)
 
     def _load_adapter(self, server: Server, version_name: str) -> None:
         loaded = self._adapter_names(server)
@@ -103,6 +99,20 @@ class FolderTransport:
         """Return this run's adapters on a server, also those of a process that was killed."""
         names = (model["id"] for model in server.models())
         return {name for name in names if name.startswith(self._name_prefix)}
+
+
+def _reset_prefix_cache(server: Server) -> None:
+    """Make a server forget the keys and values that its old weights computed."""
+    # It cannot while requests are running, such as some that timed out, unless it restarts them.
+    for route in ("/reset_prefix_cache", "/reset_prefix_cache?reset_running_requests=true"):
+        reply = server.call(route, {})
+        if not isinstance(reply, dict) or reply.get("success") is not False:
+            return
+    raise RunError(
+        f"{server.url} could not reset its prefix cache, so it would mix old weights with new "
+        "ones. Stop its other clients, or start it with --no-enable-prefix-caching; then repeat "
+        "the command."
+    )
 
 
 def _unload_adapters(server: Server, names: set[str]) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from rlhf.config.schema import VllmConfig
@@ -16,12 +17,10 @@ from rlhf.inference.vllm.probe import Probe, TopLogprobs, logprob_gap
 from rlhf.inference.vllm.recovery import ServerPool
 from rlhf.inference.vllm.transport import WeightTransport
 from rlhf.models.loading import Pretrained
-from rlhf.models.precision import Precision
 
 logger = logging.getLogger(__name__)
 
-_TOLERANCE_32_BITS = 1e-3
-_TOLERANCE_16_BITS = 0.1
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 class _Version(NamedTuple):
@@ -31,6 +30,7 @@ class _Version(NamedTuple):
 
 class _ServerInfo(NamedTuple):
     base_model: str
+    dtype_name: str | None  # only a server in development mode says
     tolerance: float  # in nats
 
 
@@ -47,7 +47,6 @@ class VllmWeightSync:
         transport: WeightTransport,
         probe: Probe,
         source: Pretrained,
-        precision: Precision,
         world: World,
         name_prefix: str,
     ) -> None:
@@ -61,10 +60,13 @@ class VllmWeightSync:
         self._start = _Version("", probe.our_logits())
         self._previous = self._start
         self._current = self._start
+        self._newest = self._start
         with world.propagate_errors():
-            self._info = {
-                server.url: self._inspect(server, config.tolerance, precision) for server in servers
-            }
+            self._info = {server.url: self._inspect(server, config.tolerance) for server in servers}
+        # Servers that differ, or do not say, round float32 weights by themselves.
+        dtype_names = {info.dtype_name for info in self._info.values()}
+        dtype_name = world.gather(dtype_names.pop() if len(dtype_names) == 1 else None)[0]
+        self._dtype = _DTYPES.get(str(dtype_name), torch.float32)
 
     def model_name(self, server: Server) -> str:
         """Return the name under which a server serves the current version."""
@@ -75,13 +77,14 @@ class VllmWeightSync:
     def capture(self, version: int) -> Callable[[], None]:
         """Take the policy as it is now. See `WeightSync.capture`."""
         name = f"{self._name_prefix}-{version}"
-        offer = self._transport.capture(name)
-        captured = _Version(name, self._probe.our_logits())
+        if name != self._newest.name:
+            self._transport.capture(name, self._dtype)
+            self._newest = _Version(name, self._probe.our_logits())
+        captured = self._newest
 
         def send_to_all() -> None:
-            offer()
             self.pool.on_each(self._load)
-            self._transport.discard_others(name)
+            self._transport.discard_earlier(name)
 
         def activate() -> None:
             if name == self._current.name:
@@ -109,21 +112,16 @@ class VllmWeightSync:
         if self._world.is_main:
             self._transport.close(self.pool.servers)
 
-    def _inspect(
-        self, server: Server, tolerance: float | None, precision: Precision
-    ) -> _ServerInfo:
+    def _inspect(self, server: Server, tolerance: float | None) -> _ServerInfo:
         try:
             base_model = server.models()[0]["id"]
         except Unavailable as error:
             raise UserError(f"{error}. Start vLLM first, or correct vllm.urls.") from None
+        dtype_name = _served_dtype_name(server)
         if tolerance is None:
-            if _serves_float32(server) and not precision.is_bf16:
-                tolerance = _TOLERANCE_32_BITS
-            else:
-                # A low temperature magnifies the rounding of the logits.
-                tolerance = _TOLERANCE_16_BITS / min(self._probe.temperature, 1) ** 0.5
+            tolerance = self._probe.tolerance(_DTYPES.get(str(dtype_name)))
         logger.info("vLLM: %s, checked to within %g nats", server.url, tolerance)
-        return _ServerInfo(base_model, tolerance)
+        return _ServerInfo(base_model, dtype_name, tolerance)
 
     def _restore(self, server: Server, failure: RunError) -> None:
         # A restart may not show in the probe while the policy is still close to the base model.
@@ -177,8 +175,8 @@ class VllmWeightSync:
         return cause
 
 
-def _serves_float32(server: Server) -> bool:
-    with suppress(RunError, LookupError, TypeError):  # only a server in development mode says
+def _served_dtype_name(server: Server) -> str | None:
+    with suppress(RunError, LookupError, TypeError):
         settings = server.call("/server_info?config_format=json")["vllm_config"]
-        return str(settings["model_config"]["dtype"]).endswith("float32")
-    return False
+        return str(settings["model_config"]["dtype"]).removeprefix("torch.")
+    return None

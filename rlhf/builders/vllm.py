@@ -1,0 +1,101 @@
+"""Build a sampler on vLLM: on servers, or on an engine in this process."""
+
+import tempfile
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlhf.builders.models import LoadedNetwork
+from rlhf.builders.task import TaskData
+from rlhf.config.entries import read_key
+from rlhf.config.schema import VllmConfig
+from rlhf.distributed.world import World
+from rlhf.errors import UserError
+from rlhf.inference.sampling import Sampler, StopRule
+from rlhf.inference.vllm.client import Server
+from rlhf.inference.vllm.colocated import ColocatedSampler
+from rlhf.inference.vllm.engine import FIXED_ARGUMENTS, Engine
+from rlhf.inference.vllm.probe import Probe
+from rlhf.inference.vllm.sampler import VllmSampler
+from rlhf.inference.vllm.transport import FolderTransport
+from rlhf.inference.vllm.weight_sync import VllmWeightSync
+from rlhf.inference.weight_sync import WeightSync
+from rlhf.models.actor_critic import Policy
+from rlhf.models.export import Exporter
+from rlhf.models.model_files import ModelFiles
+from rlhf.models.precision import Precision
+from rlhf.utils.files import discard
+from rlhf.utils.plugins import require_package
+
+
+def check_colocation(config: VllmConfig) -> None:
+    """Refuse a `vllm.colocate` that cannot work, before any weights load."""
+    if not config.colocate:
+        return
+    if fixed := config.engine_args.keys() & {"model", "dtype", *FIXED_ARGUMENTS}:
+        raise UserError(f"vllm.engine_args cannot set {min(fixed)}: the run decides it. Remove it.")
+    require_package("vllm", "vllm.colocate=true")
+
+
+@dataclass(frozen=True)
+class VllmBuilder:
+    """Every rank must make one and call the same method. `resources` closes what it opens."""
+
+    config: VllmConfig
+    task: TaskData
+    policy: LoadedNetwork[Policy]
+    precision: Precision
+    probe_prompts: list[list[int]]
+    stop: StopRule
+    max_rows: int
+    world: World
+    resources: ExitStack
+
+    def on_servers(self, exporter: Exporter, run: Path, run_id: str) -> tuple[Sampler, WeightSync]:
+        """Return a sampler on the servers of `vllm.urls`."""
+        config = self.config
+        with self.world.propagate_errors():
+            key = read_key(config.key_variable, "vllm.key_variable")
+        servers = [Server(url, config.timeout_seconds, key) for url in dict.fromkeys(config.urls)]
+
+        name_prefix = f"rlhf-{run_id}-"
+
+        def clear_folder() -> str:
+            folder = Path(config.folder or run).resolve() / f"{name_prefix}served"
+            discard(folder)  # a run that was killed has left its weights there
+            return str(folder)
+
+        transport = FolderTransport(exporter, Path(self.world.on_main(clear_folder)), name_prefix)
+        weight_sync = VllmWeightSync(
+            servers, config, transport, self._probe(), self.task.policy, self.world, name_prefix
+        )
+        self.resources.enter_context(closing(weight_sync))
+        return VllmSampler(weight_sync, self.stop, self.max_rows), weight_sync
+
+    def colocated(self) -> tuple[Sampler, WeightSync]:
+        """Return a sampler on an engine in this process."""
+        source = self.task.policy
+        dtype = self.precision.matmul_dtype
+        # On a CPU, vLLM keeps a packed copy of a tied head, which it never reloads.
+        weights = ModelFiles(
+            self.policy.weights, dtype, unties_head=self.world.device.type == "cpu"
+        )
+        folder = Path(self.resources.enter_context(tempfile.TemporaryDirectory()))
+        weights.write_config(folder)
+        source.save_processor(folder, self.task.tokenizer)
+        arguments = {
+            "dtype": str(dtype).removeprefix("torch."),
+            "gpu_memory_utilization": self.config.memory_fraction,
+            "max_num_seqs": self.max_rows,
+            "skip_tokenizer_init": not source.is_multimodal,
+            "trust_remote_code": source.trust_remote_code,
+        }
+        engine = Engine(folder, arguments | self.config.engine_args, self.world)
+        self.resources.enter_context(closing(engine))
+        probe = self._probe()
+        tolerance = self.config.tolerance or probe.tolerance(dtype)
+        sampler = ColocatedSampler(engine, weights, probe, tolerance, self.stop)
+        return sampler, sampler
+
+    def _probe(self) -> Probe:
+        return Probe(self.policy.network, self.precision, self.probe_prompts)
