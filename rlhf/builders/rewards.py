@@ -11,6 +11,7 @@ from rlhf.data.image_tokens import decode_with_images
 from rlhf.distributed.parallelize import Parallelizer
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
+from rlhf.models.loading import LoadOptions
 from rlhf.models.precision import Precision
 from rlhf.models.reward_model import RewardModel, label_index
 from rlhf.models.sharded_loading import ModelReader
@@ -66,7 +67,9 @@ def _check_reward_model(source: RewardSource, config: Config, world: World) -> C
             "A sharded reward.model cannot score while the policy trains. Serve it at reward.url, "
             "or set parallel.mode=ddp or rollout.max_staleness=0."
         )
-    pretrained = open_model(str(source.model), "reward.model", config.model.trust_remote_code)
+    options = LoadOptions(keeps_4_bits=config.parallel.mode != "fsdp2")
+    trust_remote_code = config.model.trust_remote_code
+    pretrained = open_model(str(source.model), "reward.model", trust_remote_code, options)
     label = label_index(pretrained, source.label)
 
     def load_scorer() -> Scorer:

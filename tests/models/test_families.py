@@ -6,7 +6,7 @@ from tests.family_sweep import CHECKS, table
 from tests.helpers.family_checks import FamilyChecks
 
 KINDS = {
-    "llama": "dense",
+    "gpt2": "dense, with transposed layers and a tied head",
     "glm4_moe": "routed and shared experts",
     "gpt_oss": "transposed experts, and attention sinks",
     "gemma4": "multimodal",

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from rlhf.errors import UserError
 from rlhf.models.loading import LoadOptions, Pretrained
 from rlhf.models.nf4 import packed_layers
+from tests.helpers import tiny
 from tests.helpers.adapters import (
     GRPO,
     LORA,
@@ -129,6 +130,17 @@ def test_a_4_bit_checkpoint_stays_packed_under_an_adapter(runs, base, tmp_path):
         trainer.run()
     final = tmp_path / "run" / "final"
     assert_same_logits(load(final), load_stock_adapter(final))
+
+
+@pytest.mark.slow
+def test_a_4_bit_reward_model_stays_packed(runs, tmp_path):
+    plain = tiny.save_classifier(tmp_path / "plain", **WIDTHS)
+    stock = save_quantized(plain, tmp_path / "packed", stock_nf4())
+    run = runs.train(f"reward.model={tmp_path / 'packed'}", "run.steps=1", "eval.every=0")
+    assert "widened" not in run.output
+    for sample in run.samples:
+        tokens = tiny.make_tokenizer()(sample["prompt"] + sample["response"], return_tensors="pt")
+        assert sample["reward"] == pytest.approx(stock(**tokens).logits.item(), abs=1e-4)
 
 
 @pytest.mark.slow
