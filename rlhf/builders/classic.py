@@ -108,7 +108,7 @@ class ChoiceSetup:
 
     def build_actor(self, policy: ChoicePolicy, progress: Progress) -> Actor:
         """Return what runs the policy."""
-        token_budget = self._config.update.microbatch_tokens
+        token_budget = self._config.update.token_budget
         collator = DecisionCollator(policy, self.example, token_budget, self._world.device)
         runner = MicrobatchRunner(collator, self.loader.precision, self._world, progress)
         return Actor(policy, runner, self._world)
