@@ -21,7 +21,7 @@ presets:
     critic: {kind: separate, lr: 1.0e-5, clip: 0.5}
     run: {steps: 435}
     rollout: {prompts: 256, max_new_tokens: 512, max_rows: 256}
-    update: {minibatches: 4, microbatch_tokens: 8192}
+    update: {minibatches: 4}
     optim: {lr: 1.0e-6, weight_decay: 0.01}
     eval: {every: 10}
   cpu:

@@ -15,7 +15,6 @@ presets:
     model: {name: Qwen/Qwen2.5-0.5B-Instruct}
     supervised: {batch_size: 64, epochs: 2}
     rollout: {max_new_tokens: 512, max_rows: 256}
-    update: {microbatch_tokens: 8192}
     optim: {lr: 1.0e-5, schedule: cosine}
     eval: {every: 100}
   cpu:

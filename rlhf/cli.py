@@ -47,7 +47,6 @@ def train(
 ) -> Config:
     """Train, or describe the run if it is a dry one. Return the config with its folder named."""
     from rlhf.builders.callbacks import build_callbacks
-    from rlhf.builders.dry_run import describe_run
     from rlhf.builders.runs import open_trainer
     from rlhf.builders.settle import settle_training
     from rlhf.results.closing import closing_lines
@@ -57,7 +56,9 @@ def train(
         logger.warning("%s", warning)
     if config.run.dry:
         build_callbacks(config, world.is_main)  # This checks them.
-        describe_run(config, world)
+        from rlhf.planning.dry_run import run_dry
+
+        run_dry(config, world)
         return config
     config = settle_training(config, world)
     with open_trainer(config, world) as trainer, deferred_signals(world):
@@ -95,7 +96,8 @@ def run(job: Callable[[Config, "World"], T], config: Config) -> T:
 
     config, world = join_ranks(config)
     set_up_logging(world.is_main)
-    _log_hardware(config, world)
+    if not config.plan.is_set:
+        _log_hardware(config, world)
     try:
         result = job(config, world)
         world.gather(None)

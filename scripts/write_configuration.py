@@ -22,7 +22,7 @@ def page() -> str:
         default = json.dumps(attrgetter(key)(Config())).strip('"')
         choices = ", ".join(f"`{choice}`" for choice in option.metadata["choices"])
         meaning = option.metadata["meaning"]
-        if choices:
+        if choices and option.type != int | str:
             meaning += f" It is one of {choices}."
         default_cell = f"`{default}`" if default else ""
         lines.append(f"| `{key}` | {default_cell} | {meaning} |")

@@ -14,6 +14,7 @@ from rlhf.builders.rollout import RolloutSetup
 from rlhf.builders.run_context import RunContext
 from rlhf.builders.samplers import SamplingPolicy, build_local_sampler
 from rlhf.builders.settle import settle_steps
+from rlhf.builders.sizing import longest_row, size_to_memory
 from rlhf.builders.sources import SourceBuilder
 from rlhf.builders.task import TaskData
 from rlhf.builders.training import build_episode_runner, build_optimizer, build_updater
@@ -122,6 +123,14 @@ class _RLBuilder:
 
         runner = build_episode_runner(
             config, self._capabilities(), self.precision, self.world, self.progress
+        )
+        size_to_memory(
+            config,
+            [self.policy, self.critic] if self.critic else [self.policy],
+            runner,
+            longest_row(self.setup.prompts) + config.rollout.max_new_tokens,
+            self.algorithm.objective.entropy,
+            collector.sampler,
         )
         experience_builder = EpisodeExperienceBuilder(
             policy=self.policy.network,

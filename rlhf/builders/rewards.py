@@ -76,7 +76,7 @@ def _check_reward_model(source: RewardSource, config: Config, world: World) -> C
         precision = Precision.resolve(config.model.precision, world.device)
         parallel = Parallelizer(world, config.parallel, precision.matmul_dtype)
         reader = ModelReader(world, parallel.is_sharded)
-        token_budget = config.update.microbatch_tokens
+        token_budget = config.update.token_budget
         model = RewardModel(pretrained, label, token_budget, reader, parallel, precision)
         return ModelScorer(model, world)
 

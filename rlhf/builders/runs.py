@@ -21,6 +21,8 @@ from rlhf.utils.plugins import require_package
 @contextmanager
 def open_evaluator(config: Config, world: World) -> Iterator[Evaluation]:
     """Yield an evaluator of the config's model. Every rank must call this."""
+    if config.plan.is_set:
+        raise UserError("plan.ranks and plan.memory_gb apply to training only. Leave them out.")
     with closing(Progress(world.is_main)) as progress:
         if config.model.kind == "choice":
             yield choice_builders().build_choice_evaluator(config, world, progress)

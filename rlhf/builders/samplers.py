@@ -45,9 +45,9 @@ def build_local_sampler(
             )
         set_text_attention(skeleton, policy.capabilities.stock_attention)
         if policy.capabilities.padded_decoding:
-            budget = config.update.microbatch_tokens
+            budget = config.update.token_budget
             return PaddedSampler(model, stop, rollout.max_rows, budget), weight_sync
         return GenerateSampler(model, stop, rollout.max_rows), weight_sync
     compiled_step = compile_static(decode_step, model.device) if rollout.compile else None
-    prefill_tokens = config.update.microbatch_tokens
+    prefill_tokens = config.update.token_budget
     return DecodeEngine(model, stop, rollout.max_rows, prefill_tokens, compiled_step), weight_sync

@@ -11,12 +11,20 @@ from rlhf.config.keys import with_changes
 from rlhf.config.schema import Config
 from rlhf.distributed.parallelize import check_shard_ranks
 from rlhf.distributed.world import World
+from rlhf.errors import UserError
 from rlhf.kernels.cpu.allocator import keep_freed_memory
 from rlhf.models.precision import Precision
 
 
 def join_ranks(config: Config) -> tuple[Config, World]:
     """Join the other ranks on this one's device, and settle the precision for that device."""
+    if config.plan.is_set:  # the planner needs none of the hardware that it plans for
+        if not config.run.dry:
+            raise UserError(
+                "plan.ranks and plan.memory_gb describe hardware to plan for. Add run.dry=true, or "
+                "leave them out."
+            )
+        return config, World("cpu", config.parallel.timeout_seconds)
     world = World(config.hardware, config.parallel.timeout_seconds)
     check_shard_ranks(config.parallel, world.size)
     if world.device.type == "cpu":

@@ -18,6 +18,8 @@ from rlhf.errors import UserError
 
 # Hydra applies these only to the jobs that it starts, and it does not start a single run.
 _SWEEP_ONLY_SETTINGS = ("hydra.callbacks", "hydra.job.env_set", "hydra.job.env_copy")
+# On a CPU a larger microbatch is no faster, whatever memory is free.
+_CPU_MICROBATCH_TOKENS = 1024
 
 
 def load_config(overrides: Sequence[str], config_dir: str | None = None) -> Config:
@@ -45,10 +47,13 @@ def resolve_for_hardware(loader: RecipeLoader, composition: Composition) -> Conf
     with _providing_hydra_settings(loader, composition):
         # Looking for a GPU imports torch, so a slip of the pen is caught on the CPU preset first.
         config = resolve(without_section(composition.values("cpu"), "hydra"))
-        hardware = choose_hardware(config.hardware)
+        plans_for_gpus = config.plan.is_set and config.hardware == "auto"
+        hardware = "gpu" if plans_for_gpus else choose_hardware(config.hardware)
         values = composition.values(hardware, check_deletions=True)
         if hardware != "cpu":
             config = resolve(without_section(values, "hydra"))
+    if hardware == "cpu" and config.update.is_auto:
+        config = with_changes(config, {"update.microbatch_tokens": _CPU_MICROBATCH_TOKENS})
     return with_changes(config, {"hardware": hardware})
 
 

@@ -83,8 +83,17 @@ def resolve(values: Layer) -> Config:
             ) from None
         except OmegaConfBaseException as error:
             raise UserError(f"Bad value for {error.full_key}: {first_line(error)}") from None
+        config = _with_whole_numbers(config)
         check_ranges(config)
     return replace(config, unresolved=_find_unresolved(node, values))
+
+
+def _with_whole_numbers(config: Config) -> Config:
+    """OmegaConf leaves digits as text, such as a variable's, where an option also takes a word."""
+    tokens = config.update.microbatch_tokens
+    if isinstance(tokens, str) and tokens.isdecimal():
+        return replace(config, update=replace(config.update, microbatch_tokens=int(tokens)))
+    return config
 
 
 def _find_unresolved(node: DictConfig, values: Layer) -> dict[str, Any]:

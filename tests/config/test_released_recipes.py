@@ -19,4 +19,8 @@ def test_a_released_recipe_keeps_its_values(name):
     values = flatten(asdict(load_config([f"+recipe={recipe}", f"hardware={hardware}"])))
     added_options = OPTIONS.keys() - DEFAULTS.keys()
     released_values = {key: value for key, value in values.items() if key not in added_options}
-    assert released_values == DEFAULTS | RELEASED[name]
+    expected = DEFAULTS | RELEASED[name]
+    # On a GPU the microbatch now follows the free memory. No result or resume depends on its size.
+    if hardware == "gpu" and not recipe.startswith("tldr"):
+        expected["update.microbatch_tokens"] = "auto"
+    assert released_values == expected

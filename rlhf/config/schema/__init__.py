@@ -15,6 +15,7 @@ from rlhf.config.schema.run import (
     CheckpointConfig,
     EvalConfig,
     ParallelConfig,
+    PlanConfig,
     RunConfig,
     WandbConfig,
 )
@@ -39,6 +40,7 @@ __all__ = [
     "ModelConfig",
     "OptimConfig",
     "ParallelConfig",
+    "PlanConfig",
     "RewardConfig",
     "RewardSource",
     "RolloutConfig",
@@ -56,8 +58,8 @@ class Config:
 
     hardware: str = option(
         "auto",
-        "The device to train on, which also picks the recipe's preset. `auto` is `gpu` when CUDA "
-        "is available.",
+        "The device to train on, which also picks the recipe's preset. `auto` is `gpu` if the "
+        "machine has an NVIDIA card, and it is an error if torch cannot use that card.",
         choices=("auto", "cpu", "gpu"),
     )
     stage: str = option(
@@ -81,6 +83,7 @@ class Config:
     eval: EvalConfig = field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    plan: PlanConfig = field(default_factory=PlanConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
 
     # This is no option. For each dotted key whose value came from the environment, it holds the

@@ -147,6 +147,29 @@ class ParallelConfig:
 
 
 @dataclass(frozen=True)
+class PlanConfig:
+    """The hardware that a dry run plans for, in place of the machine at hand."""
+
+    ranks: int | None = option(
+        None,
+        "With `run.dry`, the number of GPUs to plan for, from the models' configs alone. Null "
+        "means 1 if `plan.memory_gb` is set.",
+        least=1,
+    )
+    memory_gb: float | None = option(
+        None,
+        "With `run.dry`, the memory of each GPU to plan for, in GB. Null means 80 if `plan.ranks` "
+        "is set.",
+        above=0,
+    )
+
+    @property
+    def is_set(self) -> bool:
+        """Whether other hardware than this machine's is named."""
+        return self.ranks is not None or self.memory_gb is not None
+
+
+@dataclass(frozen=True)
 class WandbConfig:
     """Logging to Weights & Biases."""
 

@@ -91,10 +91,13 @@ class UpdateConfig:
     minibatches: int = option(
         1, "The number of optimiser steps in one pass over a rollout.", least=1
     )
-    microbatch_tokens: int = option(
-        1024,
-        "The most tokens in one forward pass. It bounds memory and never changes the result.",
+    microbatch_tokens: int | str = option(
+        "auto",
+        "The most tokens in one forward pass. It bounds memory and never changes the result. "
+        "`auto` is 1024 on a CPU. On a GPU it follows the free memory, and so do the responses in "
+        "flight.",
         least=1,
+        choices=("auto",),
     )
     target_kl: float | None = option(
         None,

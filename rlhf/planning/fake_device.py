@@ -1,0 +1,168 @@
+"""A device whose tensors have shapes and no numbers, beside a host whose tensors are real.
+
+The step's bookkeeping on the host therefore runs as it always does. Whatever the host reads from
+the device is 1.
+"""
+
+import functools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from rlhf.planning.ledger import Ledger
+from rlhf.planning.shape_cache import Call, ShapeCache
+from rlhf.utils.devices import is_planned
+
+aten = torch.ops.aten
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_GET_DEVICE = torch.ops.prim.device.default
+_FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
+_HOST = torch.device("cpu")
+_DATA: Any = torch._C.TensorBase.data
+
+
+@contextmanager
+def fake_device(device: torch.device, ledger: Ledger, capacity: int) -> Iterator[None]:
+    """Make the tensors of a planned device fake, and enter them in the ledger.
+
+    Code that asks CUDA about memory is answered from the ledger, for a card of `capacity` bytes.
+    """
+    resize = UntypedStorage.resize_
+
+    def resize_and_note(storage: UntypedStorage, size: int) -> UntypedStorage:
+        resize(storage, size)
+        ledger.update(storage)
+        return storage
+
+    answers = {
+        "mem_get_info": lambda _: (capacity - ledger.allocated, capacity),
+        "memory_allocated": lambda _: ledger.allocated,
+        "memory_reserved": lambda _: ledger.allocated,
+        "max_memory_allocated": lambda _: ledger.peak,
+        "reset_peak_memory_stats": lambda _: setattr(ledger, "peak", ledger.allocated),
+    }
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(UntypedStorage, "resize_", resize_and_note))
+        stack.enter_context(patch.object(torch.utils, "swap_tensors", _swap))
+        stack.enter_context(patch.object(Tensor, "data", property(_DATA.__get__, _set_data)))
+        stack.enter_context(patch.object(FakeTensor, "tolist", _ones_as_list))
+        stack.enter_context(patch.multiple(torch.cuda, **answers))
+        stack.enter_context(_FakeDeviceMode(device, ledger))
+        yield
+
+
+def _ones_as_list(tensor: Tensor) -> Any:
+    return torch.ones(tensor.shape, dtype=tensor.dtype).tolist()
+
+
+def _swap(first: Tensor, second: Tensor) -> None:
+    """Do what `swap_tensors` does, which moves a module, but which refuses most fake tensors."""
+    first.__class__, second.__class__ = second.__class__, first.__class__
+    first.__dict__, second.__dict__ = second.__dict__, first.__dict__
+    torch._C._swap_tensor_impl(first, second)
+
+
+def _set_data(tensor: Tensor, data: Tensor) -> None:
+    """Let `tensor.data = ...` take a tensor between the host and the device."""
+    if isinstance(tensor, FakeTensor) == isinstance(data, FakeTensor):
+        _DATA.__set__(tensor, data)
+        if isinstance(tensor, FakeTensor) and isinstance(data, FakeTensor):
+            tensor.fake_device = data.fake_device
+    elif isinstance(tensor, torch.nn.Parameter):
+        _swap(tensor, torch.nn.Parameter(data, tensor.requires_grad))
+    else:
+        _swap(tensor, data.detach())
+
+
+class _FakeDeviceMode(TorchDispatchMode):
+    """Runs an operator on fake tensors if it touches the device, and else for real."""
+
+    def __init__(self, device: torch.device, ledger: Ledger) -> None:
+        super().__init__()
+        self._ledger = ledger
+        self._shapes = ShapeCache(device)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled, and the wrapper that hides a mode from that is slow
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if func is _GET_DEVICE:
+            return args[0].fake_device
+        kwargs = kwargs or {}
+        if torch._C._get_dispatch_mode(_FAKE_MODE) is not None:
+            return func(*args, **kwargs)  # torch is working out shapes of its own
+        if DTensor in types:
+            return NotImplemented  # it comes back as operators on the local shard
+        if torch.is_inference_mode_enabled() and _is_composite(func):
+            with self:  # autograd would have taken it apart, and we must see what it allocates
+                return func._op_dk(_COMPOSITE, *args, **kwargs)
+        call = Call(func, args, kwargs)
+        has_fakes = any(isinstance(tensor, FakeTensor) for tensor in call.inputs)
+        target = kwargs.get("device")
+        is_copy = func is aten._to_copy.default
+        reads_weight = is_copy and target == _HOST and _is_blank_weight(args[0])
+        if not (has_fakes or reads_weight or (target is not None and is_planned(target))):
+            return func(*args, **kwargs)
+
+        if func is aten._local_scalar_dense.default:
+            return torch.ones((), dtype=args[0].dtype).item()
+        if is_copy and target == _HOST and _is_result(args[0]):
+            return torch.ones(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
+        if func._schema.is_mutable and _is_real(args[0]):
+            return args[0]
+        if func.name() == "mkldnn::_reorder_linear_weight":  # its layout has no fake form
+            call = Call(aten.clone.default, args[:1], {})
+        result = self._shapes.run(call)
+        self._note(func, call.inputs, result)
+        return result
+
+    def _note(self, func: Any, inputs: list[Tensor], result: Any) -> None:
+        if func.namespace in ("c10d", "_c10d_functional"):
+            self._ledger.exchanged[self._ledger.phase] += _received_bytes(func, inputs, result)
+        if func.is_view:
+            return
+        for tensor in [result] if isinstance(result, Tensor) else tree_leaves(result):
+            if isinstance(tensor, FakeTensor):
+                self._ledger.add(tensor.untyped_storage(), on_host=tensor.fake_device == _HOST)
+
+
+@functools.cache
+def _is_composite(func: Any) -> bool:
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return has_kernel(func.name(), _COMPOSITE) and not has_kernel(func.name(), "CPU")
+
+
+def _is_blank_weight(tensor: Tensor) -> bool:
+    """Whether it is the single number that a planned run reads in place of a weight."""
+    return tensor.is_cpu and tensor.numel() > 1 and not any(tensor.stride())
+
+
+def _is_result(tensor: Tensor) -> bool:
+    """Whether the host wants a tensor's numbers, unlike those of offloaded weights and states."""
+    is_offloaded = isinstance(tensor, torch.nn.Parameter) or tensor.ndim > 2
+    return is_planned(tensor.device) and not is_offloaded
+
+
+def _is_real(value: Any) -> bool:
+    return isinstance(value, Tensor) and not isinstance(value, FakeTensor)
+
+
+def _received_bytes(func: Any, inputs: list[Tensor], result: Any) -> int:
+    """Return about what a rank receives in a collective, on a ring of many ranks."""
+    name = func.__name__.replace("_", "")
+    if not name.startswith(("allgather", "allreduce", "alltoall", "reducescatter", "broadcast")):
+        return 0
+    outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+    size = max((tensor.nbytes for tensor in inputs + outputs), default=0)
+    return 2 * size if name.startswith("allreduce") else size

@@ -1,0 +1,40 @@
+"""The search for the largest microbatch, and the option that asks for it."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rlhf.config.loader import load_config
+from rlhf.errors import UserError
+from rlhf.training.sizing import MOST_TOKENS, largest_fitting
+
+# A step's peak is the highest of several moments, each with a fixed part and a part for each token.
+MOMENTS = st.lists(st.tuples(st.integers(0, 10**4), st.integers(1, 10)), min_size=1, max_size=3)
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(MOMENTS, st.integers(1, 2 * 10**5), st.integers(10, 20000))
+def test_the_size_fits_and_no_trial_overshoots_far(moments, room, longest):
+    def need(num_tokens):
+        return max(fixed + per_token * num_tokens for fixed, per_token in moments)
+
+    trials = []
+    size = largest_fitting(lambda n: trials.append(n) or need(n), room, longest, MOST_TOKENS)
+    assert need(size) <= room or size == 256
+    assert size >= MOST_TOKENS or need(2 * size) > room
+    assert all(need(trial) <= 2 * room for trial in trials[1:])
+    assert len(trials) <= 8
+
+
+def test_auto_is_the_default_on_a_gpu_and_a_number_stays(monkeypatch):
+    def tokens(*overrides):
+        return load_config(["+recipe=gsm8k_ppo", *overrides]).update.microbatch_tokens
+
+    monkeypatch.setenv("TOKENS", "300")
+    assert tokens("hardware=gpu") == "auto"
+    assert tokens("hardware=cpu", "update.microbatch_tokens=auto") == 1024
+    assert tokens("hardware=gpu", "update.microbatch_tokens=2048") == 2048
+    assert tokens("hardware=gpu", "update.microbatch_tokens=${oc.env:TOKENS}") == 300
+    for value in ("most", "0", "1.5"):
+        with pytest.raises(UserError, match=r"update\.microbatch_tokens"):
+            tokens("hardware=gpu", f"update.microbatch_tokens={value}")
