@@ -235,9 +235,7 @@ class Pretrained:
         Returns the model, and the names of the weights that the checkpoint lacks.
         """
         with self._explaining_failure():
-            model, keys = self._load_base(
-                auto_class, config_changes, device_map={"": "meta"}, use_kernels=False
-            )
+            model, keys = self._load_base(auto_class, config_changes, device_map={"": "meta"})
             keys.check(self._label, description, new_head)
         vars(model).pop("hf_device_map", None)
         return model, keys.missing
@@ -274,6 +272,7 @@ class Pretrained:
             config=config,
             dtype=torch.float32,
             use_safetensors=True,
+            use_kernels=False,  # newer releases would download kernels from the hub, and run them
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # the report refuses them, in plainer words
             **quantization.loading_options(config, self.nf4_settings(auto_class)),
