@@ -1,7 +1,4 @@
-"""Give the sampler one product for queries, keys and values, and one for a gated layer's halves.
-
-The model's own code still calls each projection. The first call computes for all of them.
-"""
+"""Give the sampler one product for queries, keys and values, and one for a gated layer's halves."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -14,7 +11,7 @@ from torch import Tensor, nn
 
 from rlhf.kernels.cpu.linear import is_supported, prepacked_forward
 from rlhf.kernels.cuda.self_check import SelfCheck, random_tensors
-from rlhf.models.fused_layers import sibling_names
+from rlhf.models.siblings import SharedProduct, sibling_names
 from rlhf.utils.devices import is_gpu
 
 # Joining weights copies them. A model with more is slow for their size, and not for its launches.
@@ -38,8 +35,9 @@ def fused_projections(model: nn.Module, device: torch.device) -> Iterator[None]:
             layers = [getattr(module, name) for name in names]
             # A layer that the CPU's kernels serve is copied in any case.
             siblings = _Siblings(layers, joins_weights=is_small or all(map(is_supported, layers)))
+            product = SharedProduct(siblings.project)
             for index, name in enumerate(names):
-                setattr(module, name, _Projection(siblings, index, layers[index]))
+                setattr(module, name, _Projection(product, index, layers[index]))
                 restore.callback(setattr, module, name, layers[index])
         yield
 
@@ -68,20 +66,9 @@ class _Siblings:
             self._products = [_joined_product(layers)]
         else:
             self._products = [_product(layer) for layer in layers]
-        self._inputs: Tensor | None = None
-        self._unread: dict[int, Tensor] = {}
 
-    def output(self, index: int, inputs: Tensor) -> Tensor:
-        """Return what one of the layers makes of the input."""
-        if inputs is not self._inputs or index not in self._unread:
-            self._inputs = inputs
-            self._unread = dict(enumerate(self._project(inputs)))
-        output = self._unread.pop(index)
-        if not self._unread:
-            self._inputs = None
-        return output
-
-    def _project(self, inputs: Tensor) -> Sequence[Tensor]:
+    def project(self, inputs: Tensor) -> Sequence[Tensor]:
+        """Return each layer's output."""
         parts = [product(inputs) for product in self._products]
         if len(parts) > 1 and self._adapter is None:
             return parts
@@ -95,17 +82,17 @@ class _Siblings:
 class _Projection(nn.Module):
     """Stands in for one of the layers, with the attributes that a model may look at."""
 
-    def __init__(self, siblings: _Siblings, index: int, layer: nn.Linear) -> None:
+    def __init__(self, product: SharedProduct, index: int, layer: nn.Linear) -> None:
         super().__init__()
         self.weight = layer.weight
         self.bias = layer.bias
         self.in_features = layer.in_features
         self.out_features = layer.out_features
-        self._siblings = siblings
+        self._product = product
         self._index = index
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self._siblings.output(self._index, inputs)
+        return self._product.output(self._index, inputs)
 
 
 def _product(layer: nn.Linear) -> Product:
@@ -158,8 +145,7 @@ def _compare_products(
         layers[index].adapter = (random(4, 64), random(layers[index].out_features, 4))
         down, up = layers[index].adapter
         plain[index] += inputs @ down.T @ up.T
-    siblings = _Siblings(layers, joins_weights=True)
-    return [siblings.output(index, inputs) for index in range(3)], plain
+    return list(_Siblings(layers, joins_weights=True).project(inputs)), plain
 
 
 PRODUCT_CHECK = SelfCheck("The sampler's fused projections", _compare_products)

@@ -18,17 +18,23 @@ from torch.func import functional_call
 from transformers import PreTrainedModel
 
 from rlhf.kernels.cuda.rotary import rotate_together
-from rlhf.kernels.cuda.self_check import SelfCheck, random_tensors, with_gradients
+from rlhf.kernels.cuda.self_check import (
+    SelfCheck,
+    are_fast_paths_allowed,
+    random_tensors,
+    with_gradients,
+)
 from rlhf.models.attention import IMPLEMENTATION
+from rlhf.models.siblings import join_trained_projections, sibling_names
 
-# Linear layers that are given the same input.
-SIBLING_NAMES = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 _ROTARY = "apply_rotary_pos_emb"
 _CPU = torch.device("cpu")
 
 
 def fuse_for_gpu(model: nn.Module, device: torch.device, matmul_dtype: torch.dtype) -> None:
     """Change the layers of a model that will run on `device`. Only its rounding changes."""
+    if not are_fast_paths_allowed():
+        return
     for module in model.modules():
         _fuse_norm(module, device)
         _fuse_rotary(module, device, matmul_dtype)
@@ -37,17 +43,12 @@ def fuse_for_gpu(model: nn.Module, device: torch.device, matmul_dtype: torch.dty
             module.warn_if_padding_and_no_attention_mask = _do_nothing
         if matmul_dtype == torch.float32:
             continue
+        join_trained_projections(module)
         if sibling_names(module):
             module.register_forward_pre_hook(_cast_input_once, with_kwargs=True)
         if isinstance(module, LoraLayer):
             # It would widen its input to float32, only for autocast to round it again.
             module.cast_input_dtype_enabled = False
-
-
-def sibling_names(module: nn.Module) -> tuple[str, ...]:
-    """Return the names of the module's linear layers that share their input, if it has any."""
-    children = dict(module.named_children())
-    return next((names for names in SIBLING_NAMES if children.keys() >= set(names)), ())
 
 
 def _do_nothing(*_: object) -> None:

@@ -7,6 +7,7 @@ The prompts share 24 tokens, and have 40 to 120 of their own. The second step is
 """
 
 import argparse
+import itertools
 import random
 import tempfile
 from collections import defaultdict
@@ -24,6 +25,7 @@ from tests.simulated_cuda.counters import Counts, counting, note_launch
 from tests.simulated_cuda.graph import Graph
 
 _CHECKED_TOKENS = 300  # no self-check has more queries
+_RESPONSES_IN_A_STEP = 256
 
 
 def write_task(folder):
@@ -44,12 +46,19 @@ def write_task(folder):
 
 
 def end_responses_around(mean_tokens):
-    """Draw each response's length from half to one and a half times the mean."""
+    """Draw each response's length from half to one and a half times the mean.
+
+    The first step's responses are short, as it serves only to run the self-checks.
+    """
     extend = StopRule.extend
+    numbers = itertools.count()
+    lengths = {}
 
     def extend_to_drawn_length(rule, response, token, logprob):
-        length = random.Random(response.seed).randint(mean_tokens // 2, mean_tokens * 3 // 2)
-        is_last = len(response.tokens) + 1 == length
+        if not response.tokens:
+            mean = 4 if next(numbers) < _RESPONSES_IN_A_STEP else mean_tokens
+            lengths[response.seed] = random.Random(response.seed).randint(mean // 2, mean * 3 // 2)
+        is_last = len(response.tokens) + 1 == lengths[response.seed]
         return extend(rule, response, tiny.EOS if is_last else 6 + token % 10, -1.0)
 
     StopRule.extend = extend_to_drawn_length
@@ -109,7 +118,7 @@ def main():
     skip_slow_arithmetic()
     by_phase = count_by_phase()
     settings = ["+recipe=gsm8k_ppo", "hardware=gpu", "run.steps=2", "wandb.mode=disabled"]
-    settings += ["eval.every=0", "update.microbatch_tokens=8192"]
+    settings += ["eval.every=0", "model.precision=bf16", "update.microbatch_tokens=8192"]
     with tempfile.TemporaryDirectory() as folder:
         settings += write_task(Path(folder))
         with trainer_for([*settings, *arguments.overrides]) as trainer:
