@@ -28,9 +28,11 @@ logger = logging.getLogger(__name__)
 
 # Two sequences that share a prefix, and one that does not.
 _PROBE = [[3, 1, 4, 1, 5, 2, 6, 5, 3, 5], [3, 1, 4, 1, 5, 2, 6, 5, 2, 7], [2, 7, 1, 6]]
-_ATTENTION_TYPES = {"full_attention", "sliding_attention", "hybrid", "hybrid_sliding"}
+_ENGINE_TYPES = {"full_attention", "sliding_attention"}
+_ATTENTION_TYPES = _ENGINE_TYPES | {"hybrid", "hybrid_sliding"}
+_MIXER_TYPES = {"linear_attention", "conv", "hybrid", "hybrid_sliding"}
 # Layers of these types treat a token the same wherever in a row it lies.
-_MOVABLE_TYPES = _ATTENTION_TYPES | {"linear_attention", "conv", "dummy", "mlp", "moe"}
+_MOVABLE_TYPES = _ATTENTION_TYPES | _MIXER_TYPES | {"dummy", "mlp", "moe"}
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ def enable_fast_paths(
         obstacle = _run_probe(further_probe, model)
     can_pack = obstacle is None
     is_recurrent = bool(find_mixers(language_model(model)))
-    if can_pack and not is_recurrent:
+    if can_pack and not is_recurrent and _layer_types(config) <= _ENGINE_TYPES:
         return Capabilities(packing=True, chunked_head=True, decode_engine=True, padding=True)
 
     set_text_attention(model, stock_attention)
@@ -106,10 +108,13 @@ def enable_fast_paths(
     return capabilities
 
 
+def _layer_types(config: PretrainedConfig) -> set[str]:
+    return set(getattr(config, "layer_types", None) or ())
+
+
 def _declared_obstacle(config: PretrainedConfig) -> str | None:
     """Look in the config for what a short probe would miss, when a sequence is moved in its row."""
-    layer_types = set(getattr(config, "layer_types", None) or ())
-    if other_types := layer_types - _MOVABLE_TYPES:
+    if other_types := _layer_types(config) - _MOVABLE_TYPES:
         return f"it has layers of type {', '.join(sorted(other_types))}"
     if "longrope" in str(getattr(config, "rope_parameters", "")):
         return "its rotary embedding depends on the longest sequence in the batch"
@@ -143,6 +148,8 @@ class _RecordingPack(Pack):
 def _packing_obstacle(model: PreTrainedModel) -> str | None:
     trunk = language_model(model)
     mixers = find_mixers(trunk)
+    if not mixers and _layer_types(model.config.get_text_config()) & _MIXER_TYPES:
+        return "it has recurrent layers of a kind that cannot be packed"
     # A hybrid does not call itself compatible, even where its attention layers are.
     if not mixers and not model.is_backend_compatible():
         return "its attention cannot be replaced"

@@ -38,15 +38,22 @@ LIKE_QWEN3_5 = {
 class Shape(NamedTuple):
     """The work of the one step that is timed."""
 
-    prompt_lengths: range
-    prompts: int
+    questions: list[str]
     samples: int
     max_new_tokens: int
 
 
+def long_questions(count: int) -> list[str]:
+    rng = random.Random(0)
+    return [
+        " ".join(str(rng.randrange(1000)) for _ in range(length))
+        for length in rng.sample(range(200, 401), count)
+    ]
+
+
 SHAPES = {
-    "short prompts": Shape(range(80, 151), prompts=8, samples=4, max_new_tokens=64),
-    "long prompts": Shape(range(200, 401), prompts=4, samples=8, max_new_tokens=32),
+    "short prompts": Shape(random_inputs.questions(8), samples=4, max_new_tokens=64),
+    "long prompts": Shape(long_questions(4), samples=8, max_new_tokens=32),
 }
 
 
@@ -61,20 +68,15 @@ def save_model(folder: Path) -> str:
 
 
 def make_workload(shape: Shape, model: str) -> Workload:
-    rng = random.Random(0)
-    questions = [
-        " ".join(str(rng.randrange(1000)) for _ in range(length))
-        for length in rng.sample(shape.prompt_lengths, shape.prompts)
-    ]
     return Workload(
         "grpo",
-        questions,
+        shape.questions,
         model,
-        prompts_per_step=shape.prompts,
+        prompts_per_step=len(shape.questions),
         samples=shape.samples,
         max_new_tokens=shape.max_new_tokens,
         steps=1,
-        overrides=["update.microbatch_tokens=1024"],
+        overrides=["update.microbatch_tokens=4096"],
     )
 
 

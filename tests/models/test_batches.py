@@ -103,6 +103,11 @@ def test_a_hybrid_class_with_attention_alone_takes_every_fast_path():
     assert policy.capabilities.decode_engine
 
 
+def test_layers_without_attention_keep_a_model_out_of_our_engine():
+    _, policy = stock_and_ours("nemotron_h", layers_block_type=["mlp", "attention"] * 2)
+    assert isinstance(sampler_of(policy, max_rows=4), PaddedSampler)
+
+
 def test_a_multiplier_after_the_head_keeps_the_chunked_head():
     assert stock_and_ours("falcon_h1", lm_head_multiplier=0.04)[1].capabilities.packing
 
