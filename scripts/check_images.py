@@ -19,6 +19,8 @@ from rlhf.data.tables import Row
 from rlhf.models.actor_critic import Policy
 from rlhf.models.image_probe import enable_images
 from rlhf.models.microbatch import Microbatch
+from rlhf.models.packing import Pack
+from rlhf.models.padding import PaddedRows
 from rlhf.models.trained import open_policy
 from rlhf.tasks.shapes import shapes
 
@@ -26,8 +28,8 @@ _TOLERANCE = 1e-3
 
 
 @torch.no_grad()
-def main() -> int:
-    config = load_config(sys.argv[1:])
+def main(arguments: list[str]) -> int:
+    config = load_config(arguments)
     source = open_policy(config.model, None)
     tokenizer = source.tokenizer()
     store = build_image_store(source, tokenizer)
@@ -42,12 +44,9 @@ def main() -> int:
         Episode([*prompt.tokens, reply], [False] * prompt.size + [True], [0.0])
         for prompt in encode_prompts(tokenizer, fields, config.data, store)
     ]
-    cpu = torch.device("cpu")
-    if policy.capabilities.packing:
-        batches = [Microbatch(episodes, cpu)]
-    else:
-        batches = [Microbatch([episode], cpu, None) for episode in episodes]
-    ours = torch.cat([policy(batch).logprobs[:, 0] for batch in batches]).tolist()
+    layout_class = Pack if policy.capabilities.packing else PaddedRows
+    batch = Microbatch(episodes, torch.device("cpu"), layout_class)
+    ours = policy(batch).logprobs[:, 0].tolist()
 
     stock_model = AutoModelForImageTextToText.from_pretrained(source.name, dtype=torch.float32)
     gaps = []
@@ -67,4 +66,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))

@@ -10,9 +10,10 @@ import transformers
 from safetensors.torch import load_file
 
 import rlhf
-from rlhf import evaluate
+from rlhf import evaluate, export
 from rlhf.data.image_store import ImageStore
 from rlhf.models import image_feeder
+from scripts import check_images
 from tests.helpers import tiny
 from tests.helpers.families import IMAGE
 from tests.helpers.running import experience_of, record_gradients, relative_error
@@ -102,6 +103,10 @@ def test_the_export_keeps_the_class_and_the_changed_processor(runs, toy, checkpo
     pixels = stock.inputs([question(picture(0))])["pixel_values"]
     trained, untrained = (s.model.get_image_features(pixels) for s in (stock, Stock(base)))
     assert torch.equal(trained.pooler_output[0], untrained.pooler_output[0])
+
+    merged = run.path.with_name("merged")
+    assert export.main([str(run.path), str(merged), "--merge"]) == 0
+    assert sft_loss(Stock(merged)).item() == pytest.approx(last_loss, abs=1e-4)
 
 
 @pytest.mark.parametrize("family", ["llava", "qwen2_5_vl"])
@@ -210,6 +215,11 @@ def test_fit_gives_the_reward_each_responses_image(toy, checkpoint, tmp_path):
     result = rlhf.fit(recipe, overrides, reward=sees_its_image, dataset=rows)
     assert result.metrics[-1]["reward/mean"] == 1
     assert type(result.model) is transformers.LlavaForConditionalGeneration
+
+
+@pytest.mark.parametrize("family", ["llava", "gemma3"])
+def test_the_check_against_stock_transformers_passes(toy, checkpoint, family):
+    assert check_images.main([*toy, f"model.name={checkpoint(family)}"]) == 0
 
 
 def test_a_dry_run_marks_the_images_place(runs, llava):
