@@ -22,9 +22,9 @@ from rlhf.builders.vllm import VllmBuilder, check_colocation
 from rlhf.config.schema import Config
 from rlhf.data.episode import Episode
 from rlhf.data.image_tokens import decode_with_images
+from rlhf.data.prompts import PromptSet
 from rlhf.distributed.world import World
-from rlhf.errors import UserError
-from rlhf.models.actor_critic import Critic, trained_parameters
+from rlhf.models.actor_critic import Critic, Policy, trained_parameters
 from rlhf.models.capabilities import Capabilities
 from rlhf.models.export import Exporter
 from rlhf.models.loading import LoadOptions, Pretrained
@@ -187,13 +187,12 @@ class _RLBuilder:
         return self.setup.rollout.build_collector(sampler, weight_sync, self.progress)
 
     def _vllm_builder(self) -> VllmBuilder:
-        prompts = self.setup.prompts
         return VllmBuilder(
             config=self.config.vllm,
             task=self.setup.task,
             policy=self.policy,
             precision=self.precision,
-            probe_prompts=[prompts[index].tokens for index in prompts.first(_PROBE_PROMPTS)],
+            probe_prompts=_probe_prompts(self.setup.prompts),
             stop=self.setup.rollout.stop,
             max_rows=self.config.rollout.max_rows,
             world=self.world,
@@ -257,6 +256,10 @@ class _RLBuilder:
         return is_penalised or bool(prompts[0].messages) or "answer" in prompts.columns
 
 
+def _probe_prompts(prompts: PromptSet) -> list[list[int]]:
+    return [prompts[index].tokens for index in prompts.first(_PROBE_PROMPTS)]
+
+
 def _separate_critic(config: Config, algorithm: Algorithm) -> Pretrained | None:
     if not (algorithm.advantage.needs_critic and config.critic.kind == "separate"):
         return None
@@ -266,23 +269,41 @@ def _separate_critic(config: Config, algorithm: Algorithm) -> Pretrained | None:
     return open_model(config.critic.name, "critic.name", config.model.trust_remote_code, options)
 
 
-def build_rl_evaluator(config: Config, world: World, progress: Progress) -> Evaluator:
+def build_rl_evaluator(
+    config: Config, world: World, progress: Progress, resources: ExitStack
+) -> Evaluator:
     """Return the evaluator of a model alone. Every rank must call this, and holds all of it."""
-    if config.vllm.is_used:
-        raise UserError(
-            "rlhf.evaluate samples with the built-in sampler only. Set 'vllm.urls=[]' and "
-            "vllm.colocate=false."
-        )
     with world.propagate_errors():
+        check_colocation(config.vllm)
         task = TaskData(config, for_training=False)
         rollout = RolloutSetup(config, task, world, for_training=False)
     with memory_advice(LOADING_ADVICE):
-        model, _ = task.policy.load(task.policy.policy_class, "causal language model")
+        model, fingerprint = task.policy.load(task.policy.policy_class, "causal language model")
         capabilities = ModelLoader(config, world, task.images).probe(model, "policy")
         precision = Precision.resolve(config.model.precision, world.device)
-        policy = SamplingPolicy(ModelWeights(model.to(world.device)), capabilities, precision)
-        sampler, weight_sync = build_local_sampler(config, policy, rollout.stop)
+        weights = ModelWeights(model.to(world.device))
+        if config.vllm.is_used:
+            # At temperature 1 it does not matter whether vLLM reports tempered log-probabilities.
+            network = Policy(model, capabilities, temperature=1.0, head_chunk_size=1)
+            vllm = VllmBuilder(
+                config=config.vllm,
+                task=task,
+                policy=LoadedNetwork(network, network, weights, None, fingerprint),
+                precision=precision,
+                probe_prompts=_probe_prompts(rollout.prompts.all()[0]),
+                stop=rollout.stop,
+                max_rows=config.rollout.max_rows,
+                world=world,
+                resources=resources,
+            )
+            build = vllm.colocated if config.vllm.colocate else vllm.already_served
+            sampler, weight_sync = build()
+        else:
+            policy = SamplingPolicy(weights, capabilities, precision)
+            sampler, weight_sync = build_local_sampler(config, policy, rollout.stop)
         collector = rollout.build_collector(sampler, weight_sync, progress)
+        if config.vllm.colocate:
+            collector.publish(0)
     evaluator = rollout.build_evaluator(collector, progress)
     assert evaluator is not None
     return evaluator

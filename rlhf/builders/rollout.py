@@ -5,6 +5,7 @@ from functools import partial
 from rlhf.builders.environments import build_env_runner, load_tools
 from rlhf.builders.images import check_rollout_with_images
 from rlhf.builders.rewards import check_reward
+from rlhf.builders.settle import settle_steps
 from rlhf.builders.task import TaskData
 from rlhf.config.schema import Config
 from rlhf.data.calls import find_call_parser
@@ -65,6 +66,8 @@ class RolloutSetup:
         if task.images is not None:
             check_rollout_with_images(config, critic)
         columns = {column for prompts in self.prompts.all() for column in prompts.columns}
+        if self.prompts.train is not None:
+            config = settle_steps(config, len(self.prompts.train))  # A reward is told the steps.
         self.load_reward = check_reward(config, columns, task.tokenizer, world)
         self.multi_turn = None
         call_parser = None
@@ -130,15 +133,19 @@ def _check_tools_are_shown(config: Config, prompt: str) -> None:
 def _prompt_limit(config: Config, models: list[Pretrained]) -> int | None:
     """Return the longest prompt that leaves room for a whole response in each of the models."""
     limit = config.data.max_prompt_tokens
+    key = "rollout.max_new_tokens"
     max_new_tokens = config.rollout.max_new_tokens
+    if config.eval.max_new_tokens is not None and config.eval.max_new_tokens > max_new_tokens:
+        key = "eval.max_new_tokens"
+        max_new_tokens = config.eval.max_new_tokens
     contexts = [(model.context, model.name) for model in models if model.context]
     if not contexts:
         return limit
     context, name = min(contexts)
     if (limit or 1) + max_new_tokens > context:
-        culprit = "them" if limit else "rollout.max_new_tokens"
+        culprit = "them" if limit else key
         raise UserError(
-            f"A prompt (data.max_prompt_tokens={limit}) and a response (rollout.max_new_tokens="
+            f"A prompt (data.max_prompt_tokens={limit}) and a response ({key}="
             f"{max_new_tokens}) do not fit in the {context}-token context of {name}. "
             f"Lower {culprit}."
         )

@@ -23,11 +23,11 @@ def open_evaluator(config: Config, world: World) -> Iterator[Evaluation]:
     """Yield an evaluator of the config's model. Every rank must call this."""
     if config.plan.is_set:
         raise UserError("plan.ranks and plan.memory_gb apply to training only. Leave them out.")
-    with closing(Progress(world.is_main)) as progress:
+    with closing(Progress(world.is_main)) as progress, ExitStack() as resources:
         if config.model.kind == "choice":
             yield choice_builders().build_choice_evaluator(config, world, progress)
         elif config.stage == "rl":
-            yield build_rl_evaluator(config, world, progress)
+            yield build_rl_evaluator(config, world, progress, resources)
         else:
             yield build_supervised_evaluator(config, world, progress)
 

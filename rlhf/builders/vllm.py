@@ -17,6 +17,7 @@ from rlhf.inference.vllm.colocated import ColocatedSampler
 from rlhf.inference.vllm.engine import FIXED_ARGUMENTS, Engine
 from rlhf.inference.vllm.probe import Probe
 from rlhf.inference.vllm.sampler import VllmSampler
+from rlhf.inference.vllm.served import ServedModel
 from rlhf.inference.vllm.transport import FolderTransport
 from rlhf.inference.vllm.weight_sync import VllmWeightSync
 from rlhf.inference.weight_sync import WeightSync
@@ -54,10 +55,7 @@ class VllmBuilder:
     def on_servers(self, exporter: Exporter, run: Path, run_id: str) -> tuple[Sampler, WeightSync]:
         """Return a sampler on the servers of `vllm.urls`."""
         config = self.config
-        with self.world.propagate_errors():
-            key = read_key(config.key_variable, "vllm.key_variable")
-        servers = [Server(url, config.timeout_seconds, key) for url in dict.fromkeys(config.urls)]
-
+        servers = self._servers()
         name_prefix = f"rlhf-{run_id}-"
 
         def clear_folder() -> str:
@@ -71,6 +69,11 @@ class VllmBuilder:
         )
         self.resources.enter_context(closing(weight_sync))
         return VllmSampler(weight_sync, self.stop, self.max_rows), weight_sync
+
+    def already_served(self) -> tuple[Sampler, WeightSync]:
+        """Return a sampler on servers that have the policy already, and are sent no weights."""
+        served = ServedModel(self._servers(), self.config, self._probe(), self.world)
+        return VllmSampler(served, self.stop, self.max_rows), served
 
     def colocated(self) -> tuple[Sampler, WeightSync]:
         """Return a sampler on an engine in this process."""
@@ -96,6 +99,12 @@ class VllmBuilder:
         tolerance = self.config.tolerance or probe.tolerance(dtype)
         sampler = ColocatedSampler(engine, weights, probe, tolerance, self.stop)
         return sampler, sampler
+
+    def _servers(self) -> list[Server]:
+        config = self.config
+        with self.world.propagate_errors():
+            key = read_key(config.key_variable, "vllm.key_variable")
+        return [Server(url, config.timeout_seconds, key) for url in dict.fromkeys(config.urls)]
 
     def _probe(self) -> Probe:
         return Probe(self.policy.network, self.precision, self.probe_prompts)

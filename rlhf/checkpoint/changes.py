@@ -49,6 +49,8 @@ EVALUATION_KEYS = (
     "eval.limit",
     "eval.samples",
     "eval.temperature",
+    "eval.top_",
+    "eval.max_new_tokens",
     "rollout.max_new_tokens",
     "rollout.stop",
 )

@@ -40,6 +40,9 @@ _LANGUAGE_ONLY_KEYS = (
     "env.processes",
     "env.max_turn_tokens",
     "eval.samples",
+    "eval.top_",
+    "eval.max_new_tokens",
+    "rollout.top_",
     "algorithm.resample_rounds",
 )
 _BOUNDS = (
@@ -123,6 +126,16 @@ def check_combinations(config: Config) -> None:
             max(reward.min_length, reward.overlong_buffer) > rollout.max_new_tokens,
             "reward.min_length and reward.overlong_buffer must not pass "
             f"rollout.max_new_tokens={rollout.max_new_tokens}.",
+        ),
+        (
+            max(rollout.top_p, config.eval.top_p) > 1,
+            "rollout.top_p and eval.top_p are probabilities, so they must be at most 1.",
+        ),
+        (
+            rollout.is_truncated and config.vllm.is_used,
+            "With rollout.top_p or rollout.top_k, training needs the tokens that each one was "
+            "sampled among, and those are not read from vLLM. Leave them out, or use the "
+            "built-in sampler. eval.top_p and eval.top_k do work on vLLM.",
         ),
         (
             "" in rollout.stop,

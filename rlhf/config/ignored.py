@@ -75,6 +75,8 @@ def ignored_key_warnings(config: Config) -> Iterator[str]:
         yield "optim.final_lr has no effect with optim.schedule=constant."
     if optim.warmup_steps and optim.warmup_ratio is not None:
         yield "optim.warmup_steps has no effect beside optim.warmup_ratio."
+    if config.eval.temperature == 0 and (config.eval.top_p < 1 or config.eval.top_k):
+        yield "eval.top_p and eval.top_k have no effect with eval.temperature=0, which is greedy."
     if config.eval.patience and not (config.eval.every and config.checkpoint.best):
         yield "eval.patience has no effect without eval.every and checkpoint.best."
 

@@ -10,7 +10,7 @@ from rlhf.config.migration import answer_foreign_key
 from rlhf.config.schema import Config
 from rlhf.errors import UserError, suggest
 
-_SAMPLING_FILTERS = ("top_k", "top_p", "min_p", "min_new_tokens", "repetition_penalty")
+_SAMPLING_FILTERS = ("min_p", "min_new_tokens", "repetition_penalty")
 
 
 def _collect_options(section: Any, prefix: str = "") -> dict[str, Field[Any]]:
@@ -93,7 +93,7 @@ def check_key(key: str, origin: str) -> None:
     if name in _SAMPLING_FILTERS:
         raise UserError(
             f"{key} is not supported: it would make the sampled distribution differ from the one "
-            "that is trained. Use rollout.temperature, or reward.min_length."
+            "that is trained. Use rollout.top_p, rollout.top_k or reward.min_length."
         )
     if answer := answer_foreign_key(key):
         raise UserError(f"Unknown key {key} ({origin}). {answer}")

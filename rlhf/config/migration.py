@@ -108,6 +108,10 @@ EQUIVALENTS = [
     Equivalent("rollout.samples", "num_generations", "rollout.n"),
     Equivalent("rollout.max_new_tokens", "max_completion_length", "data.max_response_length"),
     Equivalent("rollout.temperature", "temperature", "rollout.temperature"),
+    Equivalent(
+        "rollout.top_p", "top_p", "rollout.top_p", "Training scores within the kept tokens."
+    ),
+    Equivalent("rollout.top_k", "top_k", "rollout.top_k", "Null turns it off, not 0 or -1."),
     Equivalent("update.epochs", "num_iterations", "actor.ppo_epochs"),
     Equivalent(
         "update.minibatches",
@@ -149,6 +153,8 @@ EQUIVALENTS = [
     Equivalent("eval.every", "eval_steps eval_strategy", "trainer.test_freq"),
     Equivalent("eval.samples", "num_generations_eval", "rollout.val_kwargs.n"),
     Equivalent("eval.temperature", "", "rollout.val_kwargs.temperature"),
+    Equivalent("eval.top_p", "", "rollout.val_kwargs.top_p"),
+    Equivalent("eval.top_k", "", "rollout.val_kwargs.top_k"),
     Equivalent("checkpoint.every", "save_steps save_strategy", "trainer.save_freq"),
     Equivalent("checkpoint.keep", "save_total_limit", "trainer.max_actor_ckpt_to_keep"),
     Equivalent("checkpoint.best", "metric_for_best_model"),

@@ -41,6 +41,8 @@ class Episode:
         transcript: In a conversation, all the messages after the prompt.
         turn_rewards: In a conversation, the reward of each turn with the position of the turn's
             last token, counted from `start`.
+        kept_sets: Under top-p or top-k, the int32 ids that each action was sampled among.
+        columns: The columns of its data row, in the form that the logs hold.
     """
 
     tokens: list[int]
@@ -61,6 +63,8 @@ class Episode:
     extras: dict[str, Any] = field(default_factory=dict)
     transcript: list[dict[str, Any]] = field(default_factory=list)
     turn_rewards: list[tuple[int, float]] = field(default_factory=list)
+    kept_sets: list[bytes] = field(default_factory=list)
+    columns: dict[str, Any] = field(default_factory=dict)
 
     @property
     def messages(self) -> list[dict[str, Any]]:

@@ -15,7 +15,15 @@ from rlhf.inference.cache import CacheSize, LayerStates, PagedCache
 from rlhf.inference.cpu_cache import CpuCache
 from rlhf.inference.pages import PagePool, count_pages, pages_needed
 from rlhf.inference.sampler_model import SamplerModel
-from rlhf.inference.sampling import FollowUps, OnProgress, Response, StopRule, choose_tokens
+from rlhf.inference.sampling import (
+    NO_LIMITS,
+    FollowUps,
+    Limits,
+    OnProgress,
+    Response,
+    StopRule,
+    TokenChooser,
+)
 from rlhf.inference.scheduler import Prefiller, RunningBatch, WaitingQueue
 from rlhf.inference.steps import CompiledSteps, EagerSteps, GraphedSteps
 from rlhf.kernels.cuda.attention import FLASH_PAGE_SIZE
@@ -73,19 +81,21 @@ class DecodeEngine:
         temperature: float,
         on_progress: OnProgress,
         follow_ups: FollowUps | None = None,
+        limits: Limits = NO_LIMITS,
     ) -> None:
         """Fill in the responses. See `Sampler.sample`."""
+        chooser = TokenChooser(self._stop, temperature, limits)
         with self.model.loaded() as model, ExitStack() as cleanup:
             cleanup.callback(self.steps.finish)
-            prefiller = Prefiller(
-                model, self._stop, temperature, self.max_rows, self._prefill_tokens, self._device
-            )
+            prefiller = Prefiller(model, chooser, self.max_rows, self._prefill_tokens, self._device)
             queue = WaitingQueue(prefiller, responses, follow_ups)
             first = queue.peek(wait=True)
             if first is None:
                 return
             has_turns = follow_ups is not None
-            prefiller.cache = self._make_cache(responses, has_turns, like=first.states)
+            prefiller.cache = self._make_cache(
+                responses, chooser.stop.max_new_tokens, has_turns, like=first.states
+            )
             del first  # it holds a whole prefill
             batch = RunningBatch(prefiller.cache, keeps_turns=has_turns)
             ended_in_batch = 0
@@ -93,13 +103,16 @@ class DecodeEngine:
                 batch.refill(queue)
                 if not batch.rows:
                     return
-                ended_in_batch += self._decode_burst(model, batch, temperature)
+                ended_in_batch += self._decode_burst(model, batch, chooser)
 
     def _make_cache(
-        self, responses: list[Response], has_turns: bool, like: list[LayerStates]
+        self,
+        responses: list[Response],
+        max_new_tokens: int,
+        has_turns: bool,
+        like: list[LayerStates],
     ) -> PagedCache:
         prompts = [response.prompt for response in responses]
-        max_new_tokens = self._stop.max_new_tokens
         capacity = max(map(len, prompts)) + max_new_tokens
         if isinstance(self.steps, CompiledSteps):
             return self._reuse_static_cache(capacity, like)
@@ -129,10 +142,12 @@ class DecodeEngine:
         cache.pool = PagePool(cache.size.num_pages, cache.size.page_size)
         return cache
 
-    def _decode_burst(self, model: PreTrainedModel, batch: RunningBatch, temperature: float) -> int:
+    def _decode_burst(
+        self, model: PreTrainedModel, batch: RunningBatch, chooser: TokenChooser
+    ) -> int:
         """Decode a few tokens with one wait for the device, and return how many responses ended."""
         responses = [row.response for row in batch.rows]
-        room = min(self._stop.limit(response) - len(response.tokens) for response in responses)
+        room = min(chooser.stop.limit(response) - len(response.tokens) for response in responses)
         num_steps = min(self.burst, room)
         batch.make_room(num_steps)
         most_pages = max(len(row.pages) for row in batch.rows)
@@ -146,17 +161,6 @@ class DecodeEngine:
         chosen = []
         for step in range(num_steps):
             logits = self.steps.step(model, batch.cache, tokens, positions + step, num_pages)
-            new_tokens, logprobs = choose_tokens(
-                logits[: len(responses)], uniforms[step], temperature
-            )
-            tokens[: len(responses)] = new_tokens
-            chosen.append((new_tokens, logprobs))
-
-        # Float64 holds a token id exactly, so ids and log-probabilities travel together.
-        columns = [torch.stack(column, 1).double() for column in zip(*chosen, strict=True)]
-        num_ended = 0
-        for response, burst in zip(responses, torch.stack(columns, 2).tolist(), strict=True):
-            for token, logprob in burst:
-                if self._stop.extend(response, int(token), logprob):
-                    num_ended += 1
-        return num_ended
+            chosen.append(chooser.choose(logits[: len(responses)], uniforms[step]))
+            tokens[: len(responses)] = chosen[-1].tokens
+        return chooser.record(responses, chosen)

@@ -15,7 +15,15 @@ from transformers import (
 )
 
 from rlhf.inference.sampler_model import SamplerModel
-from rlhf.inference.sampling import FollowUps, OnProgress, Response, StopRule, choose_tokens
+from rlhf.inference.sampling import (
+    NO_LIMITS,
+    FollowUps,
+    Limits,
+    OnProgress,
+    Response,
+    StopRule,
+    TokenChooser,
+)
 
 
 @dataclass
@@ -32,25 +40,27 @@ class GenerateSampler:
         temperature: float,
         on_progress: OnProgress,
         follow_ups: FollowUps | None = None,
+        limits: Limits = NO_LIMITS,
     ) -> None:
         """Fill in the responses. See `Sampler.sample`."""
+        chooser = TokenChooser(self.stop, temperature, limits)
         num_ended = 0
         with self.model.loaded() as model:
             # `generate` fills in whatever a call leaves unset from the checkpoint's defaults.
             model.generation_config = GenerationConfig()
             while responses:
-                for batch in self._batches(responses):
+                for batch in self._batches(responses, chooser.stop):
                     if not on_progress(num_ended):
                         return
-                    self._generate(model, batch, temperature, partial(on_progress, num_ended))
+                    self._generate(model, batch, chooser, partial(on_progress, num_ended))
                     num_ended += len(batch)
                 responses = follow_ups.poll(True) if follow_ups else []
 
-    def _batches(self, responses: list[Response]) -> Iterator[list[Response]]:
+    def _batches(self, responses: list[Response], stop: StopRule) -> Iterator[list[Response]]:
         """Only prompts of one length share a batch, as not every architecture ignores padding."""
 
         def shape(response: Response) -> tuple[int, int]:
-            return len(response.prompt), self.stop.limit(response)
+            return len(response.prompt), stop.limit(response)
 
         for _, alike in itertools.groupby(sorted(responses, key=shape), key=shape):
             while batch := list(itertools.islice(alike, self.max_rows)):
@@ -60,19 +70,17 @@ class GenerateSampler:
         self,
         model: PreTrainedModel,
         batch: list[Response],
-        temperature: float,
+        chooser: TokenChooser,
         should_continue: Callable[[], bool],
     ) -> None:
         device = self.model.device
-        uniforms = [response.uniforms(self.stop.max_new_tokens) for response in batch]
+        uniforms = [response.uniforms(chooser.stop.max_new_tokens) for response in batch]
         uniforms_by_step = iter(torch.stack(uniforms, 1).to(device))
 
         def force_our_choice(_: Tensor, logits: Tensor) -> Tensor:
-            tokens, logprobs = choose_tokens(logits, next(uniforms_by_step), temperature)
-            choices = zip(batch, tokens.tolist(), logprobs.tolist(), strict=True)
-            for response, token, logprob in choices:
-                self.stop.extend(response, token, logprob)
-            return torch.full_like(logits, -torch.inf).scatter(-1, tokens[:, None], 0.0)
+            choices = chooser.choose(logits, next(uniforms_by_step))
+            chooser.record(batch, [choices])
+            return torch.full_like(logits, -torch.inf).scatter(-1, choices.tokens[:, None], 0.0)
 
         def is_done(*_: Tensor, **__: object) -> Tensor:
             all_ended = all(response.ending is not None for response in batch)
@@ -83,7 +91,7 @@ class GenerateSampler:
             input_ids=prompts,
             attention_mask=torch.ones_like(prompts),
             generation_config=GenerationConfig(
-                max_new_tokens=self.stop.limit(batch[0]), do_sample=False, pad_token_id=0
+                max_new_tokens=chooser.stop.limit(batch[0]), do_sample=False, pad_token_id=0
             ),
             logits_processor=LogitsProcessorList([force_our_choice]),
             stopping_criteria=StoppingCriteriaList([is_done]),

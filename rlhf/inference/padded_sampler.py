@@ -10,7 +10,15 @@ import torch
 from transformers import PreTrainedModel
 
 from rlhf.inference.sampler_model import SamplerModel
-from rlhf.inference.sampling import FollowUps, OnProgress, Response, StopRule, choose_tokens
+from rlhf.inference.sampling import (
+    NO_LIMITS,
+    FollowUps,
+    Limits,
+    OnProgress,
+    Response,
+    StopRule,
+    TokenChooser,
+)
 from rlhf.kernels.cpu.delta import fuse_delta_steps
 from rlhf.models.padding import PaddedDecoder
 
@@ -42,8 +50,10 @@ class PaddedSampler:
         temperature: float,
         on_progress: OnProgress,
         follow_ups: FollowUps | None = None,
+        limits: Limits = NO_LIMITS,
     ) -> None:
         """Fill in the responses. See `Sampler.sample`."""
+        chooser = TokenChooser(self.stop, temperature, limits)
         num_ended = 0
 
         def report(ended_before: int, ended_in_batch: int) -> bool:
@@ -53,14 +63,16 @@ class PaddedSampler:
             fuse_delta_steps(model)
             context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
             while responses:
-                for batch in self._batches(responses, context or math.inf):
+                for batch in self._batches(responses, chooser.stop, context or math.inf):
                     if not on_progress(num_ended):
                         return
-                    self._decode(model, batch, temperature, partial(report, num_ended))
+                    self._decode(model, batch, chooser, partial(report, num_ended))
                     num_ended += len(batch)
                 responses = follow_ups.poll(True) if follow_ups else []
 
-    def _batches(self, responses: list[Response], context: float) -> Iterator[list[Response]]:
+    def _batches(
+        self, responses: list[Response], stop: StopRule, context: float
+    ) -> Iterator[list[Response]]:
         """Group the responses, longest prompt first. No padded row outgrows the `context`."""
         budget = _PREFILL_MICROBATCHES * self.microbatch_tokens
         batch: list[Response] = []
@@ -71,7 +83,7 @@ class PaddedSampler:
                 if response.prompt != batch[-1].prompt:
                     num_prompts += 1
                 is_full = len(batch) == self.max_rows or num_prompts * width > max(budget, width)
-                if is_full or width + self.stop.limit(response) > context:
+                if is_full or width + stop.limit(response) > context:
                     yield batch
                     batch = []
             if not batch:
@@ -83,7 +95,7 @@ class PaddedSampler:
         self,
         model: PreTrainedModel,
         batch: list[Response],
-        temperature: float,
+        chooser: TokenChooser,
         on_progress: Callable[[int], bool],
     ) -> None:
         device = self.model.device
@@ -91,15 +103,14 @@ class PaddedSampler:
         groups = [list(group) for _, group in by_prompt]
         decoder = PaddedDecoder(model, [group[0].prompt for group in groups], device)
         decoder.select([index for index, group in enumerate(groups) for _ in group])
-        uniforms = torch.stack([each.uniforms(self.stop.max_new_tokens) for each in batch], 1)
+        uniforms = torch.stack([each.uniforms(chooser.stop.max_new_tokens) for each in batch], 1)
         uniforms = uniforms.to(device)
 
         rows = batch
-        for step in range(self.stop.max_new_tokens):
-            tokens, logprobs = choose_tokens(decoder.logits, uniforms[step], temperature)
-            choices = zip(rows, tokens.tolist(), logprobs.tolist(), strict=True)
-            for response, token, logprob in choices:
-                self.stop.extend(response, token, logprob)
+        for step in range(chooser.stop.max_new_tokens):
+            choices = chooser.choose(decoder.logits, uniforms[step])
+            chooser.record(rows, [choices])
+            tokens = choices.tokens
             open_rows = [index for index, response in enumerate(rows) if response.ending is None]
             if not open_rows or not on_progress(len(batch) - len(open_rows)):
                 return

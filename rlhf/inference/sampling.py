@@ -1,13 +1,14 @@
 """What every sampler shares: its interface, the choice of a token, and the rule for stopping."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Protocol
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from rlhf.data.episode import Ending
+from rlhf.inference.truncation import Truncation
 from rlhf.models.head import tempered_logprobs
 
 # A sampler calls it with the number of responses that have ended. False asks it to give up.
@@ -24,6 +25,7 @@ class Response:
         limit: The most tokens to sample, if that is less than the stop rule allows.
         tokens: The sampled ids, including the one that ended the response.
         logprobs: Their log-probabilities at the sampling temperature.
+        kept_sets: For each token, the int32 ids that it was sampled among, if those are replayed.
         ending: Why it ended, or None until it has. It is set after the other fields.
     """
 
@@ -32,6 +34,7 @@ class Response:
     limit: int | None = None
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    kept_sets: list[bytes] = field(default_factory=list)
     ending: Ending | None = None
 
     def uniforms(self, count: int) -> Tensor:
@@ -52,12 +55,14 @@ class StopRule:
         """Return the most tokens that this response may have."""
         return response.limit or self.max_new_tokens
 
-    def extend(self, response: Response, token: int, logprob: float) -> bool:
+    def extend(self, response: Response, token: int, logprob: float, kept_set: bytes = b"") -> bool:
         """Add a token to a response that is still open, and return whether that has ended it."""
         if response.ending is not None:
             return False
         response.tokens.append(token)
         response.logprobs.append(logprob)
+        if kept_set:
+            response.kept_sets.append(kept_set)
         if token in self.eos_ids:
             response.ending = "eos"
         elif self.strings and self._has_stop_string(response.tokens):
@@ -71,6 +76,75 @@ class StopRule:
         tail_length = max(len(string.encode()) for string in self.strings) + 1
         tail = self.decode(tokens[-tail_length:])
         return any(string in tail for string in self.strings)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What narrows one call of a sampler.
+
+    Attributes:
+        truncation: Which tokens may be sampled. Greedy decoding has no use for it.
+        max_new_tokens: Takes the place of the stop rule's own length, unless it is None.
+    """
+
+    truncation: Truncation = field(default_factory=Truncation)
+    max_new_tokens: int | None = None
+
+    def applied_to(self, stop: StopRule) -> StopRule:
+        """Return the stop rule of this call."""
+        return replace(stop, max_new_tokens=self.max_new_tokens or stop.max_new_tokens)
+
+
+NO_LIMITS = Limits()
+
+
+class Choices(NamedTuple):
+    """The next token of each of N responses, still on the device."""
+
+    tokens: Tensor  # (N,)
+    logprobs: Tensor  # (N,)
+    kept_sets: Tensor | None = None  # (N, K), as `Truncation.choose` gives them
+
+
+class TokenChooser:
+    """Chooses the tokens in one call of a sampler, and adds them to their responses.
+
+    Attributes:
+        stop: The stop rule of this call.
+    """
+
+    def __init__(self, stop: StopRule, temperature: float, limits: Limits) -> None:
+        self.stop = limits.applied_to(stop)
+        self._temperature = temperature
+        self._truncation = limits.truncation
+
+    def choose(self, logits: Tensor, uniforms: Tensor) -> Choices:
+        """Choose from logits (N, vocabulary) with random numbers (N,), and wait for nothing."""
+        if self._temperature == 0 or not self._truncation.is_active:
+            return Choices(*choose_tokens(logits, uniforms, self._temperature))
+        logprobs = tempered_logprobs(logits, self._temperature)
+        tokens, logprobs, kept_sets = self._truncation.choose(logprobs, uniforms)
+        return Choices(tokens, logprobs, kept_sets if self._truncation.is_replayed else None)
+
+    def record(self, responses: list[Response], steps: list[Choices]) -> int:
+        """Add the choices of some steps to the responses, and return how many that has ended."""
+        tokens = torch.stack([step.tokens for step in steps], 1)
+        logprobs = torch.stack([step.logprobs for step in steps], 1)
+        # Float64 holds a token id exactly, so ids and log-probabilities travel together.
+        rows = torch.stack([tokens.double(), logprobs.double()], 2).tolist()
+        kept = [step.kept_sets for step in steps if step.kept_sets is not None]
+        kept_sets = torch.stack(kept, 1).cpu().numpy() if kept else None
+
+        num_ended = 0
+        for row, (response, choices) in enumerate(zip(responses, rows, strict=True)):
+            for step, (token, logprob) in enumerate(choices):
+                kept_set = b""
+                if kept_sets is not None:
+                    ids = kept_sets[row, step]
+                    kept_set = ids[ids >= 0].tobytes()
+                if self.stop.extend(response, int(token), logprob, kept_set):
+                    num_ended += 1
+        return num_ended
 
 
 class FollowUps(Protocol):
@@ -95,6 +169,7 @@ class Sampler(Protocol):
         temperature: float,
         on_progress: OnProgress,
         follow_ups: FollowUps | None = None,
+        limits: Limits = NO_LIMITS,
     ) -> None:
         """Fill in this rank's responses. Temperature 0 is greedy. Every rank must call this."""
 

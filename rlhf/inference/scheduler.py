@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from rlhf.inference.cache import LayerStates, PagedCache, Placement
 from rlhf.inference.prefill import Continuation, Prefill
-from rlhf.inference.sampling import FollowUps, Response, StopRule, choose_tokens
+from rlhf.inference.sampling import FollowUps, Response, TokenChooser
 from rlhf.models.head import output_logits
 from rlhf.models.image_feeder import position_shift
 from rlhf.models.inputs import hidden_states, to_device
@@ -58,8 +58,7 @@ class Prefiller:
     """Runs prompts through the model, and gives each of their responses its first token."""
 
     model: PreTrainedModel
-    stop: StopRule
-    temperature: float
+    chooser: TokenChooser
     max_rows: int
     token_budget: int
     device: torch.device
@@ -116,17 +115,15 @@ class Prefiller:
 
     def _new_rows(self, group: list[Response]) -> list[Row]:
         shift = position_shift(self.model, group[0].prompt)
-        count = self.stop.max_new_tokens
+        count = self.chooser.stop.max_new_tokens
         return [Row(response, response.uniforms(count), shift) for response in group]
 
     def _choose_first_tokens(self, rows: list[Row], hidden: Tensor) -> None:
         logits = output_logits(self.model, hidden)
         uniforms = torch.cat([row.next_uniforms(1) for row in rows])
         uniforms = uniforms.to(self.device, non_blocking=True)
-        tokens, logprobs = choose_tokens(logits, uniforms, self.temperature)
-        for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
-            if self.stop.extend(row.response, token, logprob):
-                self.num_ended += 1
+        choices = self.chooser.choose(logits, uniforms)
+        self.num_ended += self.chooser.record([row.response for row in rows], [choices])
 
 
 def _split_by_cost(costs: dict[int, int], budget: int) -> list[list[int]]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from transformers import PreTrainedModel
 from rlhf.models.capabilities import Capabilities
 from rlhf.models.head import Entropy, chunked_logprobs, output_logits, output_logprobs
 from rlhf.models.inputs import hidden_states
+from rlhf.models.mask_replay import replayed_logprobs
 from rlhf.models.microbatch import Microbatch, ModelOutputs
 
 # Inside the context that it returns, the module gives the outputs of the policy at step 0.
@@ -88,11 +90,16 @@ class Policy(nn.Module):
             return ModelOutputs(values=values)
 
         settings = (batch.targets, self.temperature, self.head_chunk_size, entropy)
-        if logits is None:
-            assert hidden is not None
-            logprobs, entropies = output_logprobs(self.model, hidden, *settings)
+        # The model has given either its logits, or the states from which its head makes them.
+        head = partial(output_logits, self.model) if logits is None else torch.clone
+        inputs = hidden if logits is None else logits
+        assert inputs is not None
+        if batch.kept_sets is not None:
+            logprobs, entropies = replayed_logprobs(head, inputs, batch.kept_sets, *settings)
+        elif logits is None:
+            logprobs, entropies = output_logprobs(self.model, inputs, *settings)
         else:
-            logprobs, entropies = chunked_logprobs(torch.clone, logits, *settings)
+            logprobs, entropies = chunked_logprobs(head, inputs, *settings)
         return ModelOutputs(batch.to_grid(logprobs), batch.to_grid(entropies), values)
 
     def logits(self, batch: Microbatch) -> Tensor:

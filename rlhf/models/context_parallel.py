@@ -98,6 +98,7 @@ class MicrobatchSlice:
         actions = F.pad(self._scored_actions, (0, 1))
         self.predictors = whole.predictors[actions] % length
         self.targets = whole.targets[actions]
+        self.kept_sets = None if whole.kept_sets is None else whole.kept_sets[actions]
 
         self._episodes = episodes_by_rank[group.index]
         earlier_ranks = episodes_by_rank[: group.index]

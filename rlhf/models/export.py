@@ -8,7 +8,7 @@ import torch
 from peft import LoraConfig
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from rlhf.distributed.folders import discarding_on_failure, make_partial_folder
 from rlhf.distributed.world import World
@@ -53,7 +53,9 @@ class Exporter:
 
         def add_tokenizer(folder: Path) -> None:
             self._source.save_processor(folder, self._tokenizer)
-            self._declare_stops(folder)
+            if self.stop_ids:
+                generation = self._weights.new_skeleton().generation_config
+                declare_stops(folder, generation, self.stop_ids)
 
         self._write(path, torch.float32, add_tokenizer)
 
@@ -90,20 +92,6 @@ class Exporter:
                 ModelFiles(self._weights, dtype).write(folder, self._world, is_shared)
             self._world.on_main(finish)
 
-    def _declare_stops(self, folder: Path) -> None:
-        """Make stock `generate` stop where sampling did, if the checkpoint's config would not."""
-        if not self.stop_ids:
-            return
-        generation = self._weights.new_skeleton().generation_config
-        declared = generation.eos_token_id
-        if not isinstance(declared, list):
-            declared = [] if declared is None else [declared]
-        if missing := sorted(set(self.stop_ids) - set(declared)):
-            generation.eos_token_id = declared + missing
-            # Otherwise transformers would rebuild it from the model's config.
-            generation._from_model_config = False
-            generation.save_pretrained(folder)
-
     def _save_adapter(self, folder: Path, tensors: dict[str, Tensor]) -> None:
         config = copy.deepcopy(self._lora)
         assert config is not None
@@ -117,3 +105,15 @@ class Exporter:
         if settings is not None:
             settings.to_json_file(folder / QUANTIZATION_FILE)
         save_file(tensors, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+
+
+def declare_stops(folder: Path, generation: GenerationConfig, stop_ids: Collection[int]) -> None:
+    """Make stock `generate` stop where sampling did, if the checkpoint's config would not."""
+    declared = generation.eos_token_id
+    if not isinstance(declared, list):
+        declared = [] if declared is None else [declared]
+    if missing := sorted(set(stop_ids) - set(declared)):
+        generation.eos_token_id = declared + missing
+        # Otherwise transformers would rebuild it from the model's config.
+        generation._from_model_config = False
+        generation.save_pretrained(folder)

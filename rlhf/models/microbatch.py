@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -34,6 +35,8 @@ class Microbatch:
         predictors: (N,), for each action the token whose output predicts it, as an index into the
             flattened input.
         targets: (N,), each action's token.
+        kept_sets: (N, K), the tokens that each action was sampled among, followed by -1. It is None
+            if they were sampled among all.
         width: T, the length of the longest response.
     """
 
@@ -60,8 +63,20 @@ class Microbatch:
             targets += [episode.tokens[t] for t in positions]
             cells += [row * self.width + t - positions[0] for t in positions]
         self.predictors, self.targets, self._cells = to_device([predictors, targets, cells], device)
+        self.kept_sets = _kept_sets(episodes, device)
 
     def to_grid(self, per_action: Tensor) -> Tensor:
         """Spread one number for each action, (N,), over a grid (B, T) of zeros."""
         grid = per_action.new_zeros(self._num_rows * self.width)
         return grid.index_copy(0, self._cells, per_action).view(self._num_rows, self.width)
+
+
+def _kept_sets(episodes: Sequence[Episode], device: torch.device) -> Tensor | None:
+    kept_sets = [kept_set for episode in episodes for kept_set in episode.kept_sets]
+    if not kept_sets:
+        return None
+    ids = numpy.frombuffer(b"".join(kept_sets), numpy.int32)
+    sizes = numpy.array([len(kept_set) for kept_set in kept_sets]) // ids.itemsize
+    padded = numpy.full((len(sizes), sizes.max()), -1, numpy.int32)
+    padded[numpy.arange(sizes.max()) < sizes[:, None]] = ids
+    return torch.from_numpy(padded).to(device, non_blocking=True)

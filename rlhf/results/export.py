@@ -14,9 +14,10 @@ from rlhf.builders.reward_training import choose_pad_token
 from rlhf.data.examples import ExampleEncoder
 from rlhf.data.schemas import Fields
 from rlhf.data.tables import Row
+from rlhf.data.template import stop_ids
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
-from rlhf.models.export import Exporter
+from rlhf.models.export import Exporter, declare_stops
 from rlhf.models.loading import Pretrained
 from rlhf.models.quantization import QUANTIZATION_FILE
 from rlhf.models.stored_adapter import ADAPTER_WEIGHTS
@@ -57,7 +58,7 @@ def export_result(
     tokenizer = source.tokenizer()
     with new_folder(output.resolve()) as folder:
         if as_adapter:
-            _write_adapter(folder, source, tokenizer, dtype)
+            _write_adapter(folder, source, tokenizer, dtype, result)
         else:
             _write_model(folder, source, tokenizer, dtype, result)
         source.save_processor(folder, tokenizer)
@@ -106,23 +107,37 @@ def _write_model(
         if not any(part in name for part in exact_parts):
             weight.data = _rounded(name, weight.data, dtype)
     model.save_pretrained(folder)
+    if not source.is_classifier:
+        declare_stops(folder, model.generation_config, _stop_ids(source, tokenizer, result))
 
 
 def _write_adapter(
-    folder: Path, source: Pretrained, tokenizer: PreTrainedTokenizerBase, dtype: torch.dtype
+    folder: Path,
+    source: Pretrained,
+    tokenizer: PreTrainedTokenizerBase,
+    dtype: torch.dtype,
+    result: StoredResult,
 ) -> None:
     if isinstance(source, Trained):
         weights, lora = source.load_with_adapter()
         exporter = Exporter(weights, lora, source.start, tokenizer, World())
         exporter.write_adapter(folder)
+        generation = weights.new_skeleton().generation_config
+        declare_stops(folder, generation, _stop_ids(source, tokenizer, result))
         tensors = load_file(folder / ADAPTER_WEIGHTS)
     else:
-        for name in ("adapter_config.json", QUANTIZATION_FILE):
+        for name in ("adapter_config.json", "generation_config.json", QUANTIZATION_FILE):
             for file in Path(source.name).glob(name):
                 shutil.copyfile(file, folder / name)
         tensors = load_file(Path(source.name, ADAPTER_WEIGHTS))
     rounded = {name: _rounded(name, weight, dtype).clone() for name, weight in tensors.items()}
     save_file(rounded, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+
+
+def _stop_ids(
+    source: Pretrained, tokenizer: PreTrainedTokenizerBase, result: StoredResult
+) -> frozenset[int]:
+    return stop_ids(tokenizer, result.settings.data, source.eos_ids(tokenizer))
 
 
 def _rounded(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:

@@ -13,12 +13,13 @@ from rlhf.data.prompts import Prompt
 from rlhf.data.thoughts import ReplyReader
 from rlhf.distributed.balance import even_share
 from rlhf.distributed.world import World
-from rlhf.inference.sampling import FollowUps, Response, Sampler
+from rlhf.inference.sampling import NO_LIMITS, FollowUps, Limits, Response, Sampler
 from rlhf.inference.weight_sync import WeightSync
 from rlhf.kernels.cpu.openmp import release_workers
 from rlhf.rewards.total import Reward
 from rlhf.rollout.multi_turn import Conversations, MultiTurnSettings
 from rlhf.rollout.sampling import decode_response
+from rlhf.tracking.columns import loggable_columns
 from rlhf.tracking.progress import Progress
 from rlhf.utils.memory import memory_advice
 from rlhf.utils.seeding import derive_seed
@@ -78,7 +79,11 @@ class RolloutCollector:
         activate()
 
     def collect(
-        self, groups: list[PromptGroup], group_size: int, temperature: float
+        self,
+        groups: list[PromptGroup],
+        group_size: int,
+        temperature: float,
+        limits: Limits = NO_LIMITS,
     ) -> list[Episode]:
         """Sample and score `group_size` episodes for each group, and return this rank's."""
         all_requests = list(itertools.product(groups, range(group_size)))
@@ -87,11 +92,12 @@ class RolloutCollector:
             _Request(group, derive_seed(group.seed, sample))
             for group, sample in all_requests[share]
         ]
-        prompts, episodes = self._sample_episodes(requests, temperature)
+        prompts, episodes = self._sample_episodes(requests, temperature, limits)
         for request, prompt, episode in zip(requests, prompts, episodes, strict=True):
             episode.group = request.group.group
             episode.policy_version = self.policy_version
             episode.prompt = prompt.text
+            episode.columns = loggable_columns(request.group.prompt)
         prompts, episodes = self._reunite_groups(groups, group_size, prompts, episodes)
         with self.progress.phase("reward"), memory_advice("Lower update.microbatch_tokens."):
             self.reward.score(prompts, episodes, self.policy_version)
@@ -104,7 +110,7 @@ class RolloutCollector:
         return sorted(outcomes, key=lambda outcome: outcome.group)
 
     def _sample_episodes(
-        self, requests: list[_Request], temperature: float
+        self, requests: list[_Request], temperature: float, limits: Limits
     ) -> tuple[list[Prompt], list[Episode]]:
         """Return each episode with its prompt, which an environment may have replaced."""
         with (
@@ -113,44 +119,54 @@ class RolloutCollector:
             self.world.propagate_errors(),
         ):
             if self.multi_turn is None:
-                results = self._sample_single_turn(requests, temperature)
+                results = self._sample_single_turn(requests, temperature, limits)
             else:
-                results = self._sample_conversations(self.multi_turn, requests, temperature)
+                results = self._sample_conversations(self.multi_turn, requests, temperature, limits)
         release_workers()  # the reward may wait for long
         self.world.stop_if_signalled()
         return [prompt for prompt, _ in results], [episode for _, episode in results]
 
     def _sample_single_turn(
-        self, requests: list[_Request], temperature: float
+        self, requests: list[_Request], temperature: float, limits: Limits
     ) -> list[tuple[Prompt, Episode]]:
         prompts = [request.group.prompt for request in requests]
         responses = [Response(request.group.prompt.tokens, request.seed) for request in requests]
-        self._run_sampler(responses, temperature)
+        self._run_sampler(responses, temperature, limits)
         if self._is_stopping():
             return []
         return list(zip(prompts, map(self._to_episode, responses), strict=True))
 
     def _sample_conversations(
-        self, settings: MultiTurnSettings, requests: list[_Request], temperature: float
+        self,
+        settings: MultiTurnSettings,
+        requests: list[_Request],
+        temperature: float,
+        limits: Limits,
     ) -> list[tuple[Prompt, Episode]]:
         starts = [(group.prompt, group.seed, seed) for group, seed in requests]
         first_turns: list[Response] = []
-        with closing(Conversations(settings)) as conversations:
+        with closing(Conversations(settings, limits.max_new_tokens)) as conversations:
             try:
                 first_turns = conversations.begin(starts)
             finally:
                 # Sampling begins with a collective, so a rank whose environment failed joins too.
-                self._run_sampler(first_turns, temperature, conversations if first_turns else None)
+                self._run_sampler(
+                    first_turns, temperature, limits, conversations if first_turns else None
+                )
             return conversations.results()
 
     def _run_sampler(
-        self, responses: list[Response], temperature: float, follow_ups: FollowUps | None = None
+        self,
+        responses: list[Response],
+        temperature: float,
+        limits: Limits,
+        follow_ups: FollowUps | None = None,
     ) -> None:
         def on_progress(num_ended: int) -> bool:
             self.progress.advance(min(num_ended, len(responses)), len(responses))
             return not self._is_stopping()
 
-        self.sampler.sample(responses, temperature, on_progress, follow_ups)
+        self.sampler.sample(responses, temperature, on_progress, follow_ups, limits)
 
     def _is_stopping(self) -> bool:
         return bool(self.world.stop_signal)
@@ -162,6 +178,7 @@ class RolloutCollector:
             tokens=response.prompt + response.tokens,
             actions=[False] * len(response.prompt) + [True] * len(response.tokens),
             logprobs=response.logprobs,
+            kept_sets=response.kept_sets,
             ending=response.ending,
             response=reply.text,
             thought=reply.thought,

@@ -86,7 +86,8 @@ class Conversations:
     Tokens are only ever appended, so what was sampled is what is trained on.
     """
 
-    def __init__(self, settings: MultiTurnSettings) -> None:
+    def __init__(self, settings: MultiTurnSettings, max_new_tokens: int | None = None) -> None:
+        self._max_new_tokens = max_new_tokens or settings.max_new_tokens
         self._settings = settings
         self._options = settings.options
         self._environments = settings.env_runner
@@ -201,7 +202,7 @@ class Conversations:
         return prompt
 
     def _room(self, conversation: _Conversation) -> int:
-        return self._settings.max_new_tokens - conversation.tokens_after_prompt
+        return self._max_new_tokens - conversation.tokens_after_prompt
 
     def _next_turn(self, conversation: _Conversation) -> Response:
         limit = self._room(conversation)
@@ -219,6 +220,7 @@ class Conversations:
         conversation.append(turn.tokens, are_actions=True)
         episode = conversation.episode
         episode.logprobs += turn.logprobs
+        episode.kept_sets += turn.kept_sets
         reply = decode_response(turn, self._settings.reader)
         episode.response = reply.text
         episode.thought = reply.thought

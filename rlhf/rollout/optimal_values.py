@@ -13,6 +13,8 @@ from rlhf.data.episode import Episode
 from rlhf.data.prompts import PromptSet
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
+from rlhf.inference.sampling import Limits
+from rlhf.inference.truncation import Truncation
 from rlhf.rollout.collector import PromptGroup, RolloutCollector
 from rlhf.rollout.reward_shaping import RewardShaper
 from rlhf.rollout.sources import Rollout, RolloutSource
@@ -110,7 +112,8 @@ class VStarEstimator:
         # The seed depends on the prompt alone, so runs with other seeds can share the cache.
         groups = [PromptGroup(self.prompts[i], i, i, derive_seed("vstar", i)) for i in indices]
         with self.progress.phase("vstar"):
-            episodes = self.collector.collect(groups, samples, self.rollout.temperature)
+            limits = Limits(Truncation(self.rollout.top_p, self.rollout.top_k, is_replayed=True))
+            episodes = self.collector.collect(groups, samples, self.rollout.temperature, limits)
         outcomes = self.collector.outcomes(episodes)
         for outcome in outcomes:
             if outcome.reward is None:

@@ -15,6 +15,8 @@ from rlhf.data.episode import Episode
 from rlhf.data.outcome import Outcome
 from rlhf.data.prompts import PromptSet
 from rlhf.errors import RunError, StopTraining
+from rlhf.inference.sampling import Limits
+from rlhf.inference.truncation import Truncation
 from rlhf.rollout.collector import PromptGroup, RolloutCollector
 from rlhf.rollout.reward_shaping import RewardShaper
 from rlhf.utils.seeding import derive_seed
@@ -83,7 +85,9 @@ class PromptSource:
                 seed = derive_seed(self.seed, "sample", position)
                 groups.append(PromptGroup(self.prompts[index], index, position, seed))
             position += 1
-        episodes = self.collector.collect(groups, self.config.samples, self.config.temperature)
+        config = self.config
+        limits = Limits(Truncation(config.top_p, config.top_k, is_replayed=True))
+        episodes = self.collector.collect(groups, config.samples, config.temperature, limits)
         outcomes = self.collector.outcomes(episodes)
         return Rollout(
             episodes, episodes, outcomes, position, self.collector.policy_version, groups

@@ -40,6 +40,8 @@ def cache_key(
     if env is not None:
         scoring.append({name: getattr(env, name) for name in _ENV_OPTIONS})
     sampling = [rollout.temperature, rollout.max_new_tokens, rollout.stop, is_bf16]
+    if rollout.is_truncated:  # Other keys stay as they were stored.
+        sampling += [rollout.top_p, rollout.top_k]
     parts = [model_fingerprint, data_fingerprint, scoring, sampling, samples]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
 

@@ -63,6 +63,8 @@ def sample_rows(episodes: Iterable[Episode], step: int, split: str) -> list[Row]
         }
         if episode.has_separate_thought:
             row["thought"] = episode.thought
+        if episode.columns:
+            row["columns"] = episode.columns
         if episode.transcript:
             row["transcript"] = episode.transcript
         rows.append(json_safe(row))

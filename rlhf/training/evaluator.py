@@ -11,6 +11,8 @@ from rlhf.config.schema import EvalConfig
 from rlhf.data.episode import Episode
 from rlhf.data.outcome import Outcome
 from rlhf.data.prompts import PromptSet
+from rlhf.inference.sampling import Limits
+from rlhf.inference.truncation import Truncation
 from rlhf.rollout.collector import PromptGroup, RolloutCollector
 from rlhf.tracking.progress import Progress
 from rlhf.tracking.rows import safe_mean, unreserved_name
@@ -34,6 +36,8 @@ class Evaluator:
 
     def evaluate(self) -> tuple[dict[str, float], list[Episode]]:
         """Return the metrics and this rank's episodes. Every rank must call this."""
+        config = self.config
+        limits = Limits(Truncation(config.top_p, config.top_k), config.max_new_tokens)
         group_numbers = itertools.count()
         episodes_by_set = {}
         for name, prompts in sorted(self.sets.items()):
@@ -44,7 +48,7 @@ class Evaluator:
             ]
             with self.progress.phase("eval"):
                 episodes_by_set[name] = self.collector.collect(
-                    groups, self.config.samples, self.config.temperature
+                    groups, config.samples, config.temperature, limits
                 )
         outcomes_by_set = {
             name: self.collector.outcomes(episodes) for name, episodes in episodes_by_set.items()

@@ -13,7 +13,9 @@ EACH_STEP = ["checkpoint.every=1", "eval.every=1", "run.steps=2", "optim.lr=0.03
 
 
 @pytest.fixture
-def score(capsys):
+def score(capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)  # The responses are saved there.
+
     def run_command(*arguments, status=0):
         capsys.readouterr()
         exit_status = evaluate.main(list(arguments))

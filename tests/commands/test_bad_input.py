@@ -21,7 +21,7 @@ from tests.helpers import launching, tiny
         ("optim.lr=nan", "finite"),
         ("optim.lr=1,2", "several values"),
         ("rollout.temperature=0", "rollout.temperature must be above 0"),
-        ("rollout.top_k=5", "differ from the one that is trained"),
+        ("rollout.min_p=0.1", "differ from the one that is trained"),
         ("+rollout.min_new_tokens=4", "differ from the one that is trained"),
         ("critic.kind=both", "shared, separate"),
         ("+recipe=quickstrat", "Did you mean quickstart?"),

@@ -8,8 +8,10 @@ EACH_STEP = ["checkpoint.every=1", "eval.every=1", "optim.lr=0.03"]
 
 
 @pytest.fixture
-def command(capsys):
+def command(capsys, monkeypatch, tmp_path):
     """Run `rlhf ...` in this process, and return what it printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
 
     def run(*arguments, status=0):
         capsys.readouterr()

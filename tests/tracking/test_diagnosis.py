@@ -5,7 +5,7 @@ import json
 import pytest
 
 from rlhf.checkpoint.logs import read_log
-from rlhf.inference import engine
+from rlhf.inference import sampling
 from rlhf.tracking.diagnosis import DiagnosisSettings, Diagnostician
 
 HERE = "reward.function=tests.tracking.test_diagnosis"
@@ -67,9 +67,9 @@ def test_a_broken_run_is_told_what_is_wrong(runs, name):
 def test_a_sampler_at_the_wrong_temperature_is_noticed_and_a_resume_does_not_repeat_it(
     runs, monkeypatch
 ):
-    choose = engine.choose_tokens
+    choose = sampling.choose_tokens
     monkeypatch.setattr(
-        engine, "choose_tokens", lambda logits, uniforms, _: choose(logits, uniforms, 0.8)
+        sampling, "choose_tokens", lambda logits, uniforms, _: choose(logits, uniforms, 0.8)
     )
     assert "The sampler and the trainer disagree" in runs.train(name="run").output
     resumed = runs.train("run.steps=4", name="run")

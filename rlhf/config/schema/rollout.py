@@ -22,6 +22,17 @@ class RolloutConfig:
         "The temperature of sampling, which also applies to every log-probability in training.",
         above=0,
     )
+    top_p: float = option(
+        1.0,
+        "Each token is sampled and trained among the likeliest ones whose probabilities add up to "
+        "this. Unless `rollout.top_k` is set, at most 512 are kept.",
+        above=0,
+    )
+    top_k: int | None = option(
+        None,
+        "Each token is sampled and trained among this many likeliest ones. Null sets no limit.",
+        least=2,
+    )
     stop: list[str] = option([], "Strings that end a response, as the EOS tokens do.")
     max_rows: int = option(
         64,
@@ -38,6 +49,10 @@ class RolloutConfig:
         "Sampling and scoring may run this many steps ahead of training. 0 keeps them on-policy.",
         least=0,
     )
+
+    @property
+    def is_truncated(self) -> bool:
+        return self.top_p < 1 or self.top_k is not None
 
 
 @dataclass(frozen=True)

@@ -80,6 +80,19 @@ class EvalConfig:
     temperature: float = option(
         0.0, "The sampling temperature of evaluation. 0 decodes greedily.", least=0
     )
+    top_p: float = option(
+        1.0,
+        "Evaluation samples among the likeliest tokens whose probabilities add up to this.",
+        above=0,
+    )
+    top_k: int | None = option(
+        None, "Evaluation samples among this many likeliest tokens. Null sets no limit.", least=1
+    )
+    max_new_tokens: int | None = option(
+        None,
+        "The most tokens in an evaluated response. Null means `rollout.max_new_tokens`.",
+        least=1,
+    )
     samples: int = option(
         1,
         "The number of responses evaluated for each prompt. Above 1, pass@k is reported.",

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 from rlhf.errors import RunError, UserError
-from rlhf.inference.sampling import FollowUps, OnProgress, Response, StopRule
+from rlhf.inference.sampling import NO_LIMITS, FollowUps, Limits, OnProgress, Response, StopRule
 from rlhf.inference.vllm.engine import Engine, Output
 from rlhf.inference.vllm.probe import TOP_TOKENS, Probe, logprob_gap
 from rlhf.models.model_files import ModelFiles
@@ -56,11 +56,13 @@ class ColocatedSampler:
         temperature: float,
         on_progress: OnProgress,
         follow_ups: FollowUps | None = None,
+        limits: Limits = NO_LIMITS,
     ) -> None:
         """Fill in the responses. See `Sampler.sample`."""
+        assert not (limits.truncation.is_active and limits.truncation.is_replayed)
         with self._engine.awake(self._weights.stream()):
             self._check_weights()
-            self._generate(responses, temperature, on_progress, follow_ups)
+            self._generate(responses, temperature, on_progress, follow_ups, limits)
 
     def _check_weights(self) -> None:
         """A load that raises no error does not show that the engine samples from those weights."""
@@ -88,44 +90,48 @@ class ColocatedSampler:
         temperature: float,
         on_progress: OnProgress,
         follow_ups: FollowUps | None,
+        limits: Limits,
     ) -> None:
-        running = {self._submit(response, temperature): response for response in responses}
+        stop = limits.applied_to(self._stop)
+        running = {self._submit(response, temperature, limits): response for response in responses}
         num_ended = 0
         while on_progress(num_ended):
             if follow_ups is not None:
                 for response in follow_ups.poll(not running):
-                    running[self._submit(response, temperature)] = response
+                    running[self._submit(response, temperature, limits)] = response
             if not running:
                 return
             for output in self._engine.step():
-                if self._extend(running[output.request], output):
+                if self._extend(running[output.request], output, stop):
                     del running[output.request]
                     num_ended += 1
         self._engine.abort(list(running))
 
-    def _submit(self, response: Response, temperature: float) -> str:
+    def _submit(self, response: Response, temperature: float, limits: Limits) -> str:
         name = next(self._request_names)
         self._engine.submit(
             name,
             response.prompt,
             streams=bool(self._stop.strings),  # we look for those ourselves, token by token
             temperature=temperature,
+            top_p=limits.truncation.top_p,
+            top_k=limits.truncation.top_k or 0,
             seed=response.seed,
-            max_tokens=self._stop.limit(response),
+            max_tokens=limits.applied_to(self._stop).limit(response),
             stop_token_ids=sorted(self._stop.eos_ids),
             logprobs=0,
         )
         return name
 
-    def _extend(self, response: Response, output: Output) -> bool:
+    def _extend(self, response: Response, output: Output, stop: StopRule) -> bool:
         """Add an output's tokens to its response, and return whether that has ended."""
         for token, logprobs in zip(output.tokens, output.logprobs, strict=True):
-            self._stop.extend(response, token, logprobs[token])
+            stop.extend(response, token, logprobs[token])
         has_ended = response.ending is not None
         if has_ended and not output.is_finished:
             self._engine.abort([output.request])
         if output.is_finished and not has_ended:
-            needed = len(response.prompt) + self._stop.limit(response)
+            needed = len(response.prompt) + stop.limit(response)
             raise RunError(
                 f"vLLM ended a response after {len(response.tokens)} tokens, for no reason of "
                 f"ours. It needs room for {needed}: raise vllm.memory_fraction, or max_model_len "

@@ -28,7 +28,7 @@ class _Version(NamedTuple):
     probe_logits: Tensor
 
 
-class _ServerInfo(NamedTuple):
+class ServerInfo(NamedTuple):
     base_model: str
     dtype_name: str | None  # only a server in development mode says
     tolerance: float  # in nats
@@ -62,7 +62,9 @@ class VllmWeightSync:
         self._current = self._start
         self._newest = self._start
         with world.propagate_errors():
-            self._info = {server.url: self._inspect(server, config.tolerance) for server in servers}
+            self._info = {
+                server.url: inspect_server(server, config.tolerance, probe) for server in servers
+            }
         # Servers that differ, or do not say, round float32 weights by themselves.
         dtype_names = {info.dtype_name for info in self._info.values()}
         dtype_name = world.gather(dtype_names.pop() if len(dtype_names) == 1 else None)[0]
@@ -112,17 +114,6 @@ class VllmWeightSync:
         if self._world.is_main:
             self._transport.close(self.pool.servers)
 
-    def _inspect(self, server: Server, tolerance: float | None) -> _ServerInfo:
-        try:
-            base_model = server.models()[0]["id"]
-        except Unavailable as error:
-            raise UserError(f"{error}. Start vLLM first, or correct vllm.urls.") from None
-        dtype_name = _served_dtype_name(server)
-        if tolerance is None:
-            tolerance = self._probe.tolerance(_DTYPES.get(str(dtype_name)))
-        logger.info("vLLM: %s, checked to within %g nats", server.url, tolerance)
-        return _ServerInfo(base_model, dtype_name, tolerance)
-
     def _restore(self, server: Server, failure: RunError) -> None:
         # A restart may not show in the probe while the policy is still close to the base model.
         may_have_restarted = not isinstance(failure, Busy)
@@ -147,7 +138,7 @@ class VllmWeightSync:
             f"{info.tolerance:g}. {cause}"
         )
 
-    def _likeliest_cause(self, served: TopLogprobs, info: _ServerInfo, close_enough: float) -> str:
+    def _likeliest_cause(self, served: TopLogprobs, info: ServerInfo, close_enough: float) -> str:
         """Find out which known fault would give the server's numbers."""
         sends_adapter = self._transport.sends_adapter
         temperature = self._probe.temperature
@@ -173,6 +164,19 @@ class VllmWeightSync:
                 "train an adapter with model.lora.rank."
             )
         return cause
+
+
+def inspect_server(server: Server, tolerance: float | None, probe: Probe) -> ServerInfo:
+    """Find a server's base model, and how far its log-probabilities may be from ours."""
+    try:
+        base_model = server.models()[0]["id"]
+    except Unavailable as error:
+        raise UserError(f"{error}. Start vLLM first, or correct vllm.urls.") from None
+    dtype_name = _served_dtype_name(server)
+    if tolerance is None:
+        tolerance = probe.tolerance(_DTYPES.get(str(dtype_name)))
+    logger.info("vLLM: %s, checked to within %g nats", server.url, tolerance)
+    return ServerInfo(base_model, dtype_name, tolerance)
 
 
 def _served_dtype_name(server: Server) -> str | None:
