@@ -46,6 +46,7 @@ def describe_run(config: Config, world: World) -> Lengths | None:
 
 def _describe_rl(config: Config, world: World) -> Lengths:
     setup = RLSetup(config, world)
+    config = setup.config
     rollout = config.rollout
     tokenizer = setup.task.tokenizer
     prompts = [setup.prompts[index] for index in setup.prompts.first(MEASURED_ROWS)]

@@ -93,11 +93,13 @@ class RolloutCollector:
             for group, sample in all_requests[share]
         ]
         prompts, episodes = self._sample_episodes(requests, temperature, limits)
+        drawn = {request.group.group: request.group.prompt for request in requests}
+        columns = {group: loggable_columns(prompt) for group, prompt in drawn.items()}
         for request, prompt, episode in zip(requests, prompts, episodes, strict=True):
             episode.group = request.group.group
             episode.policy_version = self.policy_version
             episode.prompt = prompt.text
-            episode.columns = loggable_columns(request.group.prompt)
+            episode.columns = columns[episode.group]
         prompts, episodes = self._reunite_groups(groups, group_size, prompts, episodes)
         with self.progress.phase("reward"), memory_advice("Lower update.microbatch_tokens."):
             self.reward.score(prompts, episodes, self.policy_version)
