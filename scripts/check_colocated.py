@@ -72,6 +72,8 @@ def main(folder: Path, ranks: int) -> bool:
         launcher += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", "--no-python"]
         command = [*launcher, *command, "parallel.mode=fsdp2"]
     environment = os.environ | LOCAL_ONLY | {"VLLM_LOGGING_LEVEL": "ERROR"}
+    if default_device() == "cpu":
+        environment["TORCH_COMPILE_DISABLE"] = "1"  # compiling would take far longer than the run
     subprocess.run(command, env=environment, check=True)
 
     lines = (folder / "run/metrics.jsonl").read_text().splitlines()

@@ -75,8 +75,9 @@ class RolloutCollector:
 
     def publish(self, version: int, exclusive: bool = True) -> None:
         """Sample from the policy as it is now. See `Publisher.publish`."""
-        activate = self.capture(version)
-        activate()
+        with self.progress.phase("publish"):
+            activate = self.capture(version)
+            activate()
 
     def collect(
         self,
