@@ -11,6 +11,7 @@ KINDS = {
     "gpt_oss": "transposed experts, and attention sinks",
     "gemma4": "multimodal",
     "llama4": "nested in its own way, with no classifier class",
+    "falcon_mamba": "state-space layers alone",
     "nemotron_h": "state-space layers among attention",
     "qwen3_5": "linear attention, in a multimodal class",
     "phi3_longrope": "frequencies that change with the length",

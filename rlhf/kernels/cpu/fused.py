@@ -88,8 +88,11 @@ def fuse_layers(model: PreTrainedModel) -> None:
 
 
 def _looks_like_rms_norm(module: nn.Module) -> bool:
+    if not hasattr(module, "variance_epsilon"):
+        return False
+    # FalconMamba has norms whose weight is an unused buffer, of another width than their input.
     weight = getattr(module, "weight", None)
-    return hasattr(module, "variance_epsilon") and weight is not None and weight.ndim == 1
+    return isinstance(weight, nn.Parameter) and weight.ndim == 1
 
 
 def _looks_like_gated_mlp(module: Any) -> bool:
