@@ -1,13 +1,16 @@
 """Compare the planner with the live tensor bytes of a real run on the CPU.
 
 Run `python -m scripts.check_planner OVERRIDE ...` with the arguments of `rlhf.train`. It takes two
-steps. The real figure comes from torch's profiler, which sees the allocator and not the planner.
+steps. The real figure is the tensors held after the first, plus the most that torch's profiler sees
+the allocator add in the second.
 """
 
+import gc
 import itertools
 import sys
 import tempfile
 
+from torch import Tensor, nn
 from torch.autograd import profiler
 
 from rlhf.builders.dry_run import describe_run
@@ -27,17 +30,24 @@ def planned_and_real_bytes(overrides: list[str]) -> tuple[int, int]:
         lengths = describe_run(config, world)
         assert lengths is not None
         planned = plan_for_this_machine(config, world, lengths).footprint.peak
-        profile = profiler.profile(use_kineto=True, profile_memory=True)
-        with profile, open_trainer(config, world) as trainer:
+        held_before = _held_bytes()
+        with open_trainer(config, world) as trainer:
             trainer.step()
-            with profiler.record_function("second step"):
+            held = _held_bytes() - held_before
+            with profiler.profile(use_kineto=True, profile_memory=True) as profile:
                 trainer.step()
 
-    events = profile.kineto_results.events()
-    start = next(event.start_ns() for event in events if event.name() == "second step")
-    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
-    live = itertools.accumulate(size for _, size in changes)
-    return planned, max(size for (at, _), size in zip(changes, live, strict=True) if at >= start)
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return planned, held + max(itertools.accumulate(event.nbytes() for event in events))
+
+
+def _held_bytes() -> int:
+    """Add up the process's tensors. The profiler misses weights that are mapped from a file."""
+    gc.collect()
+    tensors = [item for item in gc.get_objects() if type(item) in (Tensor, nn.Parameter)]
+    storages = [tensor.untyped_storage() for tensor in tensors if not tensor.is_meta]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 if __name__ == "__main__":

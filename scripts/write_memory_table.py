@@ -13,7 +13,6 @@ from scripts.model_shapes import save_shape
 PAGE = Path(__file__).parents[1] / "docs" / "scaling.md"
 # Each is a recipe, further arguments, the number of GPUs and the GB of each.
 RUNS = [
-    ("gsm8k_ppo", "", 1, 80),
     ("gsm8k_ppo", "", 1, 24),
     ("gsm8k_ppo", "model.lora.rank=16 critic.kind=shared", 1, 8),
     ("math_grpo_7b", "", 8, 80),

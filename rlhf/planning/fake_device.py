@@ -4,7 +4,6 @@ The step's bookkeeping on the host therefore runs as it always does. Whatever th
 the device is 1.
 """
 
-import functools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -22,7 +21,6 @@ from rlhf.planning.shape_cache import Call, ShapeCache
 from rlhf.utils.devices import is_planned
 
 aten = torch.ops.aten
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _GET_DEVICE = torch.ops.prim.device.default
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 _HOST = torch.device("cpu")
@@ -54,6 +52,9 @@ def fake_device(device: torch.device, ledger: Ledger, capacity: int) -> Iterator
         stack.enter_context(patch.object(torch.utils, "swap_tensors", _swap))
         stack.enter_context(patch.object(Tensor, "data", property(_DATA.__get__, _set_data)))
         stack.enter_context(patch.object(FakeTensor, "tolist", _ones_as_list))
+        stack.enter_context(patch.object(FakeTensor, "data_ptr", _address))
+        # In inference mode, operators that are made of others would hide what they allocate.
+        stack.enter_context(patch.object(torch, "inference_mode", torch.no_grad))
         stack.enter_context(patch.multiple(torch.cuda, **answers))
         stack.enter_context(_FakeDeviceMode(device, ledger))
         yield
@@ -61,6 +62,11 @@ def fake_device(device: torch.device, ledger: Ledger, capacity: int) -> Iterator
 
 def _ones_as_list(tensor: Tensor) -> Any:
     return torch.ones(tensor.shape, dtype=tensor.dtype).tolist()
+
+
+def _address(tensor: Tensor) -> int:
+    """Tell storages apart, as an address would."""
+    return tensor.untyped_storage()._cdata
 
 
 def _swap(first: Tensor, second: Tensor) -> None:
@@ -104,9 +110,6 @@ class _FakeDeviceMode(TorchDispatchMode):
             return func(*args, **kwargs)  # torch is working out shapes of its own
         if DTensor in types:
             return NotImplemented  # it comes back as operators on the local shard
-        if torch.is_inference_mode_enabled() and _is_composite(func):
-            with self:  # autograd would have taken it apart, and we must see what it allocates
-                return func._op_dk(_COMPOSITE, *args, **kwargs)
         call = Call(func, args, kwargs)
         has_fakes = any(isinstance(tensor, FakeTensor) for tensor in call.inputs)
         target = kwargs.get("device")
@@ -123,6 +126,8 @@ class _FakeDeviceMode(TorchDispatchMode):
             return args[0]
         if func.name() == "mkldnn::_reorder_linear_weight":  # its layout has no fake form
             call = Call(aten.clone.default, args[:1], {})
+        if func is aten.nonzero.default and args[0].ndim == 1:  # at most, every entry is picked
+            call = Call(aten.new_empty.default, (args[0], (len(args[0]), 1)), {"dtype": torch.long})
         result = self._shapes.run(call)
         self._note(func, call.inputs, result)
         return result
@@ -135,12 +140,6 @@ class _FakeDeviceMode(TorchDispatchMode):
         for tensor in [result] if isinstance(result, Tensor) else tree_leaves(result):
             if isinstance(tensor, FakeTensor):
                 self._ledger.add(tensor.untyped_storage(), on_host=tensor.fake_device == _HOST)
-
-
-@functools.cache
-def _is_composite(func: Any) -> bool:
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    return has_kernel(func.name(), _COMPOSITE) and not has_kernel(func.name(), "CPU")
 
 
 def _is_blank_weight(tensor: Tensor) -> bool:

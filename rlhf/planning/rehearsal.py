@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -17,6 +16,7 @@ from rlhf.builders.runs import open_trainer
 from rlhf.config.keys import with_changes
 from rlhf.distributed.tensors import local_shard
 from rlhf.models.actor_critic import trained_parameters
+from rlhf.models.head import Entropy
 from rlhf.models.layers import is_checkpointed
 from rlhf.planning.fake_device import fake_device
 from rlhf.planning.ledger import (
@@ -33,6 +33,7 @@ from rlhf.planning.stand_ins import stand_ins
 from rlhf.planning.workload import LongestResponses, Workload
 from rlhf.training.loop import TrainingLoop
 from rlhf.training.rl_step import RLStep
+from rlhf.training.sizing import TrialPasses
 from rlhf.utils.devices import PLANNED_CPU, PLANNED_GPU
 
 
@@ -99,10 +100,13 @@ class _Rehearsal:
             updater = self._step.updater
             updater.config = replace(updater.config, epochs=1, minibatches=1, target_kl=None)
             self._runner = updater.runner
-            self._networks = [net.module for net in (updater.policy, updater.critic) if net]
+            self._trainables = [network for network in (updater.policy, updater.critic) if network]
+            self._entropy = updater.objective.entropy
         else:
             self._runner = self._step.learner.runner
-            self._networks = [self._step.learner.model.module]
+            self._trainables = [self._step.learner.model]
+            self._entropy = Entropy.SKIP
+        self._networks: list[Any] = [network.module for network in self._trainables]
         self._weights = [w for net in self._networks for w in trained_parameters(net).values()]
 
     def run(self) -> Footprint:
@@ -135,7 +139,7 @@ class _Rehearsal:
             loading=self._loading_bytes(phases["update"]),
             checkpoint=sum(tensor.numel() * tensor.element_size() for tensor in saved),
             checkpoint_share=sum(local_shard(tensor).nbytes for tensor in saved),
-            microbatch_tokens=self._runner.collator.token_budget,
+            microbatch_tokens=self._runner.collator.token_budget or self._workload.sequence_tokens,
             rows_in_flight=getattr(self._sampler, "max_rows", None),
             recomputes=is_checkpointed(self._networks[0].model),
         )
@@ -157,19 +161,27 @@ class _Rehearsal:
             collector.publish(1)
 
     def _first_microbatches(self, microbatches: Any) -> Any:
-        """Keep one microbatch of a scoring pass, and two of the update, which adds them up."""
+        """Keep each phase's first microbatch. In the update, a full one then adds to it."""
 
         def shortened(samples: Sequence[Any], rows: Any = None, *args: Any) -> Iterator[Any]:
             phase = self._ledger.phase
             all_rows = list(range(len(samples))) if rows is None else rows
             num_parts = len(self._runner.collator.split(samples, all_rows))
-            num_kept = min(num_parts, 2 if phase == "update" else 1)
-            self._scales[phase] = self._passes(phase, num_parts / len(all_rows)) / num_kept
-            for microbatch in islice(microbatches(samples, rows, *args), num_kept):
-                yield microbatch
-                self._name_gradients()
+            self._scales[phase] = self._passes(phase, num_parts / len(all_rows))
+            yield next(microbatches(samples, rows, *args))
+            self._name_gradients()
+            if phase == "update" and num_parts > 1:
+                self._run_full_microbatch()
+                self._scales[phase] /= 2
 
         return shortened
+
+    def _run_full_microbatch(self) -> None:
+        """The longest sequences may leave a part of the budget unused, which shorter ones fill."""
+        longest = self._workload.sequence_tokens
+        share = math.ceil(longest / self._workload.config.parallel.context)
+        trial = TrialPasses(self._trainables, self._runner, self._entropy, longest)
+        trial.run(max(self._runner.collator.token_budget, share))
 
     def _passes(self, phase: str, passes_per_response: float) -> int:
         """Return the microbatches that a rank runs in this phase of a whole step."""

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from rlhf.config.entries import reward_entries
 from rlhf.config.keys import with_changes
 from rlhf.config.schema import Config, DataConfig, EnvConfig, RewardConfig
-from rlhf.inference.sampling import FollowUps, OnProgress, Response, Sampler
+from rlhf.inference.sampling import NO_LIMITS, FollowUps, Limits, OnProgress, Response, Sampler
 from rlhf.training.sizing import MOST_TOKENS
 
 EOS_ID = 0
@@ -153,9 +153,11 @@ class LongestResponses:
         temperature: float,
         on_progress: OnProgress,
         follow_ups: FollowUps | None = None,
+        limits: Limits = NO_LIMITS,
     ) -> None:
         if self.sampler is not None:
-            self.sampler.sample(self._fullest_batch(self.sampler), temperature, lambda _: True)
+            batch = self._fullest_batch(self.sampler)
+            self.sampler.sample(batch, temperature, lambda _: True, None, limits)
             self.sampler = None
         for number, response in enumerate(responses):
             response.tokens = distinct_tokens(number, self.workload.response_tokens)

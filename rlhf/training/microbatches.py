@@ -70,6 +70,8 @@ class MicrobatchRunner(Generic[Sample]):
 
     def set_token_budget(self, num_tokens: int) -> None:
         """Change the most tokens in a microbatch. Every rank must choose the same number."""
+        if self.collator.token_budget == 0:  # the model takes only one sequence at a time
+            return
         self.collator = replace(self.collator, token_budget=num_tokens)  # type: ignore[type-var]
 
     def retrying(self, work: Callable[[], T], undo: Callable[[], None] = lambda: None) -> T:

@@ -12,7 +12,7 @@ from rlhf.data.episode import Episode
 from rlhf.models.actor_critic import Policy, Trainable, trained_parameters
 from rlhf.models.head import Entropy
 from rlhf.models.microbatch import ModelOutputs
-from rlhf.training.microbatches import MicrobatchRunner
+from rlhf.training.microbatches import LocalMicrobatch, MicrobatchRunner
 
 # The rest is left for the gaps between the allocator's blocks, and for libraries such as NCCL.
 USABLE_SHARE = 0.9
@@ -87,15 +87,15 @@ class TrialPasses:
         before = torch.cuda.memory_allocated(world.device)
         torch.cuda.reset_peak_memory_stats(world.device)
         try:
-            self._run(num_tokens)
+            self.run(num_tokens)
         except torch.OutOfMemoryError:
             if not self.runner.can_retry:
                 raise
             return math.inf
         return max(world.gather(torch.cuda.max_memory_allocated(world.device) - before))
 
-    def _run(self, num_tokens: int) -> None:
-        self.runner.set_token_budget(num_tokens)
+    def run(self, num_tokens: int) -> None:
+        """Add the gradient of one microbatch of this many tokens. Every rank must call this."""
         num_episodes = math.ceil(num_tokens / self.longest)
         length = num_tokens // num_episodes
         # The first three tokens keep the episodes from sharing a prefix.
@@ -107,7 +107,8 @@ class TrialPasses:
             )
             for row in range(num_episodes)
         ]
-        microbatch = next(self.runner.microbatches(episodes, interruptible=False))
+        rows = list(range(num_episodes))
+        microbatch = LocalMicrobatch(rows, self.runner.collator.collate(episodes, rows), True)
         for network in self.networks:
             backward = partial(self.runner.backward, network.wrapped, microbatch, _total)
             if isinstance(network.module, Policy):

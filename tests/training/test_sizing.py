@@ -1,11 +1,15 @@
 """The search for the largest microbatch, and the option that asks for it."""
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlhf.config.loader import load_config
+from rlhf.data.episode import Episode
 from rlhf.errors import UserError
+from rlhf.training.collator import PaddedCollator
+from rlhf.training.microbatches import MicrobatchRunner
 from rlhf.training.sizing import MOST_TOKENS, largest_fitting
 
 # A step's peak is the highest of several moments, each with a fixed part and a part for each token.
@@ -38,3 +42,10 @@ def test_auto_is_the_default_on_a_gpu_and_a_number_stays(monkeypatch):
     for value in ("most", "0", "1.5"):
         with pytest.raises(UserError, match=r"update\.microbatch_tokens"):
             tokens("hardware=gpu", f"update.microbatch_tokens={value}")
+
+
+def test_a_model_that_cannot_batch_keeps_one_sequence_a_pass():
+    runner = MicrobatchRunner(PaddedCollator(0, torch.device("cpu")), None, None, None)
+    runner.set_token_budget(4096)
+    episodes = [Episode([1, 2, 3], [False, True, True], [0.0, 0.0])] * 2
+    assert runner.collator.split(episodes, [0, 1]) == [[0], [1]]
