@@ -55,14 +55,12 @@ class StopRule:
         """Return the most tokens that this response may have."""
         return response.limit or self.max_new_tokens
 
-    def extend(self, response: Response, token: int, logprob: float, kept_set: bytes = b"") -> bool:
+    def extend(self, response: Response, token: int, logprob: float) -> bool:
         """Add a token to a response that is still open, and return whether that has ended it."""
         if response.ending is not None:
             return False
         response.tokens.append(token)
         response.logprobs.append(logprob)
-        if kept_set:
-            response.kept_sets.append(kept_set)
         if token in self.eos_ids:
             response.ending = "eos"
         elif self.strings and self._has_stop_string(response.tokens):
@@ -138,11 +136,10 @@ class TokenChooser:
         num_ended = 0
         for row, (response, choices) in enumerate(zip(responses, rows, strict=True)):
             for step, (token, logprob) in enumerate(choices):
-                kept_set = b""
-                if kept_sets is not None:
+                if kept_sets is not None and response.ending is None:
                     ids = kept_sets[row, step]
-                    kept_set = ids[ids >= 0].tobytes()
-                if self.stop.extend(response, int(token), logprob, kept_set):
+                    response.kept_sets.append(ids[ids >= 0].tobytes())
+                if self.stop.extend(response, int(token), logprob):
                     num_ended += 1
         return num_ended
 
