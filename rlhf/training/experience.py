@@ -44,8 +44,12 @@ class Experience(Generic[Sample]):
         rows = self.batch.rows_among(indices)
         return Experience([self.samples[row] for row in rows], self.batch.take(indices))
 
-    def moved(self, destinations: dict[int, int]) -> "Experience[Sample]":
-        """Send rows to the ranks that are given for them. Every rank must call this."""
+    def balanced(self, runner: MicrobatchRunner[Sample]) -> "Experience[Sample]":
+        """Move rows away from the ranks that have more than their share of the tokens to train on.
+
+        Every rank must call this.
+        """
+        destinations = runner.destinations(self.samples, self.batch.trained_rows())
         return Experience(*self.batch.move(self.samples, destinations))
 
 
@@ -84,10 +88,9 @@ class EpisodeExperienceBuilder:
         self, samples: list[Episode], kl_coef: float, reward_moments: Moments
     ) -> Experience[Episode]:
         """Run the models over the episodes, shape their rewards, and estimate advantages."""
-        sampled = Experience(samples, self._sampled_batch(samples))
-        balanced = sampled.moved(self.runner.destinations(samples, list(range(len(samples)))))
-        episodes = balanced.samples
-        batch = balanced.batch
+        sampled = Experience(samples, self._sampled_batch(samples)).balanced(self.runner)
+        episodes = sampled.samples
+        batch = sampled.batch
         with memory_advice("Lower update.microbatch_tokens."):
             old_logprobs, old_values = self._old_outputs(episodes, batch["sampler_logprobs"])
             ref_logprobs = self._reference_logprobs(episodes, like=old_logprobs)

@@ -59,6 +59,11 @@ class RaggedRows:
     def spans(self) -> Spans:
         return Spans(self.widths)
 
+    @cached_property
+    def row_at(self) -> dict[int, int]:
+        """The row that has each of the `indices`."""
+        return {index: row for row, index in enumerate(self.indices)}
+
     def take(self, rows: list[int]) -> "RaggedRows":
         """Return some of the rows."""
         positions = self.spans.positions(rows)
@@ -136,7 +141,7 @@ class RaggedBatch:
 
     def rows_among(self, indices: list[int]) -> list[int]:
         """Return which of this rank's rows have one of these places in the whole batch."""
-        row_at = {index: row for row, index in enumerate(self.local.indices)}
+        row_at = self.local.row_at
         return [row_at[index] for index in indices if index in row_at]
 
     def take(self, indices: list[int]) -> "RaggedBatch":
@@ -151,6 +156,8 @@ class RaggedBatch:
 
         Return the samples and the batch that this rank then holds. Every rank must call this.
         """
+        if self.world.size == 1:
+            return samples, self
         rows_by_rank: dict[int, list[int]] = {self.world.rank: []}
         for row in range(len(samples)):
             rows_by_rank.setdefault(destinations.get(row, self.world.rank), []).append(row)

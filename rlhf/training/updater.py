@@ -105,7 +105,10 @@ class Updater(Generic[Sample]):
     def _minibatches(
         self, experience: Experience[Sample], step: int
     ) -> Iterator[Experience[Sample]]:
-        """Shuffle groups, not responses, so that a minibatch computes each of its prompts once."""
+        """Yield this rank's part of each minibatch. All ranks draw the same rows of the rollout.
+
+        Groups are shuffled, not responses, so that a minibatch computes each of its prompts once.
+        """
         batch = experience.batch
         group_of_row = batch.gather_rows(batch["groups"]).tolist()
         lengths = batch.gather_rows(batch.row_sums(batch["mask"]))
@@ -122,12 +125,7 @@ class Updater(Generic[Sample]):
                 rows = [row for index in indices.tolist() for row in units[index]]
                 # With nothing to learn from, Adam's momentum alone would move the weights.
                 if lengths[rows].any():
-                    yield self._balanced(experience.take(rows))
-
-    def _balanced(self, minibatch: Experience[Sample]) -> Experience[Sample]:
-        """Move rows from the ranks that hold more than their share of a minibatch."""
-        trained_rows = minibatch.batch.trained_rows()
-        return minibatch.moved(self.runner.destinations(minibatch.samples, trained_rows))
+                    yield experience.take(rows).balanced(self.runner)
 
     def _accumulate_gradients(
         self, minibatch: Experience[Sample], kl_coef: float, critic_only: bool

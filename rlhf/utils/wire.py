@@ -65,13 +65,13 @@ def _outline(value: Any, tensors: dict[str, Tensor]) -> Any:
         if dtype := _common_dtype(value):
             return ["numbers", add(torch.tensor(value, dtype=dtype))]
         return ["list", each(value)]
-    if type(value) is tuple:
-        return ["tuple", each(value)]
     record_class = type(value)
     if _is_record_class(record_class):
         names = value._fields if isinstance(value, tuple) else [f.name for f in fields(value)]
         values = each(getattr(value, name) for name in names)
         return ["record", record_class.__module__, record_class.__name__, values]
+    if isinstance(value, tuple):
+        return ["tuple", each(value)]
     raise TypeError(f"A {record_class.__name__} cannot be encoded.")
 
 
