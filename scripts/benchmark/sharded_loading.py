@@ -25,7 +25,7 @@ def load(model: str, mode: str) -> None:
     from rlhf.models.loading import Pretrained
 
     overrides = [f"model.name={model}", "model.lora.rank=16", f"parallel.mode={mode}"]
-    config, world = join_ranks(load_config(["hardware=cpu", *overrides]))
+    config, world = join_ranks(load_config(["+recipe=quickstart", "hardware=cpu", *overrides]))
     policy = ModelLoader(config, world).load_policy(
         Pretrained(model, "model.name"), 1.0, with_reference=True, with_value_head=False
     )

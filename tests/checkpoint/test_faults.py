@@ -9,6 +9,7 @@ import transformers
 
 from rlhf.inference import engine
 from rlhf.models.actor_critic import Policy
+from rlhf.models.model_files import ModelFiles
 from rlhf.training.optimizer import Optimizer
 
 
@@ -72,19 +73,20 @@ def test_a_full_disk_during_a_save_keeps_the_last_checkpoint(runs):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "writer", [transformers.PreTrainedTokenizerBase, transformers.PreTrainedModel]
+    ("writer", "method"),
+    [(transformers.PreTrainedTokenizerBase, "save_pretrained"), (ModelFiles, "write")],
 )
-def test_a_full_disk_during_the_export_keeps_the_last_export(runs, monkeypatch, writer):
+def test_a_full_disk_during_the_export_keeps_the_last_export(runs, monkeypatch, writer, method):
     weights = runs.train(name="run").path / "final/model.safetensors"
     first_export = weights.read_bytes()
-    save = writer.save_pretrained
+    save = getattr(writer, method)
 
     def save_on_a_full_disk(*args, **kwargs):
         with file_size_limit(1500):  # The JSON configs fit, so the libraries' own writers fail.
             return save(*args, **kwargs)
 
     with monkeypatch.context() as patch:
-        patch.setattr(writer, "save_pretrained", save_on_a_full_disk)
+        patch.setattr(writer, method, save_on_a_full_disk)
         failed = runs.train("run.steps=3", name="run", status=1)
 
     assert "If the disk is full" in failed.output
