@@ -124,13 +124,22 @@ class _FakeDeviceMode(TorchDispatchMode):
             return torch.ones(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
         if func._schema.is_mutable and _is_real(args[0]):
             return args[0]
-        if func.name() == "mkldnn::_reorder_linear_weight":  # its layout has no fake form
-            call = Call(aten.clone.default, args[:1], {})
-        if func is aten.nonzero.default and args[0].ndim == 1:  # at most, every entry is picked
-            call = Call(aten.new_empty.default, (args[0], (len(args[0]), 1)), {"dtype": torch.long})
-        result = self._shapes.run(call)
+        result = self._shapes.run(self._without_numbers(call))
         self._note(func, call.inputs, result)
         return result
+
+    def _without_numbers(self, call: Call) -> Call:
+        """Replace a call whose output's shape needs numbers. A mask then picks every entry."""
+        func = call.func
+        if func.name() == "mkldnn::_reorder_linear_weight":  # its layout has no fake form
+            return Call(aten.clone.default, call.args[:1], {})
+        if func is aten.nonzero.default and call.args[0].ndim == 1:
+            mask = call.args[0]
+            return Call(aten.new_empty.default, (mask, (len(mask), 1)), {"dtype": torch.long})
+        if func is aten.index.Tensor:
+            tensor, indices = call.args
+            return Call(func, (tensor, [_as_positions(index) for index in indices]), {})
+        return call
 
     def _note(self, func: Any, inputs: list[Tensor], result: Any) -> None:
         if func.namespace in ("c10d", "_c10d_functional"):
@@ -151,6 +160,12 @@ def _is_result(tensor: Tensor) -> bool:
     """Whether the host wants a tensor's numbers, unlike those of offloaded weights and states."""
     is_offloaded = isinstance(tensor, torch.nn.Parameter) or tensor.ndim > 2
     return is_planned(tensor.device) and not is_offloaded
+
+
+def _as_positions(index: Tensor | None) -> Tensor | None:
+    if index is not None and index.dtype == torch.bool and index.ndim == 1:
+        return torch.empty(len(index), dtype=torch.long)
+    return index
 
 
 def _is_real(value: Any) -> bool:

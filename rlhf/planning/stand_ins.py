@@ -9,7 +9,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from rlhf.builders import reinforcement
 from rlhf.config.schema import Config
@@ -59,6 +59,7 @@ def stand_ins(config: Config, folder: Path, ledger: Ledger) -> Iterator[None]:
         patch.object(RewardModel, "score", score_one_batch),
         patch.object(Parallelizer, "place_frozen", place_as_stored),
         patch("rlhf.builders.task.build_image_store", lambda *_: None),
+        patch("rlhf.kernels.cpu.fused._tied_embedding", _lookup_without_gradient),
         patch.object(reinforcement._RLBuilder, "_collector", collector_without_servers),
         patch.object(reinforcement, "Prefetcher", _InTurn),
     ]
@@ -66,6 +67,11 @@ def stand_ins(config: Config, folder: Path, ledger: Ledger) -> Iterator[None]:
         for replacement in replacements:
             stack.enter_context(replacement)
         yield
+
+
+def _lookup_without_gradient(module: nn.Embedding, tokens: Tensor) -> Tensor:
+    """A CPU gives a tied embedding a sparse gradient, which is small and has no fake form."""
+    return module.weight.detach()[tokens].requires_grad_(module.weight.requires_grad)
 
 
 def _keep_published_dtype(frozen: nn.Module, trust_remote_code: bool) -> None:

@@ -117,8 +117,10 @@ def test_gsm8k_ppo_with_lora_and_a_shared_critic_sizes_itself_to_8_gb():
     assert plan_recipe("gsm8k_ppo", "model.lora.rank=16 critic.kind=shared", 1, 8).fits
 
 
-def test_the_plan_is_near_the_live_bytes_of_a_real_run(toy, tmp_path):
-    model = tiny.save_model(tmp_path / "wide", "llama", hidden_size=256, intermediate_size=1024)
+def test_the_plan_is_near_the_live_bytes_of_a_real_run(toy, tmp_path, monkeypatch):
+    monkeypatch.setattr("rlhf.kernels.cpu.linear._MIN_WEIGHTS", 1)  # so that our kernels serve it
+    shape = {"hidden_size": 256, "intermediate_size": 1024, "tie_word_embeddings": True}
+    model = tiny.save_model(tmp_path / "wide", "llama", **shape)
     planned, real = planned_and_real_bytes([*toy, f"model.name={model}", "critic.kind=separate"])
     assert planned == pytest.approx(real, rel=0.15)
 
