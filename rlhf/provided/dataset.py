@@ -40,7 +40,7 @@ def read_splits(dataset: Any, config: Config) -> dict[str, Any]:
     if eval_name is not None and is_stream(splits[eval_name]):
         logger.info("Evaluation takes the first %d rows of its stream.", num_eval_rows)
         tables[eval_name] = _take(splits[eval_name], iter(splits[eval_name]), num_eval_rows)
-    stream = splits.get(train_name)
+    stream: Any = splits.get(train_name)
     if is_stream(stream):
         rows = iter(stream)
         has_eval_data = eval_name or config.data.eval_path or config.data.eval_sets

@@ -48,10 +48,10 @@ def export_result(
     as_adapter = _has_adapter_form(source) and not merge
     dtype = getattr(torch, dtype_name) if dtype_name else _base_dtype(result)
     if repo is not None:
-        if as_adapter and Path(result.base_name).exists():
+        if as_adapter and Path(source.base).exists():
             raise UserError(
-                f"The adapter's base, {result.base_name}, is a local folder, so nobody could load "
-                "it from the hub. Add --merge, or give the base's hub id as --base."
+                f"The adapter's base, {source.base}, is a local folder, so nobody could load it "
+                "from the hub. Add --merge, or export a checkpoint with a hub id as --base."
             )
         check_can_push(repo)
 
