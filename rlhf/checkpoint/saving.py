@@ -103,7 +103,7 @@ class CheckpointWriter:
         self, path: Path, state: dict[str, Any], share: NamedTensors, on_saved: Callable[[], None]
     ) -> None:
         world = self._world
-        digests = {}
+        digests: dict[str, str] = {}
         with discarding_on_failure(path, world):
             with world.propagate_errors():
                 for index, content in enumerate(_cut_into_files(share)):

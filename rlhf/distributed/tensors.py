@@ -32,7 +32,7 @@ def local_rows(tensor: Tensor) -> slice:
     return slice(start, min(start + rows_per_rank, tensor.shape[0]))
 
 
-def sharded_like(rows: Tensor, like: DTensor) -> DTensor:
+def sharded_like(rows: Tensor, like: DTensor) -> Tensor:
     """Return the tensor of which this rank holds `rows`, which stay on their device."""
     sharded = DTensor.from_local(
         rows, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()

@@ -86,7 +86,7 @@ class ModelFiles:
         world.on_main(lambda: self.write_config(folder))
         files = self._plan_files()
         writes: list[Future[None]] = []
-        weight_map = {}
+        weight_map: dict[str, str] = {}
         total_size = 0
         for index, blocks in enumerate(files):
             writer = index % world.size if is_shared else 0
@@ -122,7 +122,7 @@ class ModelFiles:
         return files
 
     def _gather(self, blocks: list[list[str]], keep: bool) -> dict[str, Tensor]:
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for names in blocks:
             block = self._read_block(names)
             if keep:

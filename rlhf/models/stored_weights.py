@@ -86,7 +86,7 @@ class StoredWeights:
 
 def _files_by_key(files: Iterable[str]) -> dict[str, str]:
     """The keys come in the order in which transformers stacks them: expert 2 before expert 10."""
-    by_key = {}
+    by_key: dict[str, str] = {}
     for file in files:
         with safe_open(file, "pt") as tensors:
             by_key |= dict.fromkeys(tensors.keys(), file)
