@@ -40,7 +40,7 @@ class SelfCheck:
             return True  # there are no numbers to compare
         key = (device, dtype, *setting)
         if key not in self._verdicts:
-            self._verdicts[key] = self._run(*key)
+            self._verdicts[key] = self._run(device, dtype, *setting)
         return self._verdicts[key]
 
     def _run(self, device: torch.device, dtype: torch.dtype, *setting: Any) -> bool:
