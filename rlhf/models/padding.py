@@ -1,5 +1,6 @@
 """Sequences of unequal length as the rows of a batch, for models that cannot be packed."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -51,6 +52,13 @@ def split_by_length(lengths: dict[int, int], budget: int) -> list[list[int]]:
     return batches
 
 
+def _cache_name(model: PreTrainedModel) -> str:
+    """Return what the model calls its cache, which depends on the release of transformers."""
+    parameters = inspect.signature(type(model).forward).parameters
+    old_names = [name for name in ("cache_params", "past_key_values") if name in parameters]
+    return "cache" if "cache" in parameters or not old_names else old_names[0]
+
+
 class PaddedDecoder:
     """Continues prompts of unequal length through the model's own attention and cache.
 
@@ -69,6 +77,8 @@ class PaddedDecoder:
         positions = torch.arange(width, device=device) - (width - lengths[:, None])
         self._model = model
         self._cache: Any = None
+        self._cache_name = _cache_name(model)
+        self.logits: Tensor
         self._mask = (positions >= 0).long()
         self._run(tokens, positions.clamp(min=0), self._mask)
 
@@ -92,9 +102,9 @@ class PaddedDecoder:
             input_ids=tokens,
             attention_mask=mask,
             position_ids=positions,
-            cache=self._cache,
             use_cache=True,
             logits_to_keep=1,
+            **{self._cache_name: self._cache},
         )
-        self._cache = output.cache
-        self.logits: Tensor = output.logits[:, -1]
+        self._cache = output[self._cache_name]
+        self.logits = output.logits[:, -1]

@@ -40,7 +40,7 @@ def fake_device(device: torch.device, ledger: Ledger, capacity: int) -> Iterator
         ledger.update(storage)
         return storage
 
-    answers = {
+    answers: dict[str, Any] = {
         "mem_get_info": lambda _: (capacity - ledger.allocated, capacity),
         "memory_allocated": lambda _: ledger.allocated,
         "memory_reserved": lambda _: ledger.allocated,

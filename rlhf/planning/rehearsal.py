@@ -32,7 +32,6 @@ from rlhf.planning.ranks import fake_ranks
 from rlhf.planning.stand_ins import stand_ins
 from rlhf.planning.workload import LongestResponses, Workload
 from rlhf.training.loop import TrainingLoop
-from rlhf.training.rl_step import RLStep
 from rlhf.training.sizing import TrialPasses
 from rlhf.utils.devices import PLANNED_CPU, PLANNED_GPU
 
@@ -96,15 +95,16 @@ class _Rehearsal:
         self._sampler = None
         # For each phase, how many times its passes go into those of a whole step.
         self._scales: dict[str, float] = {}
-        if isinstance(self._step, RLStep):
+        if workload.config.stage == "rl":
             updater = self._step.updater
             updater.config = replace(updater.config, epochs=1, minibatches=1, target_kl=None)
             self._runner = updater.runner
             self._trainables = [network for network in (updater.policy, updater.critic) if network]
             self._entropy = updater.objective.entropy
         else:
-            self._runner = self._step.learner.runner
-            self._trainables = [self._step.learner.model]
+            learner = self._step.learner
+            self._runner = learner.runner
+            self._trainables = [learner.model]
             self._entropy = Entropy.SKIP
         self._networks: list[Any] = [network.module for network in self._trainables]
         self._weights = [w for net in self._networks for w in trained_parameters(net).values()]
@@ -125,7 +125,7 @@ class _Rehearsal:
         ledger.name_the_rest(OPTIMIZER)
         ledger.exchanged.clear()
 
-        if isinstance(self._step, RLStep):
+        if self._workload.config.stage == "rl":
             self._replace_sampler()
         microbatches = self._first_microbatches(self._runner.microbatches)
         with patch.object(self._runner, "microbatches", microbatches):

@@ -60,7 +60,7 @@ class Call:
         ]
         return (self.func, self._skeleton, *layouts)
 
-    def _take_apart(self, value: Any) -> Hashable:
+    def _take_apart(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             self.inputs.append(value)
             return Tensor

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from transformers import Cache
 
 from rlhf.builders.samplers import SamplingPolicy, build_local_sampler
 from rlhf.builders.training import build_episode_runner
@@ -33,6 +34,9 @@ FAMILIES = [
     *PADDED,
     *(pytest.param(family, marks=pytest.mark.slow) for family in [*SLOW_PACKED, "jamba"]),
 ]
+# In older releases of transformers, the recurrent layers cannot be packed.
+PACKS_HYBRIDS = hasattr(Cache, "get_conv_state")
+needs_packed_hybrids = pytest.mark.skipif(not PACKS_HYBRIDS, reason="transformers is too old")
 
 
 def stock_and_ours(family, **changes):
@@ -50,7 +54,7 @@ def sampler_of(policy, max_rows):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_batch_gives_the_scores_and_gradients_of_single_sequences(family):
     stock, policy = stock_and_ours(family)
-    assert policy.capabilities.packing == (family in PACKED + SLOW_PACKED)
+    assert policy.capabilities.packing == (PACKS_HYBRIDS and family in PACKED + SLOW_PACKED)
     assert policy.capabilities.padding
     assert policy.capabilities.chunked_head
     checkpoint_activations(policy.model, "policy")
@@ -85,6 +89,7 @@ def test_unequal_prompts_are_sampled_together_as_they_would_be_alone(family):
     assert tokens_of(sample(sampler_of(policy, max_rows=4))) == tokens_of(responses)
 
 
+@needs_packed_hybrids
 @torch.no_grad()
 def test_the_delta_step_is_replaced_only_where_it_gives_the_same_output():
     model = make_family("qwen3_5_text")
@@ -108,6 +113,7 @@ def test_layers_without_attention_keep_a_model_out_of_our_engine():
     assert isinstance(sampler_of(policy, max_rows=4), PaddedSampler)
 
 
+@needs_packed_hybrids
 def test_a_multiplier_after_the_head_keeps_the_chunked_head():
     assert stock_and_ours("falcon_h1", lm_head_multiplier=0.04)[1].capabilities.packing
 
