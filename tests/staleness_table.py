@@ -1,4 +1,4 @@
-"""Final reward against staleness, on a tiny random model that learns to repeat a prompt's last word.
+"""Final reward against staleness, on a tiny model that learns to repeat a prompt's last word.
 
 python -m tests.staleness_table
 """

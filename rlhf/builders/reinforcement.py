@@ -224,8 +224,10 @@ class _RLBuilder:
         return prefetcher, prefetcher
 
     def _capabilities(self) -> list[Capabilities]:
-        models = [self.policy] if self.critic is None else [self.policy, self.critic]
-        return [model.network.capabilities for model in models]
+        capabilities = [self.policy.network.capabilities]
+        if self.critic is not None:
+            capabilities.append(self.critic.network.capabilities)
+        return capabilities
 
     def _critic_parameters(self) -> dict[str, nn.Parameter] | None:
         if self.critic is not None:

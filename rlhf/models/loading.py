@@ -188,7 +188,7 @@ class Pretrained:
         if self._has_file(self.base, "generation_config.json"):
             generation = GenerationConfig.from_pretrained(self.base, **self._hub_options(self.base))
             declarations.append(generation.eos_token_id)
-        ids = []
+        ids: list[int | None] = []
         for declared in declarations:
             ids += declared if isinstance(declared, list) else [declared]
         # A config class's default id may lie outside a small vocabulary.

@@ -41,7 +41,7 @@ def classifier_class(config: PretrainedConfig) -> Any:
         return AutoModelForSequenceClassification
     if kind not in MODEL_MAPPING:
         return AutoModelForSequenceClassification  # it refuses, and names the families it knows
-    return _generic_classifier(kind)
+    return _generic_classifier(kind)  # type: ignore[arg-type]
 
 
 class _ScoresLastToken:

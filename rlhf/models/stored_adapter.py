@@ -4,6 +4,7 @@ import copy
 import logging
 import textwrap
 import warnings
+from typing import Any
 
 import torch
 from peft import PeftConfig, get_peft_model, set_peft_model_state_dict
@@ -164,7 +165,7 @@ class AttachedAdapter:
     @torch.no_grad()
     def merge(self) -> None:
         """Fold the adapter in, so that the model gives what it gave with it."""
-        head = self._tied_head
+        head: Any = self._tied_head
         must_untie = head is not None and self._adapts_embedding_or_head()
         if must_untie:  # or each of the two would get the other's adapter too
             head.weight = nn.Parameter(head.weight.clone())

@@ -55,7 +55,8 @@ def fake_device(device: torch.device, ledger: Ledger, capacity: int) -> Iterator
         stack.enter_context(patch.object(FakeTensor, "data_ptr", _address))
         # In inference mode, operators that are made of others would hide what they allocate.
         stack.enter_context(patch.object(torch, "inference_mode", torch.no_grad))
-        stack.enter_context(patch.multiple(torch.cuda, **answers))
+        for name, answer in answers.items():
+            stack.enter_context(patch.object(torch.cuda, name, answer))
         stack.enter_context(_FakeDeviceMode(device, ledger))
         yield
 

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from typing import Any
 
 from rlhf.config.schema import RewardConfig
 from rlhf.data.episode import Episode
@@ -53,7 +54,9 @@ class Reward:
 
     def _apply_failure_policy(self, term: Term, results: list[RewardResult]) -> None:
         causes = [result.failure for result in results if result.failure]
-        by_rank = self.world.gather({"count": len(causes), "examples": causes[:1]})
+        by_rank: list[dict[str, Any]] = self.world.gather(
+            {"count": len(causes), "examples": causes[:1]}
+        )
         count = sum(rank["count"] for rank in by_rank)
         if count == 0:
             return

@@ -282,6 +282,6 @@ class Conversations:
     def _close_environment(self, conversation: _Conversation) -> None:
         environment = conversation.environment
         conversation.environment = None
-        if hasattr(environment, "close"):
+        if environment is not None and hasattr(environment, "close"):
             close = partial(self._environments.close, environment)
             self._closings.append(self._settings.closing_runner.submit(close))

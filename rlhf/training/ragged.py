@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -117,7 +117,9 @@ class RaggedBatch:
     @classmethod
     def of(cls, groups: list[int], widths: list[int], world: World) -> "RaggedBatch":
         """Start a batch whose rows are in the order of their groups. Every rank must call this."""
-        by_rank = world.gather({"groups": groups, "max_width": max(widths, default=0)})
+        by_rank: list[dict[str, Any]] = world.gather(
+            {"groups": groups, "max_width": max(widths, default=0)}
+        )
         all_groups = [group for rank in by_rank for group in rank["groups"]]
         places = torch.tensor(all_groups).argsort(stable=True).argsort().tolist()
         first = sum(len(rank["groups"]) for rank in by_rank[: world.rank])

@@ -67,7 +67,7 @@ def _outline(value: Any, tensors: dict[str, Tensor]) -> Any:
         return ["list", each(value)]
     record_class = type(value)
     if _is_record_class(record_class):
-        names = value._fields if isinstance(value, tuple) else [f.name for f in fields(value)]
+        names = getattr(record_class, "_fields", None) or [f.name for f in fields(value)]
         values = each(getattr(value, name) for name in names)
         return ["record", record_class.__module__, record_class.__name__, values]
     if isinstance(value, tuple):

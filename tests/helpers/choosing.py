@@ -54,7 +54,10 @@ def shopping(folder):
 
 
 class Counter(gymnasium.Env):
-    """Observes its step and earns an integer 1. Action 1 is masked. It ends after three steps, or goes wrong there."""
+    """Observes its step and earns an integer 1. Action 1 is masked.
+
+    It ends after three steps, or goes wrong there.
+    """
 
     observation_space = gymnasium.spaces.Box(0, 9, (1,))
     action_space = gymnasium.spaces.Discrete(3, start=5)

@@ -1,4 +1,4 @@
-"""A loopback server with vLLM's routes, which really samples from a tiny model through stock transformers and peft."""
+"""A loopback server with vLLM's routes, which samples through stock transformers and peft."""
 
 import json
 import threading

@@ -1,4 +1,4 @@
-"""Processes forked from one that has imported the libraries, which takes ten times as long as a tiny run."""
+"""Processes forked from one that has imported the libraries, since that is the slow part."""
 
 import gc
 import multiprocessing

@@ -34,7 +34,7 @@ def torchrun(ranks, *options, port=None):
 
 @contextmanager
 def started(arguments, cwd=ROOT, forked=False, **environment):
-    """A `forked` process is quick to start, but libraries that read `environment` on import do not see it."""
+    """A `forked` process starts quickly, but its libraries were imported before `environment`."""
     arguments, environment = [*map(str, arguments)], os.environ | environment
     if forked:
         process = Forked(arguments[1], arguments[2:], cwd, environment)
@@ -68,7 +68,7 @@ def run(arguments, status=0, **options):
 
 @contextmanager
 def ranks(count, arguments, **environment):
-    """Processes with the variables that a launcher sets, so that a test sees each rank's own exit."""
+    """Start processes with a launcher's variables, so that a test sees each rank's own exit."""
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
     own = (

@@ -24,7 +24,7 @@ FAMILIES = [*tiny.FAST, *tiny.PLAIN]
 
 
 def random_episodes(seed=0):
-    """Three prompts behind one system prompt, with EOS and pad ids inside them, and ragged responses."""
+    """Return ragged responses to three prompts that share a start and hold EOS and pad ids."""
     rng = random.Random(seed)
 
     def tokens(count):

@@ -1,4 +1,6 @@
-"""Every formula again, on one unpadded response at a time, in Python floats. It imports nothing of the package.
+"""Every formula again, on one unpadded response at a time, in Python floats.
+
+This imports nothing of the package.
 
 A loss takes 0-dimensional float64 tensors, so that autograd gives its gradient too.
 """
@@ -86,7 +88,7 @@ def kl(name, gap):
 
 
 def clip_loss(rows, clip_low, clip_high, dual_clip, ratio_cap=None):
-    """`rows` here and below: for each response, its tokens as records of lp, old, sampler, ref and advantage."""
+    """Here and below, `rows` holds each response's tokens, as records of their numbers."""
     kept = [t for row in rows for t in row if ratio_cap is None or (t.lp - t.old).exp() < ratio_cap]
     return sum(
         clipped((t.lp - t.old).exp(), t.advantage, clip_low, clip_high, dual_clip) for t in kept

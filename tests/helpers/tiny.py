@@ -12,8 +12,10 @@ WORDS = list("abcdefghij")
 PAD, BOS, EOS = 0, 1, 2
 VOCABULARY = len(SPECIAL) + len(WORDS)
 CHAT_TEMPLATE = (
-    "{{ bos_token }}{% for m in messages %}{{ '<user>' if m.role != 'assistant' else '<assistant>' }} {{ m.content }} "
-    "{{ eos_token }}{% endfor %}{% if add_generation_prompt %}<assistant>{% if think %} j{% endif %}{% endif %}"
+    "{{ bos_token }}{% for m in messages %}"
+    "{{ '<user>' if m.role != 'assistant' else '<assistant>' }} {{ m.content }} "
+    "{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% if think %} j{% endif %}{% endif %}"
 )
 
 _LLAMA = {
@@ -148,7 +150,7 @@ def stage_of(toy, stage):
 
 
 def toy_arguments(folder):
-    """Write a model, data and the recipe of a two-step run to `folder`, and return the argument that names it."""
+    """Write a model, data and a two-step recipe, and return the argument that names it."""
     folder = Path(folder)
     recipe = {
         "hardware": "cpu",

@@ -70,7 +70,12 @@ def test_an_evaluation_sees_the_newest_weights(runs):
 
 
 def test_a_failure_in_the_background_stops_the_run_with_its_error(runs, tmp_path):
-    code = "calls = []\ndef score(completions):\n    calls.append(1)\n    return [1 / (len(calls) < 4)] * len(completions)"
+    code = (
+        "calls = []\n"
+        "def score(completions):\n"
+        "    calls.append(1)\n"
+        "    return [1 / (len(calls) < 4)] * len(completions)"
+    )
     (tmp_path / "fails.py").write_text(code)
     run = runs.train(
         *AHEAD,

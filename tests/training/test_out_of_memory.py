@@ -7,7 +7,6 @@ from rlhf.models.actor_critic import Critic, Policy
 from tests.distributed.test_ranks import COMMON, assert_same_run
 from tests.helpers import tiny
 
-
 pytestmark = pytest.mark.slow
 
 

@@ -1,4 +1,4 @@
-"""Whole PPO steps against an obvious float64 loop over stock transformers, one response and one token at a time."""
+"""Whole PPO steps against an obvious float64 loop over stock transformers, a token at a time."""
 
 import copy
 from statistics import fmean
@@ -73,7 +73,7 @@ class SlowPPO:
         }
 
     def score(self, model, episode):
-        """For each response token: its log-probability, the entropy there, and the value before it."""
+        """Return each token's log-probability, the entropy there, and the value before it."""
         tokens = torch.tensor([episode.tokens])
         output = model(tokens, output_hidden_states=True)
         hidden = (
@@ -127,6 +127,7 @@ class SlowPPO:
                         * (self.placement == "loss")
                     )
                     total += (policy + VALUE_COEF * critic - ENTROPY * entropy + kl) / count
+                    unclipped = (value - raw[i][t] - old_value) ** 2 / 2
                     seen.append({
                         "policy/loss": policy,
                         "policy/entropy": entropy,
@@ -134,7 +135,7 @@ class SlowPPO:
                         "policy/clip_fraction": ratio > 1.15 if advantage > 0 else ratio < 0.9,
                         "policy/dual_clip_fraction": (ratio > 1.2) & (advantage < 0),
                         "critic/loss": critic,
-                        "critic/clip_fraction": critic > (value - raw[i][t] - old_value) ** 2 / 2 + 1e-12,
+                        "critic/clip_fraction": critic > unclipped + 1e-12,
                     })  # fmt: skip
             self.adam.zero_grad()
             total.backward()
