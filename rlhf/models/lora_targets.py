@@ -20,8 +20,10 @@ from rlhf.models.trunks import has_tied_head, language_modules, path_of
 
 logger = logging.getLogger(__name__)
 
-# The fused kernels of these families never call a mixer's `out_proj`, so peft refuses to adapt it.
 _MAMBA_FAMILIES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+# By family, the modules on which stock peft could not load an adapter. It refuses Mamba's, which
+# fused kernels never call, and it garbles the names of Laguna's as it reads them.
+_UNLOADABLE = dict.fromkeys(_MAMBA_FAMILIES, "out_proj") | {"laguna": "shared_experts"}
 # The head of a critic or a reward model always learns.
 _HEAD_NAMES = ("lm_head", "score")
 
@@ -83,14 +85,14 @@ def find_targets(
 
 def _adaptable_layers(model: PreTrainedModel, modules: dict[str, nn.Module]) -> list[str]:
     uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
-    is_mamba = model.config.model_type in _MAMBA_FAMILIES
+    unloadable = _UNLOADABLE.get(model.config.model_type)
     paths = []
     for path, module in modules.items():
         if not _is_plain_linear(module) or module is model.get_output_embeddings():
             continue
         # One matrix cannot hold the adapters of the several layers that share it.
         is_shared = any(uses[weight] > 1 for weight in module.parameters())
-        if is_shared or (is_mamba and path.endswith(".out_proj")):
+        if is_shared or unloadable in path.split("."):
             continue
         paths.append(path)
     return paths

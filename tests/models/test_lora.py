@@ -133,6 +133,7 @@ def test_a_bf16_sampler_has_every_adapter(family, settings):
         ("mixtral", ["parallel.mode=fsdp2", "model.activation_checkpointing=true"]),
         ("qwen2", ["model.lora.dora=true", "model.lora.rslora=true"]),
         ("qwen2", ["model.lora.dora=true", "parallel.mode=fsdp2"]),
+        ("laguna", []),
         ("gemma2", [TIED_ENDS]),
         ("gemma3", [TIED_ENDS]),
     ],
