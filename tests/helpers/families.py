@@ -107,6 +107,8 @@ SETTINGS = {
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8, "n_groups": 2},
+    # With the default scales, a tiny model is sure of every token, and has nothing to learn from.
+    "minicpm3": {"dim_model_base": 16, "scale_emb": 2},
     "nemotron_h": {
         "layers_block_type": ["mamba", "moe", "attention", "mlp"],
         "mamba_num_heads": 8,
