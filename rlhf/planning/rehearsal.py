@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from unittest.mock import patch
 
 import torch
@@ -91,7 +91,7 @@ class _Rehearsal:
         self._loop = loop
         self._workload = workload
         self._ledger = ledger
-        self._step: Any = loop.training_step
+        self._step = cast(Any, loop.training_step)
         self._sampler = None
         # For each phase, how many times its passes go into those of a whole step.
         self._scales: dict[str, float] = {}
