@@ -33,10 +33,12 @@ class Result:
         metrics: The lines of the folder's metrics.jsonl, one dict for each logged step.
 
     Example:
+        ```python
         result = rlhf.fit("quickstart")
         print(result.metrics[-1]["eval/reward"])
         inputs = result.tokenizer("What is 2 + 3?", return_tensors="pt")
         output = result.model.generate(**inputs, max_new_tokens=8)
+        ```
     """
 
     path: Path
@@ -112,11 +114,13 @@ def fit(
         RunError: The run could not go on for another reason.
 
     Example:
+        ```python
         def brevity(completions):
             return [-len(text) / 100 for text in completions]
 
         result = rlhf.fit("sentiment_ppo", {"run.steps": 2}, reward=brevity)
         print(result.path, result.metrics[-1]["eval/reward"])
+        ```
     """
     try:
         provided = Provided(model, tokenizer, peft_config, reward, dataset, tools, env, callbacks)
@@ -191,8 +195,10 @@ def load_choice_policy(folder: str | Path, trust_remote_code: bool = False) -> "
         The policy, on the CPU. Its `probabilities(state, choices)` gives one for each choice.
 
     Example:
+        ```python
         policy = rlhf.load_choice_policy("runs/shopping/final")
         policy.probabilities("I need a red shirt.", ["buy the red shirt", "buy the blue hat"])
+        ```
     """
     from rlhf.classic.storage import load_policy
 

@@ -8,14 +8,15 @@ from collections.abc import Iterable
 class RunError(Exception):
     """The run cannot go on. A command prints the message and exits with `exit_status`.
 
-    Args:
-        message: A few lines that name the cause and the fix.
+    Its message is a few lines that name the cause and the fix.
 
     Example:
+        ```python
         try:
             result = rlhf.fit("quickstart")
         except rlhf.RunError as error:
             print(f"The run stopped: {error}")
+        ```
     """
 
     exit_status = 1
@@ -27,14 +28,13 @@ class UserError(RunError):
     A command exits with status 2. The error is raised before any model loads when the mistake can
     be known by then.
 
-    Args:
-        message: A few lines that name the mistake and the fix.
-
     Example:
+        ```python
         try:
             rlhf.fit("quickstart", {"optim.lrr": 1e-5})
         except rlhf.UserError as error:
             print(error)  # Unknown key optim.lrr (on the command line). Did you mean optim.lr?
+        ```
     """
 
     exit_status = 2
@@ -55,9 +55,11 @@ class StopTraining(Exception):
         reason: Why the run ends. It is printed.
 
     Example:
+        ```python
         def on_step(metrics):
             if metrics.get("eval/reward", 0) > 0.95:
                 raise StopTraining("The task is solved.")
+        ```
     """
 
     def __init__(self, reason: str = "") -> None:

@@ -26,7 +26,7 @@ def group_advantages(
     Returns:
         The advantages, (B,), which are 0 for unscored responses.
 
-    Example:
+    Examples:
         >>> group_advantages(torch.tensor([3.0, 1.0]), torch.tensor([0, 0]), normalize=False)
         tensor([ 1., -1.])
     """
@@ -57,7 +57,7 @@ def leave_one_out_advantages(
     Returns:
         The advantages, (B,), which are 0 for unscored responses and for a group of one.
 
-    Example:
+    Examples:
         >>> leave_one_out_advantages(torch.tensor([3.0, 1.0]), torch.tensor([0, 0]))
         tensor([ 2., -2.])
     """
@@ -84,7 +84,7 @@ class GAE(Advantage):
         length_alpha: If given, the advantages of a response of L tokens use a lambda of
             1 - 1 / max(1, length_alpha * L), so that the score reaches the start of a long one.
 
-    Example:
+    Examples:
         >>> batch = Batch.of(torch.ones(1, 2), rewards=torch.tensor([[0.0, 1.0]]))
         >>> estimator = GAE(lam=0.5, whiten=False, critic_lam=1.0)
         >>> estimator(batch), estimator.returns(batch)
@@ -138,7 +138,7 @@ class GroupRelative(Advantage):
     Args:
         normalize: If true, it is divided by the group's deviation. Dr. GRPO turns this off.
 
-    Example:
+    Examples:
         >>> rewards = torch.tensor([[3.0], [1.0]])
         >>> batch = Batch.of(torch.ones(2, 1), rewards=rewards, groups=torch.tensor([0, 0]))
         >>> GroupRelative(normalize=False)(batch).tolist()
@@ -159,7 +159,7 @@ class GroupRelative(Advantage):
 class LeaveOneOut(Advantage):
     """RLOO's advantage, which gives every token its response's `leave_one_out_advantages`.
 
-    Example:
+    Examples:
         >>> rewards = torch.tensor([[3.0], [1.0]])
         >>> batch = Batch.of(torch.ones(2, 1), rewards=rewards, groups=torch.tensor([0, 0]))
         >>> LeaveOneOut()(batch).tolist()
@@ -181,7 +181,7 @@ class WhitenedReturn(Advantage):
     Args:
         gamma: The discount for each token.
 
-    Example:
+    Examples:
         >>> WhitenedReturn()(Batch.of(torch.ones(1, 3), rewards=torch.ones(1, 3)))
         tensor([[ 1.,  0., -1.]])
     """
@@ -200,7 +200,7 @@ class WhitenedReturn(Advantage):
 class WhitenedGroup(Advantage):
     """The advantage of REINFORCE++ with a baseline: the reward less its group's mean, whitened.
 
-    Example:
+    Examples:
         >>> rewards = torch.tensor([[2.0], [4.0], [6.0]])
         >>> batch = Batch.of(torch.ones(3, 1), rewards=rewards, groups=torch.tensor([0, 0, 0]))
         >>> WhitenedGroup()(batch).tolist()
@@ -218,7 +218,7 @@ class WhitenedGroup(Advantage):
 class GreedyBaseline(Advantage):
     """ReMax's advantage, which is the reward to come less the score of a greedy response.
 
-    Example:
+    Examples:
         >>> rewards = torch.tensor([[0.0, 3.0]])
         >>> GreedyBaseline()(Batch.of(torch.ones(1, 2), rewards=rewards, baselines=torch.ones(1)))
         tensor([[2., 2.]])

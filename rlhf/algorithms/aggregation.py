@@ -26,7 +26,7 @@ def aggregation_weights(
     Returns:
         The weights in float64, (B, T).
 
-    Example:
+    Examples:
         >>> aggregation_weights(torch.tensor([[1, 1], [1, 0]]), "seq_mean_token_mean").tolist()
         [[0.25, 0.25], [0.5, 0.0]]
     """
@@ -48,7 +48,7 @@ def response_weights(
     Returns:
         The weights in float64, (B,).
 
-    Example:
+    Examples:
         >>> response_weights(torch.tensor([2, 1]), "seq_mean_token_mean").tolist()
         [0.25, 0.5]
     """
@@ -83,7 +83,7 @@ def weighted_sum(losses: Tensor, weights: Tensor) -> Tensor:
     Returns:
         A scalar. If no token has a weight, it is 0 and still has a gradient.
 
-    Example:
+    Examples:
         >>> weighted_sum(torch.tensor([[4.0, torch.nan]]), torch.tensor([[0.5, 0.0]]))
         tensor(2.)
     """
@@ -105,7 +105,7 @@ def aggregate(
     Returns:
         A scalar.
 
-    Example:
+    Examples:
         >>> aggregate(torch.tensor([[1.0, 1.0], [4.0, 0.0]]), torch.tensor([[1, 1], [1, 0]]))
         tensor(2.)
     """

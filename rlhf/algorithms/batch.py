@@ -30,7 +30,7 @@ class Batch:
         returns: The critic's targets, (B, T).
         prepared: What `Loss.prepare` returned, (B,), (B, T) or (B, 1, K).
 
-    Example:
+    Examples:
         >>> batch = Batch.of(torch.ones(1, 2), rewards=torch.tensor([[0.0, 1.0]]))
         >>> batch.rewards.sum(-1)
         tensor([1.])
@@ -63,7 +63,7 @@ class Batch:
             A batch. Unless they are given, each response is scored and alone in its group, and
             the other fields are zero.
 
-        Example:
+        Examples:
             >>> Batch.of(torch.ones(3, 5)).groups
             tensor([0, 1, 2])
         """
@@ -90,7 +90,7 @@ class Batch:
         Returns:
             A batch of those responses, in the given order.
 
-        Example:
+        Examples:
             >>> Batch.of(torch.ones(3, 5)).take([2, 0], width=4).mask.shape
             torch.Size([2, 4])
         """
@@ -110,7 +110,7 @@ class Batch:
         Returns:
             A batch with every field on that device.
 
-        Example:
+        Examples:
             >>> Batch.of(torch.ones(3, 5)).to(torch.device("cpu")).mask.device.type
             'cpu'
         """

@@ -22,7 +22,7 @@ class DPPO(Loss):
         delta: How far a token's probability may move from the old policy's.
         max_ratio: The bound on the weight, through which no gradient flows.
 
-    Example:
+    Examples:
         >>> old_logprobs = torch.tensor([[0.01, 0.5]]).log()
         >>> ones = torch.ones(1, 2)
         >>> batch = Batch.of(ones, advantages=ones, old_logprobs=old_logprobs)

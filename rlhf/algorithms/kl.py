@@ -17,7 +17,7 @@ def log_ratio(logprobs: Tensor, other_logprobs: Tensor, mask: Tensor) -> Tensor:
     Returns:
         The differences, (B, T). They lie between -20 and 20, and are 0 at masked tokens.
 
-    Example:
+    Examples:
         >>> log_ratio(torch.tensor([[-1.0, -99.0]]), torch.tensor([[-3.0, 0.0]]), torch.ones(1, 2))
         tensor([[  2., -20.]])
     """
@@ -49,7 +49,7 @@ def kl_estimate(
     Returns:
         The estimates in nats, (B, T).
 
-    Example:
+    Examples:
         >>> kl_estimate(torch.tensor([[-1.0]]), torch.tensor([[-2.0]]), torch.ones(1, 1), "k2")
         tensor([[0.5000]])
     """
@@ -82,7 +82,7 @@ def exact_kl(logprobs: Tensor, ref_logprobs: Tensor, direction: str = "reverse")
     Returns:
         The divergences in nats, (...).
 
-    Example:
+    Examples:
         >>> exact_kl(torch.tensor([0.9, 0.1]).log(), torch.tensor([0.5, 0.5]).log())
         tensor(0.3681)
     """
@@ -102,7 +102,7 @@ def exact_entropy(logprobs: Tensor) -> Tensor:
     Returns:
         The entropies in nats, (...).
 
-    Example:
+    Examples:
         >>> exact_entropy(torch.tensor([0.5, 0.5, 0.0]).log())
         tensor(0.6931)
     """
@@ -121,7 +121,7 @@ def approx_kl(logprobs: Tensor, old_logprobs: Tensor, mask: Tensor) -> Tensor:
     Returns:
         The estimates in nats, (B, T). None of them is negative.
 
-    Example:
+    Examples:
         >>> approx_kl(torch.tensor([[-1.0]]), torch.tensor([[-2.0]]), torch.ones(1, 1))
         tensor([[0.7183]])
     """
@@ -142,7 +142,7 @@ def adapt_kl_coef(coef: float, kl: float, target: float, responses: int, horizon
     Returns:
         The coefficient for the next rollout.
 
-    Example:
+    Examples:
         >>> adapt_kl_coef(1.0, kl=12.0, target=6.0, responses=50, horizon=100)
         1.1
     """

@@ -22,7 +22,7 @@ def importance_ratio(logprobs: Tensor, old_logprobs: Tensor, mask: Tensor) -> Te
     Returns:
         The ratios, (B, T), which are 1 at masked tokens.
 
-    Example:
+    Examples:
         >>> importance_ratio(torch.tensor([[-1.0]]), torch.tensor([[-2.0]]), torch.ones(1, 1))
         tensor([[2.7183]])
     """
@@ -40,7 +40,7 @@ def sequence_ratio(logprobs: Tensor, old_logprobs: Tensor, mask: Tensor) -> Tens
     Returns:
         The ratios, (B, T). Each token has its response's value, and its own gradient.
 
-    Example:
+    Examples:
         >>> sequence_ratio(torch.tensor([[1.0, 4.0]]).log(), torch.zeros(1, 2), torch.ones(1, 2))
         tensor([[2., 2.]])
     """
@@ -73,7 +73,7 @@ def clip_loss(
     Returns:
         The losses, with the metrics `clip_fraction` and `dual_clip_fraction`.
 
-    Example:
+    Examples:
         >>> clip_loss(torch.tensor([[1.1, 2.0]]), torch.ones(1, 2), torch.ones(1, 2)).values
         tensor([[-1.1000, -1.2000]])
     """
@@ -112,7 +112,7 @@ def cispo_loss(
     Returns:
         The losses, with the metric `clip_fraction`.
 
-    Example:
+    Examples:
         >>> ones = torch.ones(1, 1)
         >>> cispo_loss(-ones, -2 * ones, ones, ones, clip_low=1.0, clip_high=0.2).values
         tensor([[1.2000]])
@@ -145,7 +145,7 @@ def value_loss(
     Returns:
         The losses, with the metric `clip_fraction`.
 
-    Example:
+    Examples:
         >>> ones = torch.ones(1, 1)
         >>> value_loss(values=ones, old_values=ones, returns=3 * ones, mask=ones).values
         tensor([[2.]])
@@ -188,7 +188,7 @@ class Clip(_RatioBounds):
         dual_clip: If given, the ratio is also clipped at this where the advantage is negative.
         ratio_cap: If given, the loss is averaged over only the tokens with a ratio below this.
 
-    Example:
+    Examples:
         >>> batch = Batch.of(torch.ones(1, 2), advantages=torch.ones(1, 2))
         >>> Clip()(torch.tensor([[1.1, 2.0]]).log(), batch).values
         tensor([[-1.1000, -1.2000]])
@@ -232,7 +232,7 @@ class GSPO(_RatioBounds):
         clip_low: The ratio is clipped at 1 - clip_low where the advantage is negative.
         clip_high: The ratio is clipped at 1 + clip_high where the advantage is positive.
 
-    Example:
+    Examples:
         >>> batch = Batch.of(torch.ones(1, 2), advantages=torch.ones(1, 2))
         >>> GSPO()(torch.tensor([[1.0, 4.0]]).log(), batch).values
         tensor([[-1.0004, -1.0004]])
@@ -254,7 +254,7 @@ class CISPO(_RatioBounds):
         clip_low: A token's weight is at least 1 - clip_low, so 1 leaves it no lower bound.
         clip_high: A token's weight is at most 1 + clip_high.
 
-    Example:
+    Examples:
         >>> batch = Batch.of(torch.ones(1, 1), advantages=torch.ones(1, 1))
         >>> CISPO()(torch.tensor([[-1.0]]), batch).values
         tensor([[0.3679]])

@@ -30,7 +30,7 @@ def m2po_keep(
     Returns:
         True at the valid tokens that stay, (B, T).
 
-    Example:
+    Examples:
         >>> ones = torch.ones(1, 3)
         >>> m2po_keep(torch.tensor([[0.1, 1.0, -1.0]]), torch.zeros(1, 3), ones, ones)
         tensor([[ True, False,  True]])
@@ -55,7 +55,7 @@ class M2PO(Loss):
     Args:
         tau: The bound on the mean squared log-ratio.
 
-    Example:
+    Examples:
         >>> from dataclasses import replace
         >>> batch = Batch.of(torch.ones(1, 2), advantages=torch.ones(1, 2))
         >>> logprobs = torch.tensor([[1.1, 3.0]]).log()

@@ -14,7 +14,7 @@ def select(values: Tensor, mask: Tensor) -> Tensor:
     Returns:
         A tensor of the broadcast shape, in at least float32.
 
-    Example:
+    Examples:
         >>> select(torch.tensor([2.0, torch.nan]), torch.tensor([True, False]))
         tensor([2., 0.])
     """
@@ -32,7 +32,7 @@ def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
     Returns:
         A scalar, which is 0 if no entry is valid.
 
-    Example:
+    Examples:
         >>> masked_mean(torch.tensor([1.0, 3.0, 99.0]), torch.tensor([True, True, False]))
         tensor(2.)
     """
@@ -49,7 +49,7 @@ def masked_var(values: Tensor, mask: Tensor) -> Tensor:
     Returns:
         A scalar, which is 0 if fewer than two entries are valid.
 
-    Example:
+    Examples:
         >>> masked_var(torch.tensor([1.0, 3.0, 99.0]), torch.tensor([True, True, False]))
         tensor(2.)
     """
@@ -69,7 +69,7 @@ def whiten(values: Tensor, mask: Tensor, keep_mean: bool = False) -> Tensor:
     Returns:
         A tensor with the shape of `values`, which is 0 at the masked entries.
 
-    Example:
+    Examples:
         >>> whiten(torch.tensor([2.0, 4.0, 6.0]), torch.ones(3))
         tensor([-1.,  0.,  1.])
     """
@@ -94,7 +94,7 @@ def explained_variance(predictions: Tensor, targets: Tensor, mask: Tensor) -> Te
     Returns:
         A scalar. It is 1 for perfect predictions, and 0 for constant ones or constant targets.
 
-    Example:
+    Examples:
         >>> explained_variance(torch.tensor([0.0, 1.0]), torch.tensor([0.0, 2.0]), torch.ones(2))
         tensor(0.7500)
     """
@@ -113,7 +113,7 @@ def group_totals(values: Tensor, groups: Tensor) -> Tensor:
     Returns:
         The sums, (B,).
 
-    Example:
+    Examples:
         >>> group_totals(torch.tensor([1.0, 2.0, 4.0]), torch.tensor([7, 3, 7]))
         tensor([5., 2., 5.])
     """

@@ -21,7 +21,7 @@ class TokenLoss:
         values: The numbers to minimise, (B, T). The updater masks, weights and sums them.
         metrics: Tensors of (B, T) by name. Each is logged as its mean over the valid tokens.
 
-    Example:
+    Examples:
         >>> loss = TokenLoss(torch.tensor([[1.0, 3.0]]))
         >>> aggregate(loss.values, torch.ones(1, 2))
         tensor(2.)
@@ -39,7 +39,7 @@ class Advantage(ABC):
         needs_groups: If true, the run must sample several responses for each prompt.
         needs_greedy_score: If true, `Batch.baselines` holds the score of a greedy response.
 
-    Example:
+    Examples:
         >>> class TotalReward(Advantage):
         ...     def __call__(self, batch):
         ...         return batch.rewards.sum(-1, keepdim=True) * batch.mask
@@ -87,7 +87,7 @@ class Loss(ABC):
         needs_correction: This is false if the loss is right as it is for another policy's samples.
         aggregation: The only aggregation mode that gives the intended loss, or None for any.
 
-    Example:
+    Examples:
         >>> class Reinforce(Loss):
         ...     def __call__(self, logprobs, batch):
         ...         return TokenLoss(-batch.advantages * logprobs)
@@ -142,7 +142,7 @@ def require(condition: bool, message: str) -> None:
     Raises:
         UserError: If the condition is false.
 
-    Example:
+    Examples:
         >>> require(-1 > 0, "beta must be above 0.")
         Traceback (most recent call last):
         rlhf.errors.UserError: beta must be above 0.

@@ -25,7 +25,7 @@ def optimal_value(scores: Tensor, beta: float = 0.5) -> Tensor:
     Returns:
         The estimates, (...).
 
-    Example:
+    Examples:
         >>> optimal_value(torch.tensor([0.0, 1.0]))
         tensor(0.7169)
     """
@@ -56,7 +56,7 @@ class OptimalAdvantage(Advantage):
         filter_unsolved: If true, a prompt that none of those responses solved is not trained on.
         solved_score: The score from which a response solves its prompt.
 
-    Example:
+    Examples:
         >>> rewards = torch.tensor([[0.0, 3.0]])
         >>> OptimalAdvantage()(Batch.of(torch.ones(1, 2), rewards=rewards, baselines=torch.ones(1)))
         tensor([[2., 2.]])
@@ -86,7 +86,7 @@ class APO(Loss):
     Args:
         beta: The strength of the anchor to the reference, in units of the reward.
 
-    Example:
+    Examples:
         >>> batch = Batch.of(torch.ones(1, 2), advantages=torch.ones(1, 2))
         >>> APO(beta=0.5)(torch.tensor([[-1.0, -1.0]]), batch).values
         tensor([[4., 4.]])
@@ -118,7 +118,7 @@ class REBEL(Loss):
     Args:
         eta: How far a unit of advantage should move a response's log-probability.
 
-    Example:
+    Examples:
         >>> from dataclasses import replace
         >>> advantages = torch.tensor([[1.0], [-1.0]])
         >>> batch = Batch.of(torch.ones(2, 1), advantages=advantages, groups=torch.tensor([0, 0]))

@@ -25,7 +25,7 @@ def gae(
     Returns:
         The advantages and the critic's targets, each (B, T) and 0 at masked tokens.
 
-    Example:
+    Examples:
         >>> rewards = torch.tensor([[0.0, 1.0]])
         >>> gae(rewards, torch.tensor([[0.5, 0.5]]), torch.ones(1, 2), gamma=1.0, lam=0.5)
         (tensor([[0.2500, 0.5000]]), tensor([[0.7500, 1.0000]]))
@@ -71,7 +71,7 @@ def vector_gae(
     Returns:
         The advantages and the critic's targets, each (T, N).
 
-    Example:
+    Examples:
         >>> ones = torch.ones(1, 2)
         >>> terminated = torch.tensor([[True, False]])
         >>> vector_gae(ones, ones, 5 * ones, terminated, ~terminated, gamma=1.0, lam=1.0)
@@ -99,7 +99,7 @@ def discounted_returns(rewards: Tensor, mask: Tensor, gamma: float = 1.0) -> Ten
     Returns:
         The returns, (B, T), which are 0 at masked tokens.
 
-    Example:
+    Examples:
         >>> discounted_returns(torch.tensor([[0.0, 0.0, 4.0]]), torch.ones(1, 3), gamma=0.5)
         tensor([[1., 2., 4.]])
     """

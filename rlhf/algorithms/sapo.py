@@ -22,7 +22,7 @@ class SAPO(Loss):
         tau_positive: How fast the gradient fades where the advantage is positive.
         tau_negative: How fast it fades where the advantage is not.
 
-    Example:
+    Examples:
         >>> batch = Batch.of(torch.ones(1, 2), advantages=torch.ones(1, 2))
         >>> SAPO()(torch.tensor([[1.0, 3.0]]).log(), batch).metrics["gate"]
         tensor([[1.0000, 0.4200]])

@@ -17,7 +17,7 @@ class Moments(NamedTuple):
         mean: Their mean.
         squares: The sum of their squared distances from the mean.
 
-    Example:
+    Examples:
         >>> Moments().add([1.0, 3.0])
         Moments(seen=2, mean=2.0, squares=2.0)
     """
@@ -84,7 +84,7 @@ def penalize(
     Returns:
         The penalised scores, (B,).
 
-    Example:
+    Examples:
         >>> finished = torch.tensor([True, True])
         >>> penalize(torch.ones(2), torch.tensor([2, 6]), finished, max_length=8, overlong_buffer=4)
         tensor([1.0000, 0.5000])
@@ -113,7 +113,7 @@ def token_rewards(scores: Tensor, ref_log_ratio: Tensor, mask: Tensor, kl_coef: 
     Returns:
         The rewards, (B, T), which are 0 at masked tokens.
 
-    Example:
+    Examples:
         >>> token_rewards(torch.tensor([5.0]), torch.ones(1, 3), torch.tensor([[1, 1, 0]]), 1.0)
         tensor([[-1.,  4.,  0.]])
     """

@@ -3,7 +3,7 @@
 The docstring of `calculator` is part of the policy's prompt, so it says no more than that needs.
 The function returns the value as text, and raises a `ValueError` that says what is wrong.
 
-Example:
+Examples:
     >>> calculator("0.1 + 0.2")
     '0.3'
 """

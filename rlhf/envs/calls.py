@@ -19,7 +19,7 @@ class ToolCall(NamedTuple):
         arguments: Its arguments by name, as a dictionary or as JSON text.
         error: What the policy is told if the call cannot be read.
 
-    Example:
+    Examples:
         >>> ToolCall("double", {"number": 21}).name
         'double'
     """
@@ -39,7 +39,7 @@ class CallParser(Protocol):
 class JsonCallParser:
     """Reads JSON between `<tool_call>` tags (Qwen, Hermes), or as the whole reply (Llama 3).
 
-    Example:
+    Examples:
         >>> JsonCallParser().parse('{"name": "double", "arguments": {"number": 21}}')
         [ToolCall(name='double', arguments={'number': 21}, error=None)]
     """

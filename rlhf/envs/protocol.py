@@ -22,7 +22,7 @@ class Feedback:
         done: Whether the episode is over. The observation is then not read.
         metrics: Numbers to log by name. An episode logs the last value of each.
 
-    Example:
+    Examples:
         >>> Feedback("Higher.", metrics={"guesses": 1}).done
         False
     """
@@ -39,7 +39,7 @@ class Environment(Protocol):
     One object is made for each episode, and is called outside the main thread. If it has a
     `close()` method, that is called once, however the episode ends. Each method may be `async`.
 
-    Example:
+    Examples:
         >>> class SayYes:
         ...     def reset(self, row, seed):
         ...         return "Say yes."
@@ -82,7 +82,7 @@ class EnvRunner:
         seconds: The time limit of one call.
         reads_markup: Whether replies keep their special tokens, which a tool call may be made of.
 
-    Example:
+    Examples:
         >>> from rlhf.envs.guessing import GuessNumber
         >>> runner = EnvRunner("the game", GuessNumber, seconds=60)
         >>> environment, opening = runner.reset({}, seed=0)

@@ -27,7 +27,7 @@ def describe_tools(tools: dict[str, Callable[..., Any]]) -> list[dict[str, Any]]
     Returns:
         The JSON schema of each function.
 
-    Example:
+    Examples:
         >>> from rlhf.envs.calculator import calculator
         >>> describe_tools({"calculator": calculator})[0]["function"]["name"]
         'calculator'
@@ -62,7 +62,7 @@ class ToolUse:
             Without one, a call is JSON between `<tool_call>` tags (Qwen, Hermes) or as the whole
             reply (Llama 3).
 
-    Example:
+    Examples:
         >>> tools = ToolUse({"double": lambda number: 2 * number}, seconds=60)
         >>> tools.step('{"name": "double", "arguments": {"number": 21}}').observation
         [{'role': 'tool', 'content': '42'}]

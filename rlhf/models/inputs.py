@@ -1,7 +1,7 @@
 """Everything that one forward pass of a Hugging Face model is given."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -19,18 +19,15 @@ class ModelInput:
         input_ids: (batch, tokens).
         position_ids: (batch, tokens), or None to count from 0.
         layout: Which tokens attend to which, or None for the model's own causal attention.
-        media: Further tensors by the name under which the model takes them, such as the
-            `pixel_values` of images.
     """
 
     input_ids: Tensor
     position_ids: Tensor | None = None
     layout: Layout | None = None
-    media: Mapping[str, Tensor] = field(default_factory=dict)
 
     def as_kwargs(self) -> dict[str, Any]:
         """Return the keyword arguments of the model's forward call."""
-        kwargs = {"input_ids": self.input_ids, "use_cache": False, **self.media}
+        kwargs: dict[str, Any] = {"input_ids": self.input_ids, "use_cache": False}
         if self.position_ids is not None:
             kwargs["position_ids"] = self.position_ids
         if self.layout is not None:

@@ -34,7 +34,7 @@ def is_correct(response: str, answer: str | int | float, strict: bool = False) -
     Returns:
         Whether both hold a number, and the two are equal.
 
-    Example:
+    Examples:
         >>> is_correct("So she earns $1,000.00.", "#### 1000")
         True
         >>> is_correct("So she earns $1,000.00.", 1000, strict=True)
@@ -65,7 +65,7 @@ def reward(
     Returns:
         For each completion, 1 for the right number, `format_credit` for a wrong one, or else 0.
 
-    Example:
+    Examples:
         >>> reward(["#### 18", "#### 3", "18"], [18, 18, 18], lambda *_: None, format_credit=0.1)
         [1.0, 0.1, 0.0]
     """
@@ -98,7 +98,7 @@ def brief_answer_reward(
     Returns:
         For each completion, 0 if it was cut off, 1 if it is right, or else 0.1.
 
-    Example:
+    Examples:
         >>> brief_answer_reward(["4", "5", "4"], [4, 4, 4], [True, True, False], lambda *_: None)
         [1.0, 0.1, 0.0]
     """
@@ -118,7 +118,7 @@ def completion_text(completion: Any) -> str:
     Returns:
         The text itself, or that of the last message.
 
-    Example:
+    Examples:
         >>> completion_text([{"role": "assistant", "content": "42"}])
         '42'
     """

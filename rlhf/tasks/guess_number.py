@@ -16,7 +16,7 @@ class GuessNumber:
     Args:
         guesses: The number of replies that a game may take.
 
-    Example:
+    Examples:
         >>> game = GuessNumber()
         >>> game.reset({"secret": "5"}, seed=0)
         >>> game.step("Is it 3?").observation
