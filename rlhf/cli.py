@@ -55,7 +55,7 @@ def train(
     for warning in ignored_key_warnings(config):
         logger.warning("%s", warning)
     if config.run.dry:
-        build_callbacks(config, world.is_main)  # This checks them.
+        build_callbacks(config, world.is_main)  # A dry run builds them only to check them.
         from rlhf.planning.dry_run import run_dry
 
         run_dry(config, world)
@@ -80,9 +80,10 @@ def as_exit_status(work: Callable[[], object]) -> int:
         return 128 + signal.SIGINT
     except Exception:
         report = traceback.format_exc()
-        if redact(report) == report:
+        redacted_report = redact(report)
+        if redacted_report == report:  # It holds no secret, so Python may print it.
             raise
-        print(redact(report), end="", file=sys.stderr, flush=True)
+        print(redacted_report, end="", file=sys.stderr, flush=True)
         return 1
     return 0
 
@@ -100,7 +101,7 @@ def run(job: Callable[[Config, "World"], T], config: Config) -> T:
         _log_hardware(config, world)
     try:
         result = job(config, world)
-        world.gather(None)
+        world.gather(None)  # Wait until every rank has finished.
     except SystemExit as error:  # Only users' code exits this way, perhaps with status 0.
         raise UserError(f"Code {describe_failure(error)}. The run is not finished.") from error
     except RuntimeError as error:

@@ -1,1 +1,1 @@
-"""From a config to objects. The only place that picks implementations."""
+"""From a config to objects. Each part of a run is chosen and connected here."""

@@ -63,7 +63,9 @@ class RLSetup:
             self.algorithm = build_algorithm(config)
             self.critic = _separate_critic(config, self.algorithm)
             self.task = TaskData(config, for_training=True)
-            self.rollout = RolloutSetup(config, self.task, world, True, self.critic)
+            self.rollout = RolloutSetup(
+                config, self.task, world, for_training=True, critic=self.critic
+            )
             assert self.rollout.prompts.train is not None
             self.prompts = self.rollout.prompts.train
             if isinstance(self.algorithm.advantage, OptimalAdvantage):
@@ -110,6 +112,7 @@ class _RLBuilder:
                 self.checkpoints.expect({"critic.name": self.critic.fingerprint})
 
     def build(self) -> TrainingLoop:
+        """Make the sampler and the three parts of an `RLStep`, and return the loop around it."""
         config = self.config
         task = self.setup.task
         stop_ids = self.setup.rollout.stop.eos_ids
@@ -126,11 +129,11 @@ class _RLBuilder:
         )
         size_to_memory(
             config,
-            [self.policy, self.critic] if self.critic else [self.policy],
-            runner,
-            longest_row(self.setup.prompts) + config.rollout.max_new_tokens,
-            self.algorithm.objective.entropy,
-            collector.sampler,
+            networks=[self.policy, self.critic] if self.critic else [self.policy],
+            runner=runner,
+            longest=longest_row(self.setup.prompts) + config.rollout.max_new_tokens,
+            entropy=self.algorithm.objective.entropy,
+            sampler=collector.sampler,
         )
         experience_builder = EpisodeExperienceBuilder(
             policy=self.policy.network,
@@ -159,14 +162,15 @@ class _RLBuilder:
         has_reference = self.policy.reference is not None
         decode = partial(decode_with_images, task.tokenizer)
         trace = partial(trace_rows, decode=decode, has_reference=has_reference)
+        step = RLStep(source, publisher, experience_builder, updater, config.kl, self.world, trace)
         return self.context.build_loop(
-            RLStep(source, publisher, experience_builder, updater, config.kl, self.world, trace),
-            optimizer,
-            self.setup.rollout.build_evaluator(collector, self.progress),
-            partial(exporter.export, self.checkpoints.path / "final"),
-            self.policy.network.model,
-            task.tokenizer,
-            self._expects_an_end(),
+            training_step=step,
+            optimizer=optimizer,
+            evaluator=self.setup.rollout.build_evaluator(collector, self.progress),
+            export=partial(exporter.export, self.checkpoints.path / "final"),
+            model=self.policy.network.model,
+            tokenizer=task.tokenizer,
+            expects_an_end=self._expects_an_end(),
         )
 
     def _collector(self, exporter: Exporter) -> RolloutCollector:
@@ -241,7 +245,8 @@ class _RLBuilder:
         sampler_is_exact = not (self.precision.is_bf16 or self.algorithm.is_off_policy)
         if sampler_is_exact:
             return False
-        # The first update gets them from its own pass, so only other readers need this one.
+        # The first optimiser step gets them from its own forward pass. A separate pass is needed
+        # only for later steps, or for what reads them before that: a KL reward, or `Loss.prepare`.
         has_later_updates = config.update.epochs * config.update.minibatches > 1
         shapes_rewards = config.kl.placement == "reward" and config.kl.coef > 0
         return has_later_updates or shapes_rewards or self.algorithm.loss.prepares

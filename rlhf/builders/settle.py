@@ -1,4 +1,4 @@
-"""Replace each open choice in a config by its value. Nothing changes a config after this."""
+"""Fill in what a config leaves open until the device, the ranks or the data are known."""
 
 import math
 from collections.abc import Collection

@@ -45,7 +45,7 @@ def _load(overrides: list[Override], config_dir: str | None) -> Config:
 def resolve_for_hardware(loader: RecipeLoader, composition: Composition) -> Config:
     """Return the config with the preset for the hardware that is asked for, or is present."""
     with _providing_hydra_settings(loader, composition):
-        # Looking for a GPU imports torch, so a slip of the pen is caught on the CPU preset first.
+        # Looking for a GPU imports torch, which is slow, so check for typos on the CPU first.
         config = resolve(without_section(composition.values("cpu"), "hydra"))
         plans_for_gpus = config.plan.is_set and config.hardware == "auto"
         hardware = "gpu" if plans_for_gpus else choose_hardware(config.hardware)
@@ -58,7 +58,7 @@ def resolve_for_hardware(loader: RecipeLoader, composition: Composition) -> Conf
 
 
 def choose_hardware(requested: str) -> str:
-    """Settle `hardware=auto`."""
+    """Return the requested hardware. For "auto", that is "gpu" if one is usable, or else "cpu"."""
     if requested != "auto":
         return requested
     from rlhf.utils.cards import has_usable_card  # it imports torch

@@ -46,8 +46,8 @@ class DecodeEngine:
             length, and the cache is kept between calls.
 
     Attributes:
-        burst: How many tokens are decoded between two looks from the host. What a row decodes
-            past its end is thrown away.
+        burst: How many tokens are decoded before the host waits for the device and reads them.
+            What a row decodes past its end is thrown away.
         page_size: How many tokens a page of the cache holds.
         steps: Runs the decode steps.
     """
@@ -89,6 +89,7 @@ class DecodeEngine:
             cleanup.callback(self.steps.finish)
             prefiller = Prefiller(model, chooser, self.max_rows, self._prefill_tokens, self._device)
             queue = WaitingQueue(prefiller, responses, follow_ups)
+            # This runs the first prefill, whose keys and values show what the cache must hold.
             first = queue.peek(wait=True)
             if first is None:
                 return
@@ -96,9 +97,10 @@ class DecodeEngine:
             prefiller.cache = self._make_cache(
                 responses, chooser.stop.max_new_tokens, has_turns, like=first.states
             )
-            del first  # it holds a whole prefill
+            del first  # Otherwise that prefill's memory would be held to the end.
             batch = RunningBatch(prefiller.cache, keeps_turns=has_turns)
             ended_in_batch = 0
+            # `on_progress` returns False when the run is asked to stop.
             while on_progress(prefiller.num_ended + ended_in_batch):
                 batch.refill(queue)
                 if not batch.rows:
@@ -112,6 +114,7 @@ class DecodeEngine:
         has_turns: bool,
         like: list[LayerStates],
     ) -> PagedCache:
+        """Return an empty cache for the responses, with the heads and dtype of `like`."""
         prompts = [response.prompt for response in responses]
         capacity = max(map(len, prompts)) + max_new_tokens
         if isinstance(self.steps, CompiledSteps):
@@ -152,9 +155,11 @@ class DecodeEngine:
         batch.make_room(num_steps)
         most_pages = max(len(row.pages) for row in batch.rows)
         num_rows, num_pages = self.steps.padded_shape(batch.cache, len(responses), most_pages)
+        # A compiled or graphed step has a fixed number of rows, which may be more than we have.
         padding = [0] * (num_rows - len(responses))
         tokens = to_device([response.tokens[-1] for response in responses] + padding, self._device)
         positions = to_device([row.length - 1 for row in batch.rows] + padding, self._device)
+        # Each response's own random numbers choose its tokens, (num_steps, responses).
         uniforms = torch.stack([row.next_uniforms(num_steps) for row in batch.rows], 1)
         uniforms = uniforms.to(self._device, non_blocking=True)
 

@@ -1,1 +1,1 @@
-"""Device-specific code. No other package uses private torch operators or ctypes."""
+"""Device-specific code, and the private torch operators that a run computes with."""

@@ -38,7 +38,7 @@ class PromptGroup:
 class _Request(NamedTuple):
     """One episode that this rank is to sample."""
 
-    group: PromptGroup
+    draw: PromptGroup
     seed: int
 
 
@@ -49,6 +49,7 @@ class RolloutCollector:
     The ranks share the responses out, and each keeps its own episodes.
 
     Attributes:
+        reader: Turns a response's tokens into text, and tells its thought from its answer.
         multi_turn: The rules of a conversation, if episodes have several turns.
         policy_version: The version that the sampler has.
     """
@@ -94,10 +95,10 @@ class RolloutCollector:
             for group, sample in all_requests[share]
         ]
         prompts, episodes = self._sample_episodes(requests, temperature, limits)
-        drawn = {request.group.group: request.group.prompt for request in requests}
-        columns = {group: loggable_columns(prompt) for group, prompt in drawn.items()}
+        prompt_of_group = {request.draw.group: request.draw.prompt for request in requests}
+        columns = {group: loggable_columns(prompt) for group, prompt in prompt_of_group.items()}
         for request, prompt, episode in zip(requests, prompts, episodes, strict=True):
-            episode.group = request.group.group
+            episode.group = request.draw.group
             episode.policy_version = self.policy_version
             episode.prompt = prompt.text
             episode.columns = columns[episode.group]
@@ -125,15 +126,15 @@ class RolloutCollector:
                 results = self._sample_single_turn(requests, temperature, limits)
             else:
                 results = self._sample_conversations(self.multi_turn, requests, temperature, limits)
-        release_workers()  # the reward may wait for long
+        release_workers()  # A thread that samples ahead may now wait long for the reward.
         self.world.stop_if_signalled()
         return [prompt for prompt, _ in results], [episode for _, episode in results]
 
     def _sample_single_turn(
         self, requests: list[_Request], temperature: float, limits: Limits
     ) -> list[tuple[Prompt, Episode]]:
-        prompts = [request.group.prompt for request in requests]
-        responses = [Response(request.group.prompt.tokens, request.seed) for request in requests]
+        prompts = [request.draw.prompt for request in requests]
+        responses = [Response(request.draw.prompt.tokens, request.seed) for request in requests]
         self._run_sampler(responses, temperature, limits)
         if self._is_stopping():
             return []
@@ -146,7 +147,7 @@ class RolloutCollector:
         temperature: float,
         limits: Limits,
     ) -> list[tuple[Prompt, Episode]]:
-        starts = [(group.prompt, group.seed, seed) for group, seed in requests]
+        starts = [(draw.prompt, draw.seed, seed) for draw, seed in requests]
         first_turns: list[Response] = []
         with closing(Conversations(settings, limits.max_new_tokens)) as conversations:
             try:
@@ -195,23 +196,27 @@ class RolloutCollector:
         prompts: list[Prompt],
         episodes: list[Episode],
     ) -> tuple[list[Prompt], list[Episode]]:
-        """Bring each group to the first rank that sampled it, since a reward may compare in it."""
+        """Move each group to the first rank that sampled it: a reward may compare its episodes."""
         first_rank = {}
+        # The ranks go in reverse, so that the lowest one is written last.
         for rank in reversed(range(self.world.size)):
             share = even_share(len(groups) * group_size, rank, self.world.size)
             for request in range(share.start, share.stop):
                 first_rank[groups[request // group_size].group] = rank
 
         # Every rank has the data's prompts. Their columns may hold anything, and do not travel.
-        drawn = {group.group: group.prompt for group in groups}
+        # So only a prompt that an environment has reworded is sent, and without them.
+        prompt_of_group = {draw.group: draw.prompt for draw in groups}
         outgoing = defaultdict(list)
         for prompt, episode in zip(prompts, episodes, strict=True):
-            reworded = None if prompt is drawn[episode.group] else replace(prompt, columns={})
+            reworded = None
+            if prompt is not prompt_of_group[episode.group]:
+                reworded = replace(prompt, columns={})
             outgoing[first_rank[episode.group]].append((reworded, episode))
         prompts = []
         episodes = []
         for reworded, episode in itertools.chain(*self.world.exchange(outgoing)):
-            prompt = drawn[episode.group]
+            prompt = prompt_of_group[episode.group]
             prompts.append(replace(reworded, columns=prompt.columns) if reworded else prompt)
             episodes.append(episode)
         return prompts, episodes

@@ -35,7 +35,7 @@ class Rollout(Generic[Sample]):
         outcomes: A few numbers about each such episode of all ranks.
         position: Where in the data's order the next rollout starts.
         policy_version: The oldest version of the policy that sampled.
-        groups: The prompts that were drawn.
+        groups: The prompts that were drawn, on all ranks.
         metrics: What the source has to report.
         bookmarks: Where each Gymnasium environment stands, for a resume.
     """
@@ -83,14 +83,20 @@ class PromptSource:
             index = self.prompts.index_at(position, self.seed)
             if self.is_wanted(index):
                 seed = derive_seed(self.seed, "sample", position)
-                groups.append(PromptGroup(self.prompts[index], index, position, seed))
+                # A prompt may be drawn twice, so its group's number is the position of the draw.
+                groups.append(PromptGroup(self.prompts[index], index, group=position, seed=seed))
             position += 1
         config = self.config
         limits = Limits(Truncation(config.top_p, config.top_k, is_replayed=True))
         episodes = self.collector.collect(groups, config.samples, config.temperature, limits)
         outcomes = self.collector.outcomes(episodes)
         return Rollout(
-            episodes, episodes, outcomes, position, self.collector.policy_version, groups
+            samples=episodes,
+            episodes=episodes,
+            outcomes=outcomes,
+            position=position,
+            policy_version=self.collector.policy_version,
+            groups=groups,
         )
 
 

@@ -50,7 +50,8 @@ class Experience(Generic[Sample]):
         Every rank must call this.
         """
         destinations = runner.destinations(self.samples, self.batch.trained_rows())
-        return Experience(*self.batch.move(self.samples, destinations))
+        samples, batch = self.batch.move(self.samples, destinations)
+        return Experience(samples, batch)
 
 
 class ExperienceBuilder(Protocol[Sample]):
@@ -68,9 +69,9 @@ class EpisodeExperienceBuilder:
 
     Attributes:
         critic: A separate critic. A shared one is the policy's value head.
-        reference: Gives the reference, if the run has one.
-        recompute_old_logprobs: Whether the old log-probabilities need a forward pass. On-policy
-            float32 samples already carry them.
+        reference: Opens a context that yields the reference model, if the run has one.
+        recompute_old_logprobs: Whether the old log-probabilities need a forward pass. Otherwise
+            the sampler's stand in for them, until the update's first pass gives the policy's own.
     """
 
     policy: Policy
@@ -88,8 +89,9 @@ class EpisodeExperienceBuilder:
         self, samples: list[Episode], kl_coef: float, reward_moments: Moments
     ) -> Experience[Episode]:
         """Run the models over the episodes, shape their rewards, and estimate advantages."""
-        sampled = Experience(samples, self._sampled_batch(samples)).balanced(self.runner)
-        episodes = sampled.samples
+        sampled = Experience(samples, self._sampled_batch(samples))
+        sampled = sampled.balanced(self.runner)
+        episodes = sampled.samples  # These may not be `samples`, since rows have changed ranks.
         batch = sampled.batch
         with memory_advice("Lower update.microbatch_tokens."):
             old_logprobs, old_values = self._old_outputs(episodes, batch["sampler_logprobs"])

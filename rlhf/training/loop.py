@@ -139,11 +139,13 @@ class TrainingLoop:
         if self.state.unreported is None:
             return
         with self._saving_on(Exception):
-            metrics, rows = self._with_evaluation(**self.state.unreported)
+            unreported = self.state.unreported
+            metrics, rows = self._with_evaluation(unreported["metrics"], unreported["samples"])
             # Whatever a callback raises waits until the step is logged.
             event = self.callbacks.event(self.state.step, json_safe(metrics), rows)
             error = _error_of(partial(self.callbacks.call, "on_step", event))
-            metrics = metrics | self.world.gather(event.logged)[0]
+            logged_on_main_rank = self.world.gather(event.logged)[0]
+            metrics = metrics | logged_on_main_rank
             self._check_best_metric_exists(metrics)
             self.tracker.record(metrics, rows)
             self.state.unreported = None
@@ -154,6 +156,7 @@ class TrainingLoop:
         if is_best or (every and self.state.step % every == 0):
             self._save(may_return_early=True)
         for listener in self.listeners:
+            # A request to stop lets the other listeners hear of this step. A failure does not.
             if error is None or isinstance(error, StopTraining):
                 error = _error_of(partial(listener, dict(metrics))) or error
         self._raise_on_all_ranks(error)
@@ -164,6 +167,7 @@ class TrainingLoop:
         return self.state.step % self.eval_every == 0 or self.stopping.is_done(self.state)
 
     def _with_evaluation(self, metrics: Metrics, samples: list[Row]) -> tuple[Metrics, list[Row]]:
+        """Add an evaluation's scores and samples to those of the step, if one is due."""
         if self.evaluator is not None and self._is_evaluation_due():
             self.publish("eval")
             scores, episodes = self.evaluator.evaluate()
@@ -172,7 +176,7 @@ class TrainingLoop:
         return metrics, samples
 
     def _update_best(self, metrics: Metrics) -> bool:
-        """Remember this step if it is the best so far by `checkpoint.best`, and say whether."""
+        """Return whether this step is the best so far by `checkpoint.best`, and if so note it."""
         name = self.checkpoint_config.best
         if name is None or metrics.get(name) is None or self.state.step == 0:
             return False

@@ -1,4 +1,7 @@
-"""The total loss of a microbatch: the policy's loss, the entropy bonus, KL and the value loss."""
+"""The total loss of a microbatch: the policy's loss, the entropy bonus, KL and the value loss.
+
+In shapes, b counts rows, T their padded positions, and N this rank's positions end to end.
+"""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -85,10 +88,12 @@ class Objective:
 
     def prepare(self, logprobs: Tensor, minibatch: RaggedBatch) -> RaggedBatch:
         """Show the loss the current log-probabilities (N,). Every rank must call this."""
+        # The loss must see what `_as_seen_by_loss` will show it. The true field is then put back.
         old_logprobs = minibatch["old_logprobs"]
         if self._compares_with_sampler:
             minibatch = minibatch.with_tokens(old_logprobs=minibatch["sampler_logprobs"])
-        return with_prepared(self.loss, logprobs, minibatch).with_tokens(old_logprobs=old_logprobs)
+        minibatch = with_prepared(self.loss, logprobs, minibatch)
+        return minibatch.with_tokens(old_logprobs=old_logprobs)
 
     def __call__(
         self,
@@ -124,6 +129,7 @@ class Objective:
             token_losses = token_losses * self._importance_weights(batch, metrics)
         loss = weights.total(token_losses, batch.mask)
 
+        # Summed over the microbatches and divided by their tokens, this is the minibatch's loss.
         metrics.add("policy/loss", loss * weights.num_tokens, batch.mask.sum())
         drift = approx_kl(logprobs.detach(), batch.old_logprobs, batch.mask)
         metrics.add_tokens("policy/approx_kl", drift, batch.mask)
@@ -148,7 +154,7 @@ class Objective:
         return loss
 
     def _kl_to_reference(self, logprobs: Tensor, choices: Tensor | None, batch: Batch) -> Tensor:
-        """Return the KL (B, T): exact over a choice policy's few choices, or else estimated."""
+        """Return the KL (b, T): exact over a choice policy's few choices, or else estimated."""
         if choices is not None:
             ref_choices = batch.ref_choices[..., : choices.shape[-1]]
             return exact_kl(choices, ref_choices, self.kl.estimator)
@@ -171,7 +177,7 @@ class Objective:
         return batch
 
     def _importance_weights(self, batch: Batch, metrics: MetricAccumulator) -> Tensor:
-        """Return the capped ratio (B, T) of the old policy to the one that sampled."""
+        """Return the capped ratio (b, T) of the old policy to the one that sampled."""
         cap = self.algorithm.correction_cap
         ratio = importance_ratio(batch.old_logprobs, batch.sampler_logprobs, batch.mask)
         metrics.add_tokens("policy/capped_fraction", ratio >= cap, batch.mask)

@@ -71,6 +71,7 @@ class Optimizer:
             for role, group in groups.items()
             for name, parameter in group.parameters.items()
         }
+        # A rule is the name of a torch optimiser. `optim.name` applies to some parameters only.
         self._rules = {
             name: rule_for(config, name, parameter) for name, parameter in self._parameters.items()
         }
@@ -91,7 +92,7 @@ class Optimizer:
     def step(self) -> dict[str, float] | None:
         """Apply the gradients, and clear them. Every rank must call this.
 
-        A parameter without a gradient does not even decay.
+        A parameter without a gradient stays as it is: weight decay does not reach it either.
 
         Returns:
             Each role's gradient norm before clipping. If one is not finite, nothing changes and
@@ -163,7 +164,8 @@ class Optimizer:
         by_role = defaultdict(list)
         for name, parameter in self._parameters.items():
             if self._rules[name] == rule:
-                by_role[name.partition(".")[0]].append(parameter)
+                role = name.partition(".")[0]
+                by_role[role].append(parameter)
         return [{"params": parameters, "role": role} for role, parameters in by_role.items()]
 
     def _state_of(self, name: str) -> dict[str, Any]:

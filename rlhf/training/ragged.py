@@ -1,6 +1,8 @@
 """A batch without padding, of which each rank holds some rows.
 
 In shapes, B counts the rows of all ranks, b those of this rank, and N their positions end to end.
+A row's width is its number of positions. `rows` count from 0 on this rank, while `indices` are
+places in the whole batch.
 """
 
 import itertools
@@ -35,13 +37,13 @@ class Spans:
         return torch.arange(int(widths.sum())) + shifts.repeat_interleave(widths)
 
     def cells(self, rows: list[int], width: int) -> Tensor:
-        """Return which cells of a padded grid (rows, width) are no padding."""
+        """Return a mask (rows, width) that is False at the padding."""
         return torch.arange(width) < self.widths[rows, None]
 
 
 @dataclass(frozen=True)
 class RaggedRows:
-    """Some rows of a batch, with the fields of a `Batch` by name. A missing field reads as zero.
+    """Some rows of a batch, with the fields of a `Batch` by name. `padded` fills in any others.
 
     Attributes:
         indices: Each row's place in the whole batch.
@@ -90,6 +92,7 @@ class RaggedRows:
         cells = self.spans.cells(rows, width)
         positions = self.spans.positions(rows)
         fields = {}
+        # A user's `Loss.prepare` may have given a padded row of its own, which is cut to `width`.
         for name, values in self.per_row.items():
             fields[name] = values[rows, :width] if values.ndim == 2 else values[rows]
         for name, values in self.per_token.items():
@@ -105,7 +108,7 @@ class RaggedBatch:
 
     Attributes:
         local: This rank's rows.
-        size: B.
+        size: The number of rows on all ranks, B.
         max_width: The width of the rollout's longest row.
     """
 
@@ -121,14 +124,17 @@ class RaggedBatch:
             {"groups": groups, "max_width": max(widths, default=0)}
         )
         all_groups = [group for rank in by_rank for group in rank["groups"]]
-        places = torch.tensor(all_groups).argsort(stable=True).argsort().tolist()
+        order = torch.tensor(all_groups).argsort(stable=True)
+        all_indices = order.argsort().tolist()  # each row's place in that order
         first = sum(len(rank["groups"]) for rank in by_rank[: world.rank])
+        indices = all_indices[first : first + len(groups)]
         per_row = {
             "groups": torch.tensor(groups, dtype=torch.long),
             "episode_shares": torch.zeros(len(groups)),
         }
-        local = RaggedRows(places[first : first + len(groups)], widths, {}, per_row)
-        return cls(local, len(all_groups), max(rank["max_width"] for rank in by_rank), world)
+        local = RaggedRows(indices, widths, per_token={}, per_row=per_row)
+        max_width = max(rank["max_width"] for rank in by_rank)
+        return cls(local, len(all_groups), max_width, world)
 
     def __getitem__(self, name: str) -> Tensor:
         return (self.local.per_token | self.local.per_row)[name]
@@ -162,7 +168,8 @@ class RaggedBatch:
             return samples, self
         rows_by_rank: dict[int, list[int]] = {self.world.rank: []}
         for row in range(len(samples)):
-            rows_by_rank.setdefault(destinations.get(row, self.world.rank), []).append(row)
+            destination = destinations.get(row, self.world.rank)
+            rows_by_rank.setdefault(destination, []).append(row)
         outgoing = {
             rank: ([samples[row] for row in rows], self.local.take(rows))
             for rank, rows in rows_by_rank.items()

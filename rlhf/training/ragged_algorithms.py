@@ -81,6 +81,7 @@ def _on_each_row(advantage: Advantage, batch: RaggedBatch) -> RaggedBatch:
 
 
 def _gae(gae: built_in.GAE, batch: RaggedBatch) -> RaggedBatch:
+    """Run GAE on each row alone, and do here the whitening, which spans all ranks."""
     inputs = batch
     if gae.whiten_rewards:
         inputs = batch.with_tokens(rewards=batch.whiten(batch["rewards"], keep_mean=True))

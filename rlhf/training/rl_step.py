@@ -15,7 +15,7 @@ from rlhf.training.experience import Experience, ExperienceBuilder
 from rlhf.training.loop import StepResult
 from rlhf.training.updater import Updater
 
-_GAP = "policy/logprob_gap"
+_LOGPROB_GAP = "policy/logprob_gap"
 
 
 @dataclass
@@ -25,6 +25,7 @@ class RLStep(Generic[Sample]):
     Each rank holds only its own samples. Of the others it knows their outcomes, a few numbers each.
 
     Attributes:
+        publisher: Gives the sampler new weights. It is the collector, unless sampling runs ahead.
         trace: Gives log rows that show a few samples token by token, if samples have tokens.
     """
 
@@ -46,8 +47,9 @@ class RLStep(Generic[Sample]):
 
         metrics = rollout_metrics(rollout.outcomes)
         metrics |= rollout.metrics | experience.metrics | update_metrics
-        # Either of the two may have been the first to compare the policy with the sampler.
-        metrics[_GAP] = max(experience.metrics[_GAP], update_metrics[_GAP])
+        # The gap between the policy and the sampler shows in whichever first ran the policy: the
+        # experience builder or the update.
+        metrics[_LOGPROB_GAP] = max(experience.metrics[_LOGPROB_GAP], update_metrics[_LOGPROB_GAP])
         metrics["kl/coef"] = state.kl_coef
         metrics["rollout/responses"] = state.responses + len(rollout.outcomes)
         metrics["rollout/staleness"] = step - 1 - rollout.policy_version

@@ -62,6 +62,7 @@ class Updater(Generic[Sample]):
     world: World
     progress: Progress
     weights_updated: bool = False
+    # For each microbatch before the weights change, the policy's largest gap from the sampler.
     _sampler_gaps: list[Tensor] = field(default_factory=list)
 
     def update(self, experience: Experience[Sample], step: int, kl_coef: float) -> dict[str, float]:
@@ -75,7 +76,7 @@ class Updater(Generic[Sample]):
             for minibatch in self._minibatches(experience, step):
                 accumulate = partial(self._accumulate_gradients, minibatch, kl_coef, critic_only)
                 minibatch_losses = self.runner.retrying(
-                    accumulate, self.optimizer.discard_gradients
+                    accumulate, undo=self.optimizer.discard_gradients
                 )
                 losses.extend(minibatch_losses)
                 if self._has_passed_target_kl(minibatch_losses):
@@ -113,16 +114,18 @@ class Updater(Generic[Sample]):
         group_of_row = batch.gather_rows(batch["groups"]).tolist()
         lengths = batch.gather_rows(batch.row_sums(batch["mask"]))
         all_rows = range(len(group_of_row))
-        groups = [list(rows) for _, rows in itertools.groupby(all_rows, group_of_row.__getitem__)]
+        rows_by_group = itertools.groupby(all_rows, key=lambda row: group_of_row[row])
+        groups = [list(rows) for _, rows in rows_by_group]
         for epoch in range(self.config.epochs):
             seed = derive_seed(self.seed, "minibatches", step, epoch)
-            order = torch.randperm(len(groups), generator=torch.Generator().manual_seed(seed))
+            generator = torch.Generator().manual_seed(seed)
+            order = torch.randperm(len(groups), generator=generator)
             # A unit is a list of rows that must stay in one minibatch.
             units = [groups[index] for index in order.tolist()]
             if not self.keeps_groups:
                 units = [[row] for group in units for row in group]
-            for indices in torch.arange(len(units)).tensor_split(self.config.minibatches):
-                rows = [row for index in indices.tolist() for row in units[index]]
+            for chosen_units in torch.arange(len(units)).tensor_split(self.config.minibatches):
+                rows = [row for unit in chosen_units.tolist() for row in units[unit]]
                 # With nothing to learn from, Adam's momentum alone would move the weights.
                 if lengths[rows].any():
                     yield experience.take(rows).balanced(self.runner)
@@ -153,7 +156,10 @@ class Updater(Generic[Sample]):
         critic_only: bool,
         metrics: MetricAccumulator,
     ) -> None:
-        """Run one model at a time, so that only one model's activations are held."""
+        """Add one microbatch's gradient to the policy's and the critic's.
+
+        They run in turn, so that only one model's activations are held.
+        """
         device = self.world.device
 
         def loss_of(outputs: ModelOutputs) -> Tensor:
@@ -162,8 +168,8 @@ class Updater(Generic[Sample]):
             row_weights = weights.take(microbatch.rows, device)
             return self.objective(outputs, padded, row_weights, kl_coef, metrics)
 
-        policy_holds_critic = self.critic is None
-        if policy_holds_critic or not critic_only:
+        # While only the critic learns, the policy runs only if the critic is its value head.
+        if self.critic is None or not critic_only:
             self.runner.backward(
                 self.policy.wrapped,
                 microbatch,
