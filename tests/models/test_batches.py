@@ -120,8 +120,8 @@ def test_a_multiplier_after_the_head_keeps_the_chunked_head():
 
 def test_the_probe_refuses_a_batch_to_a_model_that_reads_its_padding():
     model = make_family("gpt_oss")
-    model.model.norm.register_forward_hook(lambda _, __, out: out + out.mean(1, keepdim=True))
-    capabilities = enable_fast_paths(model, "policy")
+    model.model.norm.register_forward_hook(lambda _, __, out: out * out.shape[1] ** 0.1)
+    capabilities = enable_fast_paths(model, "critic")
     assert not capabilities.padding
     assert not capabilities.padded_decoding
 
