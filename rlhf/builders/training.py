@@ -63,15 +63,15 @@ def build_episode_runner(
             "parallel.context needs the fast path and no recurrent layers, so it cannot serve this "
             "model. Set it to 1."
         )
+    can_retry = world.size == 1 and config.parallel.mode != "fsdp2"
     if not can_pack:
         can_pad = all(model.padding for model in models)
         padder = PaddedCollator(budget if can_pad else 0, world.device)
-        return MicrobatchRunner(padder, precision, world, progress)
+        return MicrobatchRunner(padder, precision, world, progress, can_retry)
     collator = EpisodeCollator(budget, world.device, _PACK_CLASSES[config.model.attention])
     if config.parallel.context > 1:
         group = ContextGroup.join(config.parallel.context, world, config.parallel.timeout_seconds)
         collator = ContextCollator(**vars(collator), group=group, world=world)
-    can_retry = world.size == 1 and config.parallel.mode != "fsdp2"
     return MicrobatchRunner(collator, precision, world, progress, can_retry)
 
 

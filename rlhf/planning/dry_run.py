@@ -22,7 +22,7 @@ def run_dry(config: Config, world: World) -> None:
         logger.info("%s\nThe data and the reward were not read.", report)
     elif lengths := describe_run(config, world):
         logger.info("%s", world.on_main(lambda: _plan_here(config, world, lengths)))
-    logger.info("This was a dry run: nothing was trained or written.")
+    logger.info("This was a dry run: nothing was trained, and no run folder was made.")
 
 
 def _plan_here(config: Config, world: World, lengths: Lengths) -> str:

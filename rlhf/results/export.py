@@ -66,7 +66,8 @@ def export_result(
         card = model_card(result, source, repo or output.resolve().name, as_adapter, dtype)
         (folder / "README.md").write_text(card, "utf-8")
 
-    logger.info("Wrote the %s to %s, in %s.", "adapter" if as_adapter else "model", output, dtype)
+    kind = "adapter" if as_adapter else "model"
+    logger.info("Wrote the %s to %s, in %s.", kind, output, str(dtype).removeprefix("torch."))
     if dtype != torch.float32:
         logger.info(
             "Training kept its weights in float32, and rounding can undo small updates. Score "

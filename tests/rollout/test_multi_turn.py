@@ -223,7 +223,7 @@ def test_a_tool_call_goes_through_the_template_and_no_id_is_encoded_again(
     call = '<tool_call>{"name": "calculator", "arguments": {"expression": "6*7"}}</tool_call>'
     script = [[*split, *chatml.encode(call), end], [*chatml.encode("42"), end]]
 
-    def scripted(responses, temperature, on_progress, follow_ups):
+    def scripted(responses, temperature, on_progress, follow_ups, limits):
         for tokens in script:
             for response in responses:
                 response.tokens, response.logprobs, response.ending = (

@@ -42,6 +42,16 @@ def test_a_step_halves_its_microbatch_and_gives_the_same_run(
     assert_same_run(run, expected)
 
 
+def test_padded_batches_are_halved_too(runs, monkeypatch, tmp_path):
+    model = tiny.save_model(tmp_path / "bloom", "bloom")
+    options = [*COMMON, "eval.every=0", "update.microbatch_tokens=64", f"model.name={model}"]
+    expected = runs.train(*options)
+    run_out_once_in_a_while(monkeypatch, Policy, with_gradients=False)
+    run = runs.train(*options)
+    assert "goes on with 32 tokens a microbatch" in run.output
+    assert_same_run(run, expected)
+
+
 def test_a_sharded_run_stops_instead(runs, monkeypatch):
     run_out_once_in_a_while(monkeypatch, Policy, with_gradients=True)
     try:

@@ -60,7 +60,7 @@ class VllmConfig:
     """The vLLM servers, or the vLLM engine, that sample in place of the built-in engine."""
 
     urls: list[str] = option(
-        [], "The addresses of vLLM servers to sample on. With none, the built-in engine samples."
+        [], "The addresses of vLLM servers to sample on. With none, each rank samples itself."
     )
     colocate: bool = option(
         False,
