@@ -33,7 +33,9 @@ class OutOfTime(BaseException):
 def describe_failure(error: BaseException) -> str:
     """Say what users' code raised and where, as the rest of a sentence about that code."""
     frames = traceback.extract_tb(error.__traceback__)
-    frame = [frame for frame in frames if frame.filename != process_state.__file__][-1]
+    # We stand in for `os._exit`, and wandb for `sys.exit`. The place to name is their caller.
+    stand_ins = (process_state.__file__, "wandb/sdk/lib/exit_hooks.py")
+    frame = [frame for frame in frames if not frame.filename.endswith(stand_ins)][-1]
     place = f"at {frame.filename}, line {frame.lineno}"
     if isinstance(error, SystemExit):
         return f"tried to exit with {error.code!r}, {place}"

@@ -18,6 +18,7 @@ def tensors_of(checkpoint):
     return {key: reader.read(key) for key in reader.listing()}
 
 
+@pytest.mark.slow
 def test_it_holds_its_own_step_though_the_next_one_ends_before_it_is_written(runs, monkeypatch):
     expected = runs.train("eval.every=0").tensors()
     write_file = saving.write_file
@@ -57,6 +58,7 @@ def test_a_full_disk_stops_the_run_and_keeps_the_checkpoint_before(runs, monkeyp
     runs.train(*options, name="run").assert_identical(runs.train(*options))
 
 
+@pytest.mark.slow
 def test_a_stray_file_in_a_checkpoint_is_not_read(runs):
     checkpoint = runs.train(name="run").checkpoints[-1]
     (checkpoint / "._tensors-000.safetensors").write_bytes(b"left by a copy on macOS")

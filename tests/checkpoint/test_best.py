@@ -20,6 +20,7 @@ def best_step(run):
     return state["state"]["run"]["best_step"]
 
 
+@pytest.mark.slow
 def test_the_newest_and_the_best_checkpoints_are_kept(runs):
     run = runs.train(
         "run.steps=6", "checkpoint.every=1", "eval.every=1", "eval.temperature=1", "optim.lr=3e-2"

@@ -62,6 +62,7 @@ def test_a_choice_policys_checkpoint_scores_what_training_logged(tmp_path, capsy
     assert score(f"run.resume={run.checkpoints[0]}") == logged(run, 1)
 
 
+@pytest.mark.slow
 def test_without_a_recipe_a_copy_of_a_checkpoint_brings_its_own_config(runs, score):
     run = runs.train(*EACH_STEP, "rollout.max_new_tokens=7")
     expected = logged(run, 1)

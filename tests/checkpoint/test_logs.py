@@ -13,6 +13,7 @@ from rlhf.checkpoint import logs
 JUNK = [b"", b"\n", b"\r\n", b"\0" * 50, b"\0\0\n", b'{"step": 3, "te', b"\xff\xfe\n", b"7\n"]
 
 
+@pytest.mark.slow
 @settings(max_examples=150, derandomize=True, database=None, deadline=None)
 @given(
     steps=st.lists(st.integers(0, 9), max_size=20).map(sorted),
@@ -73,6 +74,7 @@ def test_a_resume_neither_reads_nor_rewrites_a_long_log(runs, crash_after):
     assert after.write_chars - before.write_chars < 1_000_000
 
 
+@pytest.mark.slow
 def test_a_backup_made_of_hard_links_is_not_cut_with_the_log(runs, crash_after):
     options = ["checkpoint.every=2", "eval.every=0", "run.steps=4"]
     crash_after(3, *options)

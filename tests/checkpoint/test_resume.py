@@ -64,6 +64,7 @@ def test_every_algorithm_extends_a_finished_run_bit_identically(runs, algorithm)
     runs.train(*options, name="run").assert_identical(runs.train(*options))
 
 
+@pytest.mark.slow
 def test_a_resume_at_the_end_of_the_data_goes_on_into_the_next_epoch(runs, tmp_path):
     options = [
         f"data.path={tiny.write_rows(tmp_path / 'few.jsonl', tiny.toy_rows(8))}",
@@ -78,6 +79,7 @@ def test_a_resume_at_the_end_of_the_data_goes_on_into_the_next_epoch(runs, tmp_p
     assert sorted(prompts[8:]) == epoch
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -124,11 +126,13 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before_and_says_so(runs, fil
     resumed.assert_identical(runs.train(*EACH_STEP, "run.steps=3"))
 
 
+@pytest.mark.slow
 def test_a_damaged_only_checkpoint_is_an_error_not_a_fresh_start(runs):
     (runs.train(name="run").checkpoints[-1] / "tensors-000.safetensors").unlink()
     assert "There is no earlier one" in runs.refusal("run.steps=3", name="run")
 
 
+@pytest.mark.slow
 def test_a_named_checkpoint_starts_a_branch_in_a_new_folder(runs, monkeypatch):
     monkeypatch.setattr(saving, "_FILE_BYTES", 30_000)
     trunk = runs.train(*EACH_STEP)

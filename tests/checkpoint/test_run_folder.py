@@ -31,6 +31,7 @@ def strip_origin(checkpoint):
     (checkpoint / "state.json").write_text(json.dumps(content))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_origin", [True, False])
 def test_logs_stay_whole_when_the_checkpoints_are_moved_and_linked_back(runs, has_origin):
     first = runs.train(name="run")
@@ -55,6 +56,7 @@ def test_a_link_to_checkpoints_that_are_gone_is_refused(runs, crash_after):
     assert "which is not there" in runs.refusal(*KEEP_ALL, name="run")
 
 
+@pytest.mark.slow
 def test_pruning_a_linked_checkpoint_leaves_its_target(runs):
     (checkpoint,) = runs.train("eval.every=0", name="run").checkpoints
     archived = checkpoint.rename(runs.folder / "archived")
@@ -108,6 +110,7 @@ def test_a_copy_does_not_take_the_logs_of_a_run_that_has_since_replaced_its_own(
     assert branch.column("step") == [2]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_another_run_is_not_taken_for_the_folders_own(runs):
     run = runs.train(*KEEP_ALL, "run.steps=1", name="run")
     stranger = runs.train(*KEEP_ALL).checkpoints[-1]
@@ -115,6 +118,7 @@ def test_a_checkpoint_of_another_run_is_not_taken_for_the_folders_own(runs):
     assert "saved by another run" in runs.refusal(*KEEP_ALL, name="run")
 
 
+@pytest.mark.slow
 def test_an_export_past_the_last_checkpoint_is_set_aside_with_its_logs(runs):
     runs.train(name="run")
     longer = runs.train("run.steps=4", "checkpoint.every=0", name="run")
@@ -130,6 +134,7 @@ def test_an_export_past_the_last_checkpoint_is_set_aside_with_its_logs(runs):
     assert repeated.column("step") == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_rows_logged_after_the_last_checkpoint_are_set_aside(runs, crash_after):
     crash_after(3, "checkpoint.every=2", "eval.every=0", "run.steps=4")
     third_row = Run(runs.folder / "run").metrics[2]
@@ -137,6 +142,7 @@ def test_rows_logged_after_the_last_checkpoint_are_set_aside(runs, crash_after):
     assert list(read_log(only_set_aside(shorter) / "metrics.jsonl")) == [third_row]
 
 
+@pytest.mark.slow
 def test_the_logs_of_a_run_that_never_saved_are_set_aside(runs, crash_after):
     crash_after(1)
     metrics = Run(runs.folder / "run").metrics
@@ -154,6 +160,7 @@ def test_a_repeated_rollback_goes_on_from_where_it_stopped(runs, crash_after, ke
     assert repeated.column("step") == [1, 2, 3, 4, 5]
 
 
+@pytest.mark.slow
 def test_a_run_folder_named_as_the_checkpoint_gets_the_checkpoints_path(runs):
     trunk = runs.train()
     assert str(trunk.checkpoints[-1]) in runs.refusal(f"run.resume={trunk.path}")

@@ -102,6 +102,7 @@ def test_a_rollout_has_no_reset_step_and_bootstraps_from_the_true_successor(runs
     assert batch.advantages[::2, 0].tolist() == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("direction", ["reverse", "forward"])
 def test_an_updates_gradient_is_that_of_a_plain_loop(runs, shopping, direction):
     options = [
@@ -157,6 +158,7 @@ def test_an_updates_gradient_is_that_of_a_plain_loop(runs, shopping, direction):
     assert relative_error(recorded[0], expected) < 1e-4
 
 
+@pytest.mark.slow
 def test_the_result_is_a_distribution_that_ignores_order_and_padding(runs, shopping, capsys):
     run = runs.train(*shopping)
     assert max(run.column("policy/logprob_gap")) < 1e-5
@@ -184,6 +186,7 @@ def test_the_result_is_a_distribution_that_ignores_order_and_padding(runs, shopp
     assert f'"eval/loss": {run.metrics[-1]["eval/loss"]}' in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["cartpole", "shopping"])
 def test_a_resume_in_the_middle_of_episodes_is_bit_identical(runs, shopping, task):
     options = [
@@ -195,6 +198,7 @@ def test_a_resume_in_the_middle_of_episodes_is_bit_identical(runs, shopping, tas
     runs.train(*options, name="run").assert_identical(runs.train(*options))
 
 
+@pytest.mark.slow
 def test_a_resume_keeps_its_anchor(runs, shopping):
     runs.train(*shopping, "run.steps=1", name="run")
     assert "supervised.start_epochs was 0.04" in runs.refusal(
@@ -202,6 +206,7 @@ def test_a_resume_keeps_its_anchor(runs, shopping):
     )
 
 
+@pytest.mark.slow
 def test_cartpole_is_learnt(runs):
     run = runs.train(
         "+recipe=cartpole_ppo",
@@ -248,6 +253,7 @@ def test_what_cannot_work_is_refused(runs, override, words):
     assert words in runs.refusal(*CARTPOLE, override)
 
 
+@pytest.mark.slow
 def test_labels_are_read_from_a_spreadsheet_and_a_bad_one_is_placed(runs, shopping, tmp_path):
     rows = (
         "State,Choices,Label\n"

@@ -55,6 +55,7 @@ def test_a_mistake_is_named_before_any_weights_load(runs, monkeypatch, override,
     assert message in runs.refusal(*override.split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "message"),
     [
@@ -103,6 +104,7 @@ def test_a_broken_line_is_named(runs, tmp_path):
     assert "rows.jsonl, line 3" in runs.refusal(f"data.path={tmp_path}/rows.jsonl")
 
 
+@pytest.mark.slow
 def test_overlong_prompts_are_dropped_and_counted(runs):
     run = runs.train("data.max_prompt_tokens=9")
     assert "Dropped 12 of 24 training prompts" in run.output

@@ -120,6 +120,7 @@ def test_hydras_resolvers_work_in_a_value():
     assert config.run.dir == "runs/grpo"
 
 
+@pytest.mark.slow
 def test_cfg_job_prints_a_recipe_that_gives_the_same_config(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = printed(capsys, "+recipe=gsm8k_dapo", "--cfg", "job")
@@ -130,6 +131,7 @@ def test_cfg_job_prints_a_recipe_that_gives_the_same_config(capsys, tmp_path, mo
     assert printed(capsys, "+recipe=gsm8k_dapo", *part) == "12\n"
 
 
+@pytest.mark.slow
 def test_hydras_own_settings_and_the_defaults_tree_can_be_seen(capsys):
     settings = yaml.safe_load(printed(capsys, "+recipe=gsm8k_dapo", "--cfg", "hydra"))
     assert settings["hydra"]["runtime"]["choices"]["algorithm"] == "dapo"

@@ -56,6 +56,7 @@ def files_holding(text, folder):
     return [file for file in files if text.encode() in file.read_bytes()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("values", PLACEMENTS)
 def test_what_came_from_the_environment_is_stored_unresolved(secret, values, tmp_path):
     config = config_with(values)
@@ -67,6 +68,7 @@ def test_what_came_from_the_environment_is_stored_unresolved(secret, values, tmp
     assert load_config([f"+recipe={tmp_path}/config.yaml"]) == config
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("values", PLACEMENTS)
 def test_a_changed_variable_is_noticed_and_neither_value_is_shown(secret, values, monkeypatch):
     config = config_with(values)

@@ -37,6 +37,7 @@ def test_a_response_stops_at_a_turn_end_that_is_no_eos(runs, tmp_path, monkeypat
     assert GenerationConfig.from_pretrained(run.path / "final").eos_token_id == [256, 257]
 
 
+@pytest.mark.slow
 def test_a_dry_run_marks_the_trained_tokens_and_says_what_is_dropped(runs, tmp_path):
     rows = [{"messages": [user("2+2?"), assistant("4", reasoning_content="add")]}]
     run = runs.train(*options_for(tmp_path, byte_tokenizer(), rows), *SFT, "run.dry=true")
@@ -45,6 +46,7 @@ def test_a_dry_run_marks_the_trained_tokens_and_says_what_is_dropped(runs, tmp_p
     assert "leaves out or refuses: the last reply's reasoning_content" in run.output
 
 
+@pytest.mark.slow
 def test_a_template_from_the_config_is_used_and_exported(runs, tmp_path):
     (tmp_path / "chat.jinja").write_text(CHAT_TEMPLATE)
     rows = [{"messages": [user("a"), assistant("bc")]}]

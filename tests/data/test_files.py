@@ -249,6 +249,7 @@ def test_characters_of_several_bytes_may_lie_across_any_boundary(tmp_path, encod
         assert read_pairs(tmp_path / "a.csv", delimited(rows=rows).encode(encoding)) == rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl", "a.csv", "a.tsv", "a.json.gz"])
 def test_memory_does_not_grow_with_the_rows(tmp_path, name):
     def peak_bytes(num_rows):

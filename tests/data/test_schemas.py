@@ -139,6 +139,7 @@ def test_explicit_and_implicit_pairs_agree(kind):
     assert as_text == examples(kind, {"chosen": "a b c", "rejected": "a b d e"}, PLAIN)
 
 
+@pytest.mark.slow
 def test_verls_parquet_and_function_work_under_a_recipe_made_for_other_columns(runs, tmp_path):
     model = tiny.save_model(tmp_path / "chat", tokenizer=CHAT)
     datasets.Dataset.from_list([{"prompt": [user("a b")], **VERL}]).to_parquet(

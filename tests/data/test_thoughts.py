@@ -68,6 +68,7 @@ def score(completions, thoughts, final_answers):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "prompt", "completion"),
     [

@@ -152,6 +152,7 @@ def test_files_that_were_not_used_for_a_month_are_deleted(path, folder):
     assert not old.exists()
 
 
+@pytest.mark.slow
 def test_a_run_from_the_cache_is_the_run_that_filled_it(runs, folder):
     first = runs.train()
     assert len(list(folder.glob("*.tokens"))) == 2

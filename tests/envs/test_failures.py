@@ -113,6 +113,7 @@ def test_a_run_in_which_every_episode_fails_stops_with_the_cause(runs):
     assert "ValueError" in output.rpartition("rlhf: ")[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", ["env.max_turns=1", "rollout.max_new_tokens=2", "run.dry=true"])
 def test_an_environment_is_closed_however_its_episode_ends(runs, ledger, option):
     runs.train(*flaky(), "run.steps=1", option)
@@ -125,6 +126,7 @@ def test_a_failure_to_close_is_a_warning(runs):
     assert run.column("reward/mean") == [2]
 
 
+@pytest.mark.slow
 def test_concurrency_is_bounded_and_changes_no_sample(runs, ledger):
     options = [*flaky(), "run.steps=1", "rollout.samples=4"]
     bounded = runs.train(*options, "env.concurrency=2")

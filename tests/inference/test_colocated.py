@@ -40,6 +40,7 @@ def test_the_engine_wakes_with_each_new_version_and_sleeps_between(
     assert engine.calls == ["sleep 2", *rollout * 3]
 
 
+@pytest.mark.slow
 def test_weights_that_did_not_take_effect_stop_the_run(runs, vllm, monkeypatch):
     monkeypatch.setattr(FakeLLM, "takes_effect", False)
     assert "has not taken all the weights" in runs.refusal(*COLOCATED)

@@ -46,6 +46,7 @@ def test_each_prompt_is_computed_once_and_the_batch_refills_and_shrinks():
     assert (rows[0], rows[-1]) == (3, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_the_static_step_is_one_graph_that_follows_new_weights(family):
     _, model = both_paths(family)

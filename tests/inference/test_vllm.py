@@ -41,6 +41,7 @@ def urls(*servers):
     return f"vllm.urls=[{','.join(server.url for server in servers)}]"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", [LORA, "model.lora.rank=0"])
 def test_every_server_samples_from_each_new_version(runs, serve, weights):
     servers = serve(), serve()
@@ -55,6 +56,7 @@ def test_every_server_samples_from_each_new_version(runs, serve, weights):
         )
 
 
+@pytest.mark.slow
 def test_a_request_holds_token_ids_and_every_setting_and_old_adapters_are_unloaded(runs, serve):
     server, held = serve(), []
     server.interfere = lambda *_: held.append(len(server.models))
@@ -73,6 +75,7 @@ def test_a_request_holds_token_ids_and_every_setting_and_old_adapters_are_unload
     assert max(held) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", [LORA, "model.lora.rank=0"])
 def test_weights_that_did_not_take_effect_stop_the_run(runs, serve, weights):
     server = serve()
@@ -80,6 +83,7 @@ def test_weights_that_did_not_take_effect_stop_the_run(runs, serve, weights):
     assert "still serves old weights" in runs.refusal(urls(server), weights, *MOVING)
 
 
+@pytest.mark.slow
 def test_full_weights_go_in_the_servers_dtype_and_old_versions_are_removed(runs, serve):
     server = serve()
     sent = []
@@ -124,6 +128,7 @@ def test_untempered_logprobs_and_another_model_are_named(runs, serve, tmp_path):
     assert "serves another model" in runs.refusal(urls(other), LORA, *MOVING)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", [LORA, "model.lora.rank=0"])
 def test_a_server_that_restarts_gets_the_weights_again(runs, serve, weights):
     options = [weights, *MOVING, "rollout.max_rows=1"]
@@ -139,6 +144,7 @@ def test_a_server_that_restarts_gets_the_weights_again(runs, serve, weights):
     runs.train(urls(server), *options).assert_identical(runs.train(urls(serve()), *options))
 
 
+@pytest.mark.slow
 def test_a_hang_and_an_error_are_tried_again_and_a_dead_server_stops_the_run(runs, serve):
     server = serve()
     faults = [lambda: time.sleep(1.5), lambda: (500, "busy")]
@@ -156,6 +162,7 @@ def test_a_hang_and_an_error_are_tried_again_and_a_dead_server_stops_the_run(run
     )
 
 
+@pytest.mark.slow
 def test_two_sharded_ranks_run_ahead_on_a_server(runs, serve):
     server = serve()
     options = [

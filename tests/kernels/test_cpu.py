@@ -126,6 +126,7 @@ def test_a_private_operator_that_gives_a_wrong_answer_is_not_used(monkeypatch, f
     assert tokens_of(sample(sampler_for(model))) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "option", ["critic.kind=separate", "model.lora.rank=2", "model.activation_checkpointing=true"]
 )

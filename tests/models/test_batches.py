@@ -51,6 +51,7 @@ def sampler_of(policy, max_rows):
     return build_local_sampler(Config(rollout=RolloutConfig(max_rows=max_rows)), sampled, stop)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_batch_gives_the_scores_and_gradients_of_single_sequences(family):
     stock, policy = stock_and_ours(family)
@@ -73,6 +74,7 @@ def test_a_batch_gives_the_scores_and_gradients_of_single_sequences(family):
     assert relative_error(*gradients) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 @torch.no_grad()
 def test_unequal_prompts_are_sampled_together_as_they_would_be_alone(family):

@@ -81,6 +81,7 @@ def test_a_run_from_an_adapter_with_added_tokens_exports_them(runs, tmp_path):
     assert transformers.AutoTokenizer.from_pretrained(final).encode("<plan>") == [VOCABULARY]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "made_on", [transformers.AutoModelForImageTextToText, transformers.AutoModelForCausalLM]
 )

@@ -64,6 +64,7 @@ def test_weights_fingerprint_and_fast_paths_are_those_of_a_whole_load(toy, tmp_p
     assert_same_model(toy, families.save_family(family, tmp_path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", ["rslora=true", "modules_to_save=[lm_head]", "dora=true"])
 def test_adapters_start_alike_on_a_bf16_checkpoint_in_several_files(toy, tmp_path, lora):
     model = tiny.make_model(tie_word_embeddings=True).bfloat16()

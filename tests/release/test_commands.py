@@ -66,6 +66,7 @@ def test_the_released_shell_scripts_and_launch_files_are_in_place():
     assert [name for name in FILES if not (ROOT / name).is_file()] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overrides", METRICS_BY_OVERRIDES)
 def test_an_option_logs_its_released_metrics(runs, overrides):
     run = runs.train("rollout.prompts=2", *overrides.split())

@@ -61,6 +61,7 @@ def test_an_exit_stops_the_run_with_its_last_whole_step_saved(runs, function):
     assert [path.name for path in run.checkpoints] == ["step-000001"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("statement", "is_async", "threads"),
     [
@@ -78,6 +79,7 @@ def test_a_call_that_never_returns_is_a_counted_failure(
     assert "no answer within reward.timeout_seconds=0.3" in run.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [2, 9])
 def test_a_run_in_which_every_reward_fails_stops_with_the_cause(runs, function, steps):
     reward = function("def score(completions): return 1 / 0")
@@ -88,6 +90,7 @@ def test_a_run_in_which_every_reward_fails_stops_with_the_cause(runs, function, 
     assert not (run.path / "final").exists()
 
 
+@pytest.mark.slow
 def test_a_response_whose_greedy_baseline_failed_is_not_trained_on(runs, function):
     source = "calls = []\ndef score(completions):\n    calls.append(1)\n"
     source += "    return [1 / (len(calls) - 2)] * 5"
@@ -137,6 +140,7 @@ def test_a_reward_that_changes_the_process_has_no_effect_on_the_run(
     assert signal.alarm(0) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "source",
     [
@@ -250,6 +254,7 @@ def score(completions):
 """
 
 
+@pytest.mark.slow
 def test_a_call_that_overruns_while_sampling_ahead_is_stopped(runs, function):
     options = ["rollout.max_staleness=1", "reward.timeout_seconds=0.4", "eval.every=0"]
     assert runs.train(function(BURNER), *options).column("reward/mean") == [1, 1]

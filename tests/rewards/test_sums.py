@@ -8,6 +8,7 @@ import pytest
 from tests.helpers import tiny
 
 
+@pytest.mark.slow
 def test_terms_are_weighted_and_each_is_logged(runs, tmp_path, function):
     sometimes = function(
         "def score(completions):\n    return [2 if 'a' in text else None for text in completions]"
@@ -36,6 +37,7 @@ def test_terms_are_weighted_and_each_is_logged(runs, tmp_path, function):
     assert set(run.column("reward/mine") + run.column("eval/mine")) == {2}
 
 
+@pytest.mark.slow
 def test_running_normalisation_and_clipping_change_what_is_trained_on_and_survive_a_resume(runs):
     options = ["reward.normalize=true", "reward.clip=0.8", "kl.coef=0", "eval.every=0"]
     seen = [sample["reward"] for sample in runs.train(*options, "run.steps=1", name="run").samples]

@@ -104,6 +104,7 @@ def test_sampled_ids_are_kept_and_observations_are_masked(runs, tmp_path, family
         assert not batch.advantages[row][~batch.mask[row]].any()
 
 
+@pytest.mark.slow
 def test_the_trainers_logprobs_match_and_the_split_changes_nothing(runs):
     options = [*TALK, f"env.name={HERE}:Echo", "rollout.samples=2"]
     run = runs.train(*options)

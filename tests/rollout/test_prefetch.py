@@ -28,6 +28,7 @@ def trained_prompts(run):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", ["model.lora.rank=0", "model.lora.rank=2"])
 def test_an_episode_carries_the_version_that_sampled_it_and_the_bound_holds(runs, weights):
     versions, ages = [], []
@@ -53,6 +54,7 @@ def test_an_episode_carries_the_version_that_sampled_it_and_the_bound_holds(runs
     assert ages == [0, 1, 2, 2, 2, 2]
 
 
+@pytest.mark.slow
 def test_no_prompt_is_lost_or_repeated_over_a_resume_and_no_thread_is_left(runs):
     runs.train(*AHEAD, "run.max_responses=15", name="run")
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("rollouts")]
@@ -63,6 +65,7 @@ def test_no_prompt_is_lost_or_repeated_over_a_resume_and_no_thread_is_left(runs)
     )
 
 
+@pytest.mark.slow
 def test_an_evaluation_sees_the_newest_weights(runs):
     run = runs.train(*AHEAD)
     again = runs.train(f"model.name={run.path}/final", "run.steps=0")

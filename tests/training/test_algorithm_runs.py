@@ -28,6 +28,7 @@ def assert_learns(run):
     assert fmean(rewards[-2:]) > 0.6, rewards
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*algorithm_files(), "reinforce_pp with the group baseline"])
 def test_every_algorithm_learns_to_say_a(runs, name):
     baseline = (
@@ -40,6 +41,7 @@ def test_every_algorithm_learns_to_say_a(runs, name):
     assert_learns(runs.train(f"algorithm={name.split()[0]}", *LEARN, *sizes, *baseline, *stop))
 
 
+@pytest.mark.slow
 def test_the_manuals_new_loss_is_short_and_learns(runs, tmp_path, monkeypatch):
     section = (ROOT / "docs/algorithms.md").read_text().partition("## Your own")[2]
     code, algorithm = re.findall(r"```(?:python|yaml)\n(.*?)```", section, re.DOTALL)
@@ -52,6 +54,7 @@ def test_the_manuals_new_loss_is_short_and_learns(runs, tmp_path, monkeypatch):
     assert "policy/gate" in run.metrics[-1]
 
 
+@pytest.mark.slow
 def test_a_users_advantage_is_used_with_its_options(runs, tmp_path):
     (tmp_path / "mine.py").write_text("""
 from dataclasses import dataclass
@@ -133,6 +136,7 @@ def estimated(monkeypatch):
     return indices
 
 
+@pytest.mark.slow
 def test_stage_one_estimates_only_the_runs_prompts_and_is_cached_by_what_it_depends_on(
     runs, tmp_path, estimated
 ):
@@ -156,11 +160,13 @@ def test_stage_one_estimates_only_the_runs_prompts_and_is_cached_by_what_it_depe
         assert len(estimated) == 10
 
 
+@pytest.mark.slow
 def test_stage_one_is_timed_once(runs):
     run = runs.train(*APO, "eval.every=1")
     assert [row["step"] for row in run.metrics if "perf/vstar_seconds" in row] == [1]
 
 
+@pytest.mark.slow
 def test_stage_one_resumes_from_a_cache_that_was_cut_off(runs, tmp_path, estimated):
     first = runs.train(*APO)
     cache = next(tmp_path.glob("cache/vstar/*"))

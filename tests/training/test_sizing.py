@@ -30,6 +30,7 @@ def test_the_size_fits_and_no_trial_overshoots_far(moments, room, longest):
     assert len(trials) <= 8
 
 
+@pytest.mark.slow
 def test_auto_is_the_default_on_a_gpu_and_a_number_stays(monkeypatch):
     def tokens(*overrides):
         return load_config(["+recipe=gsm8k_ppo", *overrides]).update.microbatch_tokens

@@ -52,6 +52,7 @@ def plain_loss(stage, model, reference):
     return total / len(ROWS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "bloom"])
 @pytest.mark.parametrize("stage", STAGES)
 def test_the_loss_and_gradient_are_those_of_a_plain_float64_loop(runs, tmp_path, stage, family):
@@ -81,6 +82,7 @@ def test_the_loss_and_gradient_are_those_of_a_plain_float64_loop(runs, tmp_path,
     assert relative_error(recorded[0], expected) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 4])
 @pytest.mark.parametrize("stage", STAGES)
 def test_each_stage_learns_and_resumes_bit_identically(runs, stage, rank):
@@ -98,6 +100,7 @@ def test_each_stage_learns_and_resumes_bit_identically(runs, stage, rank):
     run.assert_identical(runs.train(*options, "run.steps=18"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 2])
 def test_each_stages_result_is_the_next_ones_input_and_scores_the_same_in_stock_transformers(
     runs, tmp_path, capsys, rank

@@ -87,6 +87,7 @@ def test_nothing_is_off_policy_before_the_first_update(runs, tmp_path, family, d
     assert abs(run.column("kl/ref")[0]) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "aggregation", ["token_mean", "seq_mean_token_mean", "seq_mean_token_sum_norm"]
 )
@@ -102,6 +103,7 @@ def test_the_microbatch_size_does_not_change_the_gradients(runs, aggregation):
         )
 
 
+@pytest.mark.slow
 def test_activation_checkpointing_keeps_less_for_the_backward_pass_and_changes_nothing(runs):
     def bytes_kept(*overrides):
         sizes = []
@@ -121,6 +123,7 @@ def flat(completions):
     return [1.0] * len(completions)
 
 
+@pytest.mark.slow
 def test_kl_in_the_loss_pulls_towards_the_reference(runs):
     options = ["algorithm=grpo", "kl.coef=1", f"reward.function={__name__}:flat", "optim.lr=3e-3"]
     with runs.trainer(*options, "kl.estimator=k2", "run.steps=8", "eval.every=0") as trainer:
@@ -172,6 +175,7 @@ def test_a_critic_starts_from_a_reward_model(runs, tmp_path):
         torch.testing.assert_close(batch.old_values[row, 0], expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 2])
 def test_the_reference_of_a_run_from_an_sft_adapter_is_that_adapter_also_after_a_resume(
     runs, sft_adapter, rank
@@ -196,6 +200,7 @@ def test_the_reference_of_a_run_from_an_sft_adapter_is_that_adapter_also_after_a
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
 @pytest.mark.parametrize("lora", [[], ["model.lora.rank=4", "model.lora.alpha=16"]])
 def test_the_export_gives_the_trained_scores_in_stock_transformers_and_peft(
@@ -249,6 +254,7 @@ def test_an_adapter_too_small_for_a_bf16_weight_still_reaches_the_sampler(runs):
             assert found[0].tolist() == pytest.approx([4 * change] * 48, rel=0.01)
 
 
+@pytest.mark.slow
 def test_the_target_kl_ends_a_steps_updates_early(runs):
     assert runs.train("update.epochs=4", "update.minibatches=2").column("update/steps") == [8, 8]
     assert runs.train("update.epochs=4", "update.target_kl=1e-6").column("update/steps") == [1, 1]
@@ -266,6 +272,7 @@ def test_schedules():
     assert factors("cosine") == pytest.approx([0.5, 1, 1, 0.75, 0.25])
 
 
+@pytest.mark.slow
 def test_evaluate_repeats_the_runs_last_evaluation_and_gives_pass_at_k(runs, capsys):
     options = ["eval.temperature=1", "eval.samples=4"]
     run = runs.train("model.lora.rank=2", "optim.lr=1e-2", *options)
@@ -282,6 +289,7 @@ def test_evaluate_repeats_the_runs_last_evaluation_and_gives_pass_at_k(runs, cap
     assert found["eval/pass@4"] == pytest.approx((scores >= 1).any(1).float().mean().item())
 
 
+@pytest.mark.slow
 def test_text_stays_text_in_the_terminal_and_the_report(runs, tmp_path):
     run = runs.train("data.template={prompt} </script><b> \x1b[2J")
     assert "\x1b" not in run.output

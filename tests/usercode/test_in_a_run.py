@@ -42,6 +42,7 @@ def test_a_callback_that_exits_is_an_error_and_its_step_is_saved(fit, tmp_path, 
     assert [path.name for path in Run(tmp_path / "run").checkpoints] == ["step-000001"]
 
 
+@pytest.mark.slow
 def test_a_callback_that_changes_the_process_has_no_effect_on_the_run(fit, tmp_path):
     def meddle(metrics):
         metrics.clear()

@@ -1,6 +1,7 @@
 """The runner's bound on concurrency, its clock, and what becomes of a call that overruns."""
 
 import os
+import signal
 import threading
 import time
 from concurrent.futures import wait
@@ -120,5 +121,10 @@ def test_ctrl_c_outside_training_is_no_failure_of_the_call():
     def job():
         raise KeyboardInterrupt
 
-    with pytest.raises(KeyboardInterrupt):
-        Runner("reward", 30).call(job)
+    # A process that was started in the background ignores Ctrl-C.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            Runner("reward", 30).call(job)
+    finally:
+        signal.signal(signal.SIGINT, previous)
