@@ -30,6 +30,16 @@ def _own_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def _own_wandb_service():
+    """A test must not inherit the address of a W&B service that an earlier one has ended."""
+    if "WANDB_SERVICE" in os.environ:
+        import wandb
+
+        wandb.teardown()
+        os.environ.pop("WANDB_SERVICE", None)
+
+
 @pytest.fixture(scope="session")
 def toy(tmp_path_factory):
     """The overrides of a two-step run on a tiny Llama."""

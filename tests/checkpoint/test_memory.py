@@ -1,6 +1,7 @@
 """A long run holds no more memory than a short one."""
 
 import gc
+import itertools
 import logging
 import sys
 import tracemalloc
@@ -11,8 +12,7 @@ import torch
 from rlhf.errors import StopTraining
 
 # The diagnoses' windows and Python's caches have filled by the first of these steps.
-FIRST_STEP = 100
-LAST_STEP = 160
+MEASURED_STEPS = range(100, 161, 20)
 MOST_BYTES_A_STEP = 100
 
 
@@ -29,26 +29,26 @@ def tensor_bytes():
 class GrowthMeter:
     """A callback that measures, while the loop is running, how the memory that is held grows."""
 
-    def __init__(self, first_step, last_step):
-        self.first_step = first_step
-        self.last_step = last_step
+    def __init__(self, steps):
+        self.steps = steps
         self.readings = []
 
     def __call__(self, metrics):
         step = metrics["step"]
-        if step == self.first_step - 30:
+        if step == self.steps[0] - 30:
             # What is replaced each step must be traced in both readings, or it would seem new.
             tracemalloc.start()
-        if step in (self.first_step, self.last_step):
+        if step in self.steps:
             sys._clear_type_cache()  # It holds up to 4,096 names of attributes.
             gc.collect()
             self.readings.append(tensor_bytes() + tracemalloc.get_traced_memory()[0])
-        if step == self.last_step:
+        if step == self.steps[-1]:
             raise StopTraining
 
     def bytes_a_step(self):
-        first, last = self.readings
-        return (last - first) / (self.last_step - self.first_step)
+        """A leak shows in every interval, and what other tests' threads allocate does not."""
+        growths = [after - before for before, after in itertools.pairwise(self.readings)]
+        return min(growths) / self.steps.step
 
 
 def measure_growth(runs, meter, *callbacks):
@@ -72,12 +72,13 @@ def without_logging():
 
 @pytest.mark.slow
 def test_nothing_piles_up_from_step_to_step(runs):
-    assert measure_growth(runs, GrowthMeter(FIRST_STEP, LAST_STEP)) < MOST_BYTES_A_STEP
+    assert measure_growth(runs, GrowthMeter(MEASURED_STEPS)) < MOST_BYTES_A_STEP
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("leak", [dict, lambda _: torch.zeros(2500)], ids=["metrics", "tensor"])
 def test_the_meter_notices_what_is_kept_from_each_step(runs, leak):
     kept = []
-    growth = measure_growth(runs, GrowthMeter(31, 35), lambda metrics: kept.append(leak(metrics)))
+    meter = GrowthMeter(range(31, 36, 2))
+    growth = measure_growth(runs, meter, lambda metrics: kept.append(leak(metrics)))
     assert growth > 10 * MOST_BYTES_A_STEP
