@@ -211,4 +211,7 @@ class WandbConfig:
     group: str | None = option(None, "The W&B group of the run, such as one for several seeds.")
     tags: list[str] = option([], "The run's tags in W&B.")
     notes: str | None = option(None, "A description of the run, which W&B shows beside it.")
+    samples: bool = option(
+        False, "If true, prompts and responses are sent to W&B too. Otherwise they stay local."
+    )
     upload_model: bool = option(False, "If true, `final/` is uploaded to W&B as an artifact.")
