@@ -15,6 +15,7 @@ import transformers
 from surface import describe_api
 
 import rlhf
+from rlhf import export
 
 FIRST_FIXTURE = Path(__file__).resolve().parents[1] / "fixtures" / "format-1"
 REWARD = """def score(completion_ids):
@@ -36,6 +37,9 @@ CHOICES = COMMON | {"eval": {"limit": 2}, "update": {"epochs": 1, "minibatches":
 RECIPES = {
     "lora_ppo": RL
     | {"model": {"name": "model", "lora": {"rank": 2}}, "critic": {"kind": "separate"}},
+    "adaptive_ppo": RL | {"kl": {"coef": 0.1, "target": 0.01, "horizon": 6}},
+    "default_ppo": {key: value for key, value in RL.items() if key != "optim"},
+    "repeated_prompts": RL | {"data": {"path": "repeated.jsonl"}, "eval": {"every": 1}},
     "apo": RL,
     "apo_builtin": RL | {"reward": {"function": "builtin:length", "kwargs": {"target": 3}}},
     "sft": SUPERVISED | {"stage": "sft"},
@@ -69,6 +73,7 @@ def write_inputs():
         for line in (FIRST_FIXTURE / "train.jsonl").read_text().splitlines():
             row = json.loads(line) | {"completion": " a b", "chosen": " f a", "rejected": " f e e"}
             print(json.dumps(row), file=file)
+    Path("repeated.jsonl").write_text(2 * Path("rows.jsonl").read_text())
     torch.manual_seed(0)
     config = transformers.BertConfig(
         vocab_size=16,
@@ -110,8 +115,10 @@ def main(folder):
     write_inputs()
     expected = {name: record_run(name, recipe) for name, recipe in RECIPES.items()}
     Path("expected.json").write_text(json.dumps(expected, indent=1) + "\n")
-    for pattern in ("report.html", ".lock", "README.md"):
-        for file in Path("stored").rglob(pattern):
+    for name in ("lora_ppo", "sft"):
+        assert export.main([f"stored/{name}", f"stored/{name}-export"]) == 0
+    for pattern in ("report.html", "*.lock", "README.md"):
+        for file in Path().rglob(pattern):
             file.unlink()
     # An adapter names its base by an absolute path, which would tie the fixture to this folder.
     for file in Path("stored").rglob("adapter_config.json"):
