@@ -315,12 +315,12 @@ class _RLBuilder:
         if sampler_is_exact:
             return False
         # The first optimiser step gets them from its own forward pass. A separate pass is needed
-        # only for later steps, or for what reads them before that: a KL reward, a teacher of
-        # sampled tokens, or `Loss.prepare`.
+        # only for later steps, or for what reads them before that: the KL to the reference, a
+        # teacher of sampled tokens, or `Loss.prepare`.
         has_later_updates = config.update.epochs * config.update.minibatches > 1
-        shapes_rewards = config.kl.placement == "reward" and config.kl.coef > 0
+        has_reference = self.policy.reference is not None
         asks_teacher = self.teacher is not None and config.teacher.form == "sampled"
-        return has_later_updates or shapes_rewards or asks_teacher or self.algorithm.loss.prepares
+        return has_later_updates or has_reference or asks_teacher or self.algorithm.loss.prepares
 
     def _expects_an_end(self) -> bool:
         """Whether a response that is cut off is a fault, unlike in continuing a text."""

@@ -8,7 +8,9 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from rlhf import evaluate, report
+from rlhf.checkpoint.logs import read_log
 from rlhf.config.schema import OptimConfig
+from rlhf.inference.sampling import StopRule
 from rlhf.models.microbatch import Microbatch
 from rlhf.tracking.console import printable
 from rlhf.training.optimizer import schedule_factor
@@ -239,6 +241,18 @@ def test_small_updates_add_up_in_bf16_mode(runs):
         trainer.step()
     assert trainer.state.unreported["metrics"]["policy/logprob_gap"] < 0.2
     assert trainer.training_step.updater.runner.precision.is_bf16
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "grpo"])
+def test_an_untouched_model_has_no_kl_however_its_sampler_rounds(runs, algorithm, monkeypatch):
+    extend = StopRule.extend
+    monkeypatch.setattr(
+        StopRule, "extend", lambda *arguments: extend(*arguments[:-1], arguments[-1] - 0.01)
+    )
+    run = runs.train(f"algorithm={algorithm}", "model.precision=bf16", "run.steps=1")
+    assert run.column("policy/logprob_gap")[0] > 0.005
+    assert run.column("kl/ref") == [pytest.approx(0, abs=1e-6)]
+    assert {row["kl"] for row in read_log(run.path / "traces.jsonl")} == {0}
 
 
 def test_an_adapter_too_small_for_a_bf16_weight_still_reaches_the_sampler(runs):
