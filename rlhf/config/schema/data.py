@@ -24,7 +24,9 @@ class DataConfig:
         True, "If true, each pass over the rows has a new order. If false, they come as stored."
     )
     eval_split: str | None = option(
-        None, "The split to evaluate on. Null takes the validation split, or else the test split."
+        None,
+        "The split to evaluate on. Null takes the validation split. Without one, training holds "
+        "prompts out, and `rlhf evaluate` takes the test split.",
     )
     eval_sets: dict[str, Any] = option(
         {},
@@ -36,8 +38,21 @@ class DataConfig:
         "The evaluation data. Null takes a split of `data.path`, or else holds out some training "
         "rows.",
     )
+    hold_out: str = option(
+        "auto",
+        "With `prompts`, no evaluated prompt is trained on, and training leaves the test split "
+        "alone. With `rows`, evaluation may share prompts with training, and takes the test split "
+        "if there is no validation split. `auto` is `prompts`, or what a stored run began with.",
+        choices=("auto", "prompts", "rows"),
+    )
     encoding: str | None = option(
-        None, "The encoding of text files, such as `cp1250`. Null tells it from each file."
+        None,
+        "The encoding of text files, such as `cp1250`. Null reads Unicode and Windows-1252.",
+    )
+    strict: bool = option(
+        True,
+        "If true, a row that cannot be used as it is written stops the run, such as one whose "
+        "thought the chat template drops. If false, the run warns and uses what is left.",
     )
     prompt_column: str = option(
         "prompt", "The column that holds the prompt, as text or as a list of chat messages."
