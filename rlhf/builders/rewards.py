@@ -1,6 +1,6 @@
 """Build the run's reward from the config's terms."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from transformers import PreTrainedTokenizerBase
@@ -9,7 +9,7 @@ from rlhf.config.entries import reward_entries
 from rlhf.config.schema import Config, RewardSource
 from rlhf.config.schema.sandbox import CODE_REWARD
 from rlhf.data.image_tokens import decode_with_images
-from rlhf.data.prompts import PromptSet
+from rlhf.data.prompts import Prompt, PromptSet
 from rlhf.distributed.parallelize import Parallelizer
 from rlhf.distributed.world import World
 from rlhf.envs.factories import Factories
@@ -26,6 +26,7 @@ from rlhf.rewards.function import FunctionScorer
 from rlhf.rewards.model import ModelScorer
 from rlhf.rewards.openrlhf import check_labels
 from rlhf.rewards.remote import JudgeScorer, ServerScorer, check_rubric
+from rlhf.rewards.rows import RowCheck
 from rlhf.rewards.total import Reward, Term
 
 _OWN_TERM = "get_reward"
@@ -48,10 +49,17 @@ def check_reward(
     caller = RewardCaller(options, lambda: bool(world.stop_signal))
     decode = partial(decode_with_images, tokenizer, skip_special_tokens=False)
 
+    def own_rows() -> Iterator[Prompt]:
+        """The ranks share the checking of the rows."""
+        for prompts in prompt_sets:
+            yield from (prompts[index] for index in range(world.rank, len(prompts), world.size))
+
     def check_source(source: RewardSource) -> Callable[[], Scorer]:
         if source.model:
             return _check_reward_model(source, config, world)
         scorer: Scorer
+        has_other_scores = len(entries) > 1 or config.env.name is not None
+        row_check = RowCheck(world, has_other_scores, options.on_failure)
         if source.function == CODE_REWARD:
             rows = (prompts[index] for prompts in prompt_sets for index in range(len(prompts)))
             scorer = CodeScorer(source.kwargs, config.sandbox, rows, caller, world)
@@ -67,6 +75,7 @@ def check_reward(
                 world,
                 has_environments=factories is not None,
             )
+            scorer.check_rows(own_rows(), row_check)
         elif source.judge:
             check_rubric(source.rubric)
             scorer = JudgeScorer(source, options.timeout_seconds, decode, caller, world)

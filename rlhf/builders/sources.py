@@ -56,7 +56,9 @@ class SourceBuilder:
             source = DynamicSampling(source, config.rollout, config.algorithm.resample_rounds)
         if advantage.needs_greedy_score:
             source = GreedyBaselines(source, self.collector, self.shaper)
-        return StopWhenAllFail(source, steps_left=config.run.steps - self.start.step)
+        # A run that needs no reward is like one that has had its first.
+        has_scored = not config.algorithm.uses_reward or any(self.start.reward_moments)
+        return StopWhenAllFail(source, config.run.steps - self.start.step, has_scored)
 
     def _with_optimal_values(
         self, source: PromptSource, advantage: OptimalAdvantage
@@ -108,6 +110,8 @@ class SourceBuilder:
             parts += [agent.name, agent.fingerprint, agent.max_prompt_tokens]
         for factory in named_factories(env).values():
             parts += [env.factory, fingerprint(str(env.factory), factory)]
+        if opening := self.collector.reader.template_opening:
+            parts.append(opening)
         if PYTHON_TOOL in env.tools:
             parts.append(self.config.sandbox)
         return " ".join(map(str, parts))

@@ -39,6 +39,8 @@ class Episode:
             thought only if that is marked by ordinary text, such as `<think>`.
         thought: That reply's thought alone.
         answer: That reply without its thought.
+        has_answered: Whether that reply ended by itself and called no tool, even if the
+            conversation then met a limit.
         extras: Whatever else the reward reported, by name.
         transcript: In a conversation, all the messages after the prompt.
         turn_rewards: In a conversation, the reward of each turn with the position of the turn's
@@ -78,6 +80,7 @@ class Episode:
     calls: list[dict[str, Any]] = field(default_factory=list)
     longest_reply: int | None = None
     environment: Any = None
+    has_answered: bool = False
 
     @property
     def sequences(self) -> list[list[int]]:

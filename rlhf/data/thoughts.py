@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from rlhf.data.chat import MARKER
+from rlhf.data.chat import MARKER, TemplateRefusal, render_chat
 from rlhf.data.template import written_reply
 
 # This many of a prompt's last tokens are enough to hold the opening of a thought.
@@ -60,7 +60,8 @@ class Reply(NamedTuple):
 
     Attributes:
         text: What rewards and environments read. It has no special tokens. A thought stays in it
-            if its tags are ordinary text, and is left out if it would run into the answer.
+            if its tags are ordinary text, and is left out if it would run into the answer. An
+            opening tag that the chat template wrote for the model is put back.
         thought: The thought alone, or "" if there is none.
         answer: All that is not thought.
         marked_answer: The answer with its special tokens, of which a tool call may be made.
@@ -78,6 +79,10 @@ class ReplyReader:
     Args:
         tokenizer: The policy's tokenizer.
         chat_options: The options of the chat template, or None if no template is in use.
+
+    Attributes:
+        template_opening: The tag, with any space after it, by which the template itself opens
+            each reply's thought. It is "" if the model does that.
     """
 
     def __init__(
@@ -92,6 +97,9 @@ class ReplyReader:
         if not markups and chat_options is not None:
             markups = _markup_of_template(tokenizer, chat_options)
         self._markups = [*markups, _THINK_TAGS]
+        self.template_opening = ""
+        if chat_options is not None:
+            self.template_opening = _opening_of_template(tokenizer, chat_options, self._markups)
 
     def read(self, prompt: list[int], tokens: list[int]) -> Reply:
         """Decode the `tokens` that followed a prompt. They do not include the final EOS."""
@@ -108,6 +116,8 @@ class ReplyReader:
             answer = self._without_special_tokens(answer).strip()
             if self._without_special_tokens(markup.closing) != markup.closing:
                 text = answer
+            elif prompt_tail.endswith(self.template_opening) and markup.opening not in text:
+                text = self.template_opening + text
             if markup.closing not in marked_text:
                 marked_answer = marked_text  # a model may make a call without closing its thought
             return Reply(text, self._without_special_tokens(thought).strip(), answer, marked_answer)
@@ -115,6 +125,20 @@ class ReplyReader:
 
     def _without_special_tokens(self, text: str) -> str:
         return self._special.sub("", text)
+
+
+def _opening_of_template(
+    tokenizer: PreTrainedTokenizerBase, options: dict[str, Any], markups: list[ThoughtMarkup]
+) -> str:
+    question = {"role": "user", "content": "?"}
+    try:
+        prompt = render_chat(tokenizer, [question], **options | {"add_generation_prompt": True})
+    except TemplateRefusal:
+        return ""
+    for markup in markups:
+        if markup.opening and prompt.rstrip().endswith(markup.opening):
+            return prompt[prompt.rindex(markup.opening) :]
+    return ""
 
 
 def _markup_of_template(

@@ -1,13 +1,17 @@
 """The rewards that a config names as `builtin:NAME`, in TRL's form."""
 
+import functools
 import importlib
+import itertools
 import re
 import threading
+import unicodedata
 from collections.abc import Callable
 from typing import Any
 
 from rlhf.errors import UserError
 from rlhf.rewards import gsm8k
+from rlhf.rewards.answers import BadAnswer, final_answer, find_boxes, spellings, stated_answer
 from rlhf.rewards.gsm8k import completion_text
 from rlhf.utils.plugins import require_package
 
@@ -15,22 +19,35 @@ LogExtra = Callable[[str, list[Any]], None]
 
 _MATH_SECONDS = 5
 # An escaped dollar is a currency sign, and opens no formula.
-_MATH_DELIMITER = re.compile(r"(?<!\\)\$|\\boxed")
+_DOLLAR = re.compile(r"(?<!\\)\$")
+_WORD = re.compile(r"(?<![\\a-zA-Z])(?!and\b|or\b)[a-zA-Z]{2,}")
+_MOST_WORDS = 6  # of an answer, as opposed to a solution
+# Plain ways to write a number, which LaTeX would read as a product.
+_AS_LATEX = [
+    (re.compile(r"^(-?[\d.]+)e([-+]?\d+)$"), r"\1E\2"),
+    (re.compile(r"(?<=\d) (?=\d{3}\b)"), ""),
+    (re.compile(r"(?<!\\)%"), r"\\%"),
+    (re.compile(r"\*\*(\d+)"), r"^{\1}"),
+    (re.compile(r"^(-?[\d.,]+) (?!pi\b)([a-z]{3,}(?: [a-z]+)*)$"), r"\1 \\text{ \2}"),
+]
 
 
 def exact_match(
     completions: list[Any], answer: list[Any], log_extra: LogExtra, ignore_case: bool = False
 ) -> list[bool]:
-    """Tell whether each response is its answer, or one of a list, apart from space at its ends."""
+    """Tell whether each final answer is the row's, or one of a list, but for space at its ends."""
 
-    def normalize(text: Any) -> str:
-        stripped = str(text).strip()
-        return stripped.casefold() if ignore_case else stripped
+    def normalize(text: str) -> str:
+        text = unicodedata.normalize("NFC", text.strip())
+        return text.casefold() if ignore_case else text
 
     correct = []
     for completion, gold in zip(completions, answer, strict=True):
-        accepted = gold if isinstance(gold, list) else [gold]
-        correct.append(normalize(completion_text(completion)) in map(normalize, accepted))
+        accepted = spellings(gold)
+        accepted += [text.rpartition("\n#### ")[2] for text in accepted]
+        if isinstance(gold, bool):
+            accepted.append(str(gold).lower())
+        correct.append(normalize(final_answer(completion)) in map(normalize, accepted))
     log_extra("accuracy", correct)
     return correct
 
@@ -54,25 +71,59 @@ def length(completion_ids: list[list[int]], target: int = 0) -> list[int]:
 
 
 def equivalent_math(
-    completions: list[Any], answer: list[Any], log_extra: LogExtra
-) -> list[bool | None]:
-    """Tell whether each response equals its answer, or give None if the answer cannot be parsed."""
+    completions: list[Any],
+    answer: list[Any],
+    log_extra: LogExtra,
+    finished: list[bool] | None = None,
+) -> list[bool]:
+    """Tell whether each final answer equals the row's. One that is cut off must be in a box."""
     from math_verify import parse, verify
 
-    # The library's time limit is an alarm, which only the main thread can set.
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    seconds: Any = _MATH_SECONDS if in_main_thread else None
-    correct: list[bool | None] = []
-    for completion, gold in zip(completions, map(str, answer), strict=True):
-        formula = gold if _MATH_DELIMITER.search(gold) else f"${gold}$"
-        expected = parse(formula, parsing_timeout=seconds)
-        if not expected:
-            correct.append(None)
-            continue
-        given = parse(completion_text(completion), parsing_timeout=seconds)
-        correct.append(verify(expected, given, timeout_seconds=seconds))
+    seconds = _math_seconds()
+    correct = []
+    finished = finished or [True] * len(completions)
+    for completion, gold, has_ended in zip(completions, answer, finished, strict=True):
+        accepted = [_parse_truth(spelling) for spelling in spellings(gold)]
+        text = final_answer(completion)
+        text = _last_boxes(text) or (text if has_ended else "")
+        given = parse(text, parsing_timeout=seconds) if text else []
+        correct.append(any(verify(truth, given, timeout_seconds=seconds) for truth in accepted))
     log_extra("accuracy", correct)
     return correct
+
+
+def _last_boxes(text: str) -> str:
+    """Return the last box, with those that are listed beside it. Words between two revise one."""
+    boxes = find_boxes(text)
+    kept = boxes[-1:]
+    for box, earlier in itertools.pairwise(reversed(boxes)):
+        if _WORD.search(text, earlier.end, box.start):
+            break
+        kept.append(earlier)
+    return ", ".join(rf"\boxed{{{box.content}}}" for box in reversed(kept))
+
+
+@functools.lru_cache(maxsize=2**16)
+def _parse_truth(spelling: str) -> list[Any]:
+    from math_verify import parse
+
+    formula = _last_boxes(spelling) if "####" not in spelling else ""
+    if not formula:
+        stated = _DOLLAR.sub("", stated_answer(spelling)).strip().removesuffix(".")
+        if len(_WORD.findall(re.sub(r"\\[a-z]+\{[^{}]*\}", "", stated))) > _MOST_WORDS:
+            raise BadAnswer(spelling, r"is a text that marks no result with \boxed{} or ####")
+        for pattern, replacement in _AS_LATEX:
+            stated = pattern.sub(replacement, stated)
+        formula = _last_boxes(rf"\boxed{{{stated}}}")
+    truth = parse(formula, parsing_timeout=_math_seconds()) if formula else []
+    if not truth:
+        raise BadAnswer(spelling, "cannot be read as mathematics")
+    return truth
+
+
+def _math_seconds() -> Any:
+    """The library's time limit is an alarm, which only the main thread can set."""
+    return _MATH_SECONDS if threading.current_thread() is threading.main_thread() else None
 
 
 def _load_math() -> Callable[..., Any]:
@@ -88,3 +139,5 @@ BUILT_IN: dict[str, Callable[[], Callable[..., Any]]] = {
     "regex": lambda: regex,
     "length": lambda: length,
 }
+# These are given each reply without its thought, and every row's answer is tried at the start.
+ANSWER_CHECKS = (gsm8k.reward, gsm8k.brief_answer_reward, equivalent_math, exact_match)

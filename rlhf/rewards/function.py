@@ -1,7 +1,10 @@
 """A reward written as a Python function, sync or async, or as a factory that makes one."""
 
 import inspect
+import itertools
+from collections.abc import Iterable
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,12 +13,15 @@ from rlhf.data.episode import Episode
 from rlhf.data.prompts import Prompt
 from rlhf.distributed.world import World
 from rlhf.errors import RunError, UserError
+from rlhf.rewards.answers import BadAnswer, is_missing
 from rlhf.rewards.base import RewardResult, one_per_response
+from rlhf.rewards.builtin import ANSWER_CHECKS
 from rlhf.rewards.calls import RewardCaller
 from rlhf.rewards.forms import Form, choose_form
 from rlhf.rewards.invoke import Invocation
-from rlhf.rewards.loading import Parameters, fingerprint, load_function
+from rlhf.rewards.loading import Parameters, fingerprint, is_ours, load_function
 from rlhf.rewards.openrlhf import Decode
+from rlhf.rewards.rows import RowCheck
 from rlhf.usercode.failures import call_inline, describe_failure
 from rlhf.usercode.workers import WorkerPool
 
@@ -66,8 +72,47 @@ class FunctionScorer:
             options.threads or options.processes or inspect.iscoroutinefunction(self._function)
         )
         self._is_concurrent = may_overlap and not self._form.is_batched
+        self._checks_answers = is_ours(self._function) and self._function in ANSWER_CHECKS
+
+    def check_rows(self, prompts: Iterable[Prompt], check: RowCheck) -> None:
+        """Try a built-in reward's arguments, and an answer check on every row's answer.
+
+        Every rank must call this, with its share of the rows.
+        """
+        if not is_ours(self._function):
+            return
+        with self._world.propagate_errors():
+            for prompt in prompts if self._checks_answers else itertools.islice(prompts, 1):
+                if self._checks_answers and is_missing(prompt.columns.get("answer")):
+                    check.add_inapplicable(prompt, "it has no answer")
+                else:
+                    check.add(prompt, self._try_on(prompt))
+        check.conclude(self.name, "Check data.answer_column")
 
     def score(
+        self, prompts: list[Prompt], episodes: list[Episode], step: int
+    ) -> list[RewardResult]:
+        if not self._checks_answers:
+            return self._score(prompts, episodes, step)
+        # The rows that cannot be judged were allowed at the start, and get no score.
+        rows = [row for row, prompt in enumerate(prompts) if self._try_on(prompt) is None]
+        answers = [_answer_alone(episodes[row]) for row in rows]
+        results = self._score([prompts[row] for row in rows], answers, step)
+        result_of_row = dict(zip(rows, results, strict=True))
+        return [result_of_row.get(row) or RewardResult() for row in range(len(prompts))]
+
+    def _try_on(self, prompt: Prompt) -> str | None:
+        """Have a built-in reward score an empty reply. Return why it cannot, if the row is why."""
+        silence = Episode([0, 0], [False, True], [0.0])
+        try:
+            self._invocation([prompt], [silence], step=0)()
+        except BadAnswer as error:
+            return error.reason
+        except (TypeError, ValueError) as error:
+            raise UserError(f"{self.name} cannot use its kwargs {self._kwargs}: {error}.") from None
+        return None
+
+    def _score(
         self, prompts: list[Prompt], episodes: list[Episode], step: int
     ) -> list[RewardResult]:
         batch_size = max(len(episodes), 1) if self._form.is_batched else 1
@@ -92,14 +137,17 @@ class FunctionScorer:
         except Exception as error:
             raise UserError(f"{self.name} {describe_failure(error)}.") from error
 
-    def _score_batch(
-        self, prompts: list[Prompt], episodes: list[Episode], step: int
-    ) -> list[RewardResult]:
+    def _invocation(self, prompts: list[Prompt], episodes: list[Episode], step: int) -> Invocation:
         accepts = self._parameters.accepts
         args, offered = self._form.arguments(prompts, episodes, step)
         kwargs = {name: value for name, value in offered.items() if accepts(name)}
         logger_names = tuple(filter(accepts, self._form.logger_names))
-        invocation = Invocation(self._function, args, kwargs | deepcopy(self._kwargs), logger_names)
+        return Invocation(self._function, args, kwargs | deepcopy(self._kwargs), logger_names)
+
+    def _score_batch(
+        self, prompts: list[Prompt], episodes: list[Episode], step: int
+    ) -> list[RewardResult]:
+        invocation = self._invocation(prompts, episodes, step)
         returned, logged = self._workers.call(invocation) if self._workers else invocation()
 
         results = self._form.read(returned, episodes, self.name)
@@ -111,3 +159,9 @@ class FunctionScorer:
             for result, response_value in zip(results, values, strict=True):
                 result.log(name, response_value)
         return results
+
+
+def _answer_alone(episode: Episode) -> Episode:
+    """Return the episode as an answer check reads it: its last reply, without the thought."""
+    ending = "stop" if episode.has_answered else episode.ending
+    return replace(episode, response=episode.answer, thought="", transcript=[], ending=ending)

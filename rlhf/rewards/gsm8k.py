@@ -5,7 +5,7 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
-from rlhf.errors import UserError
+from rlhf.rewards.answers import BadAnswer, final_answer, find_boxes, spellings, stated_answer
 
 __all__ = ["brief_answer_reward", "is_correct", "reward"]
 
@@ -16,17 +16,21 @@ _DIGITS = rf"(?:\d{{1,3}}(?:{_SEPARATOR}\d{{3}}(?!\d))+|\d+)"
 _NUMBER = re.compile(
     r"(?P<minus>(?<![\w)%])-(?:\\?[$€£¥₹*_])*)?"
     r"(?:\\[dt]?frac\{(?P<top>-?\d+)\}\{(?P<bottom>\d+)\}"
-    rf"|(?P<value>{_DIGITS}(?:\.\d+)?|(?<![\w.])\.\d+)(?:/(?P<divisor>\d+))?)"
+    rf"|(?P<value>{_DIGITS}(?:\.\d+)?|(?<![\w.])\.\d+)"
+    r"(?P<exponent>[eE][-+]?\d{1,2}(?!\d))?(?:/(?P<divisor>\d+))?)"
 )
 _SPACED = re.compile(r"(?<![\d.,])\d{1,3}(?: \d{3}(?!\d))+")
 _MOST_DIGITS = 200
+_UNFINISHED_NUMBER = "0123456789.,/ "
+# With one of these, the digits of an answer are not its value.
+_FORMULA = re.compile(r"sqrt|\\(?:pi|infty|log|ln|sin|cos|tan)\b|\d[ixyz]\b|[a-z]\^|[π√∞]")
 
 
 def is_correct(response: str, answer: str | int | float, strict: bool = False) -> bool:
     r"""Tell whether the final number of a response equals the answer, by value.
 
     Args:
-        response: The model's text.
+        response: The model's text. What stands between `<think>` tags is not read.
         answer: A number, or a worked solution that ends in `#### number`.
         strict: Read only the number after the last `####`. Otherwise the reading falls back to
             the last `\boxed{}`, and then to the last number.
@@ -44,6 +48,7 @@ def is_correct(response: str, answer: str | int | float, strict: bool = False) -
         expected = _final_number(_join_spaced_digits(answer))
     else:
         expected = Fraction(str(answer))
+    response = final_answer(response)
     given = _marked_number(response) if strict else _final_number(response)
     return expected is not None and expected == given
 
@@ -53,14 +58,17 @@ def reward(
     answer: list[Any],
     log_extra: Callable[[str, list[bool]], None],
     format_credit: float = 0.0,
+    finished: list[bool] | None = None,
 ) -> list[float]:
-    """Score each completion by the number after its last `####`.
+    """Score each completion by the number after the last `####` that follows its thought.
 
     Args:
         completions: The responses, as text or as lists of messages.
         answer: The right answer of each.
         log_extra: Is given `accuracy`, `lenient_accuracy` and `format_rate`.
         format_credit: The score of a wrong number in the right place.
+        finished: Whether each ended before the length limit. If not, a number at its very end may
+            be the start of another, and does not count.
 
     Returns:
         For each completion, 1 for the right number, `format_credit` for a wrong one, or else 0.
@@ -69,13 +77,19 @@ def reward(
         >>> reward(["#### 18", "#### 3", "18"], [18, 18, 18], lambda *_: None, format_credit=0.1)
         [1.0, 0.1, 0.0]
     """
-    pairs = _texts_with_answers(completions, answer)
-    correct = [is_correct(text, gold, strict=True) for text, gold in pairs]
-    formatted = [_marked_number(text) is not None for text, _ in pairs]
+    correct, lenient, formatted = [], [], []
+    finished = finished or [True] * len(completions)
+    for completion, gold, has_ended in zip(completions, answer, finished, strict=True):
+        accepted = _accepted_numbers(gold)
+        text = final_answer(completion)
+        given = _marked_number(text if has_ended else text.rstrip(_UNFINISHED_NUMBER))
+        correct.append(given in accepted)
+        lenient.append(_final_number(text) in accepted)
+        formatted.append(given is not None)
     log_extra("accuracy", correct)
-    log_extra("lenient_accuracy", [is_correct(text, gold) for text, gold in pairs])
+    log_extra("lenient_accuracy", lenient)
     log_extra("format_rate", formatted)
-    return _scores(correct, formatted, partial_credit=format_credit)
+    return _scores(correct, formatted, partial_credit=float(format_credit))
 
 
 def brief_answer_reward(
@@ -102,7 +116,10 @@ def brief_answer_reward(
         >>> brief_answer_reward(["4", "5", "4"], [4, 4, 4], [True, True, False], lambda *_: None)
         [1.0, 0.1, 0.0]
     """
-    lenient = [is_correct(text, gold) for text, gold in _texts_with_answers(completions, answer)]
+    lenient = [
+        _final_number(final_answer(completion)) in _accepted_numbers(gold)
+        for completion, gold in zip(completions, answer, strict=True)
+    ]
     correct = [is_right and ended for is_right, ended in zip(lenient, finished, strict=True)]
     log_extra("accuracy", correct)
     log_extra("lenient_accuracy", lenient)
@@ -137,14 +154,15 @@ def _scores(correct: list[bool], earns_credit: list[bool], partial_credit: float
     return scores
 
 
-def _texts_with_answers(completions: list[Any], answers: list[Any]) -> list[tuple[str, Any]]:
-    for answer in answers:
-        if _final_number(str(answer)) is None:
-            raise UserError(
-                f"The answer {answer!r} holds no number. "
-                "Check data.answer_column, or set reward.function."
-            )
-    return list(zip(map(completion_text, completions), answers, strict=True))
+def _accepted_numbers(answer: Any) -> list[Fraction]:
+    accepted = []
+    for spelling in spellings(answer):
+        stated = stated_answer(spelling).rpartition("=")[2]
+        numbers = _numbers(_join_spaced_digits(stated))
+        if len(numbers) != 1 or _FORMULA.search(stated):
+            raise BadAnswer(answer, "is not one number, nor a solution that ends in `#### number`")
+        accepted += numbers
+    return accepted
 
 
 def _final_number(text: str) -> Fraction | None:
@@ -163,18 +181,8 @@ def _marked_number(text: str) -> Fraction | None:
 
 
 def _boxed_number(text: str) -> Fraction | None:
-    _, marker, rest = text.rpartition("\\boxed{")
-    if not marker:
-        return None
-    depth = 1
-    for end, character in enumerate(rest):
-        if character == "{":
-            depth += 1
-        elif character == "}":
-            depth -= 1
-        if depth == 0:
-            return _first_number(rest[:end].rpartition("=")[2])
-    return None
+    boxes = find_boxes(text)
+    return _first_number(boxes[-1].content.rpartition("=")[2]) if boxes else None
 
 
 def _first_number(text: str) -> Fraction | None:
@@ -194,6 +202,6 @@ def _numbers(text: str) -> list[Fraction]:
         denominator = match["bottom"] or match["divisor"] or "1"
         if len(numerator) + len(denominator) > _MOST_DIGITS or int(denominator) == 0:
             continue
-        value = Fraction(numerator) / int(denominator)
+        value = Fraction(numerator + (match["exponent"] or "")) / int(denominator)
         numbers.append(-value if match["minus"] else value)
     return numbers

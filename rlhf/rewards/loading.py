@@ -8,14 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.errors import UserError
-from rlhf.rewards.builtin import BUILT_IN
+from rlhf.rewards import builtin, gsm8k
 from rlhf.utils.plugins import load_module, load_named, load_object
 
 _KEY = "reward.function"
-# Stored V* caches are keyed by these. Change one when its module's scores change, and only then.
+# Stored V* caches are keyed by these. Change one when its function's scores change, and only then.
 _OUR_FINGERPRINTS = {
-    "rlhf.rewards.gsm8k": "ed42920289e92a35",
-    "rlhf.rewards.builtin": "825786f8f701d073",
+    builtin.length: "825786f8f701d073",
+    builtin.regex: "825786f8f701d073",
+    builtin.exact_match: "final-answer-1",
+    builtin.equivalent_math: "final-answer-1",
+    gsm8k.reward: "final-answer-1",
+    gsm8k.brief_answer_reward: "final-answer-1",
 }
 
 
@@ -23,7 +27,7 @@ def load_function(reference: str) -> Callable[..., Any]:
     """Load `builtin:NAME`, `FILE.py`, `FILE.py:NAME`, `package.module:NAME` or `python:NAME`."""
     if reference.startswith("builtin:"):
         # `builtin:code` is no function and never comes here, but a misspelt name is told of it.
-        return load_named(reference, _KEY, BUILT_IN | {"code": None})()
+        return load_named(reference, _KEY, builtin.BUILT_IN | {"code": None})()
     if reference.endswith(".py"):
         reference = f"{reference}:{_conventional_name(reference)}"
     return load_object(reference, _KEY)
@@ -41,15 +45,20 @@ def _conventional_name(path: str) -> str:
     return "reward_func"
 
 
+def is_ours(function: Callable[..., Any]) -> bool:
+    """Tell whether this is a built-in reward, by whichever name it was loaded."""
+    return inspect.isfunction(function) and function in _OUR_FINGERPRINTS
+
+
 def fingerprint(reference: str, function: Callable[..., Any]) -> str:
     """Return a text that changes whenever the file that holds the function does."""
     if reference.startswith("python:"):  # it may depend on anything in the caller's process
         return uuid.uuid4().hex
     file = Path(reference.rpartition(":")[0] or reference).expanduser()
     if file.suffix != ".py":
+        if is_ours(function):
+            return _OUR_FINGERPRINTS[function]
         module = inspect.getmodule(function)
-        if module is not None and module.__name__ in _OUR_FINGERPRINTS:
-            return _OUR_FINGERPRINTS[module.__name__]
         file = Path(getattr(module, "__file__", None) or "")
     source = file.read_bytes() if file.is_file() else b""
     return hashlib.sha256(source).hexdigest()[:16]

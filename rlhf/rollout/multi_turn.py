@@ -243,6 +243,7 @@ class Conversations:
         episode.response = reply.text
         episode.thought = reply.thought
         episode.answer = reply.answer
+        episode.has_answered = turn.ending != "length" and not self._options.has_tools
         episode.transcript.append(episode.last_message)
         episode.extras["turns"] = float(conversation.turns)
         episode.ending = "length"  # unless the environment says that it is done

@@ -52,6 +52,20 @@ def test_the_text_of_an_ordinary_model_is_left_as_it_is(prompt, text, thought, a
     assert read(byte_tokenizer(), text, prompt) == (text, thought, answer)
 
 
+@pytest.mark.parametrize(
+    ("prompt", "text", "reply"),
+    [
+        ("[assistant]<think>\n", "hm</think>4", ("<think>\nhm</think>4", "hm", "4")),
+        ("[assistant]<think>\n", "cut off", ("<think>\ncut off", "cut off", "")),
+        ("[assistant]<think>\n", "<think>hm</think>4", ("<think>hm</think>4", "hm", "4")),
+        ("[assistant]<think>\n</think>", "4", ("4", "", "4")),
+    ],
+)
+def test_a_thought_that_the_template_opens_has_both_its_tags(prompt, text, reply):
+    tokenizer = byte_tokenizer(CHAT_TEMPLATE.replace("'[assistant]'", "'[assistant]<think>\n'"))
+    assert read(tokenizer, text, prompt) == reply
+
+
 def test_unlisted_markup_is_learnt_from_the_template():
     reply = "{{ 'self<go>' + m.thinking + '<over>' if m.thinking else '' }}user<go>{{ m.content }}"
     tokenizer = byte_tokenizer(CHAT_TEMPLATE.replace("{{ m.content }}", reply), ["<go>", "<over>"])

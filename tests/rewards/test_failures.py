@@ -2,9 +2,11 @@
 
 import os
 import signal
+from types import SimpleNamespace
 
 import pytest
 
+from rlhf.rollout.failures import StopWhenAllFail
 from tests.helpers import launching, tiny
 
 FIRST_CALL_FAILS = """
@@ -88,6 +90,26 @@ def test_a_run_in_which_every_reward_fails_stops_with_the_cause(runs, function, 
     assert "ZeroDivisionError" in run.output.rpartition("rlhf: ")[2]
     assert len(run.metrics) < min(steps, 5)
     assert not (run.path / "final").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("steps", [2, 20])
+def test_a_reward_that_forgets_return_stops_the_run(runs, function, steps):
+    reward = function("def score(solution_str):\n    len(solution_str)")
+    run = runs.train(reward, "eval.every=0", f"run.steps={steps}", status=2)
+    assert "without `return`" in run.output.rpartition("rlhf: ")[2]
+    assert len(run.metrics) < min(steps, 8)
+    assert not (run.path / "final").exists()
+
+
+def test_a_reward_that_has_scored_may_then_not_apply_for_many_steps():
+    rewards = iter([None] * 9 + [1.0] + [None] * 50)
+
+    def collect(position):
+        return SimpleNamespace(outcomes=[SimpleNamespace(reward=next(rewards), failures=0)])
+
+    source = StopWhenAllFail(SimpleNamespace(collect=collect), steps_left=60, has_scored=False)
+    assert sum(source.collect(step).outcomes[0].reward or 0 for step in range(60)) == 1
 
 
 @pytest.mark.slow
