@@ -49,6 +49,11 @@ def check_rollout_with_images(config: Config, critic: Pretrained | None) -> None
                 f"The rows have images, and critic.name={config.critic.name} reads only text. "
                 "Leave critic.name null.",
             ),
+            (
+                config.data.strict and any(term.judge for term in terms),
+                "The rows have images, and a reward.judge is sent the text alone. If it can judge "
+                "without them, set data.strict=false. A reward.function is given the images.",
+            ),
         ]
     )
     if any(term.judge or term.url for term in terms):

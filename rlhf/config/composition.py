@@ -23,7 +23,7 @@ from rlhf.config import layers
 from rlhf.config.keys import OPEN_SECTIONS, OPTIONS, SECTIONS, check_key, flatten, is_within
 from rlhf.config.layers import Layer
 from rlhf.config.overrides import Override
-from rlhf.config.recipes import CONFIGS_FOLDER, GROUPS, RecipeRepository
+from rlhf.config.recipes import CONFIGS_FOLDER, GROUPS, RecipeRepository, is_yaml_path
 from rlhf.config.resolution import hiding_environment_on_error
 from rlhf.errors import UserError, suggest
 
@@ -118,7 +118,7 @@ class ConfigFiles:
             group, _, name = (error.missing_cfg_file or "").partition("/")
             if group not in GROUPS:
                 raise
-            if name.endswith((".yaml", ".yml")):
+            if is_yaml_path(name):
                 raise UserError(f"There is no {group} file {name}.") from None
             names = self._repository.get_group_options(group)
             raise UserError(

@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -43,13 +44,16 @@ def algorithm_files() -> dict[str, Path]:
 def _yaml_files(*folders: Path) -> dict[str, Path]:
     files = {}
     for folder in folders:
-        for path in sorted(folder.glob("*.yaml")):
-            files[path.stem] = path
+        # Of two files with one stem, that which ends in .yaml comes last, and wins.
+        for path in sorted(folder.glob("*"), key=lambda path: (path.suffix == ".yaml", path)):
+            if is_yaml_path(path.name):
+                files[path.stem] = path
     return files
 
 
-def _is_path(name: str) -> bool:
-    return name.endswith((".yaml", ".yml"))
+def is_yaml_path(name: str) -> bool:
+    """Whether a recipe or an algorithm is named by its file."""
+    return name.lower().endswith((".yaml", ".yml"))
 
 
 class RecipeRepository(ConfigRepository):
@@ -93,7 +97,7 @@ class RecipeRepository(ConfigRepository):
 
     def _find_file(self, config_path: str) -> Path | None:
         group, _, name = config_path.partition("/")
-        if group in GROUPS and _is_path(name) and Path(name).expanduser().is_file():
+        if group in GROUPS and is_yaml_path(name) and Path(name).expanduser().is_file():
             return Path(name).expanduser()
         if group == "recipe" and name in recipe_files():
             return recipe_files()[name]
@@ -127,7 +131,7 @@ class RecipeRepository(ConfigRepository):
 
     def _parent(self, group: str, name: str, child: Path) -> InputDefault:
         """Return the defaults entry for a file that `child` inherits from."""
-        if _is_path(name):
+        if is_yaml_path(name):
             return ConfigDefault(path=f"/{group}/{name}")
         if name == "_self_" or "/" in name or "@" in name:
             return self._create_defaults_list(str(child), OmegaConf.create([name]))[0]
@@ -164,13 +168,15 @@ def _sets_top_level_keys(group: str, content: DictConfig) -> bool:
 def _read_yaml(path: Path) -> tuple[str, dict[str, Any]]:
     """Return a file's text and its keys."""
     try:
-        text = path.read_text("utf-8")
+        text = path.read_text(json.detect_encoding(path.read_bytes()))  # YAML allows any Unicode
         content = copy.deepcopy(_parse_yaml(text))
     except yaml.MarkedYAMLError as error:
         # YAML's own message quotes the line, which may hold a secret.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise UserError(f"{path} is not valid YAML: {error.problem}, in line {line}.") from None
-    except (yaml.YAMLError, OmegaConfBaseException, OSError, UnicodeError) as error:
+    except UnicodeError:
+        raise UserError(f"{path} is not in Unicode. Save it as UTF-8.") from None
+    except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
         raise UserError(f"{path} is not valid YAML: {error}") from error
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold keys and values, not a list.")

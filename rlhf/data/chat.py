@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from jinja2 import TemplateError
-from transformers import PreTrainedTokenizerBase
+from transformers import BatchEncoding, PreTrainedTokenizerBase
 
 from rlhf.data.image_tokens import IMAGE_MARK, EncodedImage
 from rlhf.data.messages import Content, Message, Messages, parse_json
@@ -19,10 +19,32 @@ MARKER = "RLHFSTANDIN7391"
 _TEMPLATE_DATE = datetime(2026, 1, 1)
 _THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")
 _DATE_CALL = re.compile(r"""strftime_now\((['"])(.*?)\1\)""")
+# Tokenizing takes up to 400 bytes a character, so a longer text is first measured piece by piece.
+_PIECE_CHARACTERS = 2**14
+_TOKENS_PER_CUT = 32  # far more than cutting a text in two adds
 
 
 class TemplateRefusal(UserError):
     """A chat template raised an error on some messages."""
+
+
+class TooLong(Exception):
+    """A text has more tokens than there is room for, and was not tokenized."""
+
+    def __init__(self, characters: int, least_tokens: int) -> None:
+        self.characters = characters
+        self.least_tokens = least_tokens
+
+
+class UnknownToken(UserError):
+    """A text has a token that the tokenizer knows and the model does not."""
+
+    def __init__(self, spelling: str, token_id: int, num_embeddings: int) -> None:
+        self.token = (
+            f"the token {spelling} (id {token_id}), but the model has only {num_embeddings} "
+            "embeddings. Leave the token out, or resize the model's embeddings and save it."
+        )
+        super().__init__(f"A text holds {self.token}")
 
 
 def as_text(content: Content) -> str:
@@ -156,10 +178,35 @@ def _shows_arguments(tokenizer: PreTrainedTokenizerBase, template: str, is_text:
     return MARKER in text and repr(arguments) not in text
 
 
+def check_length(tokenizer: PreTrainedTokenizerBase, text: str, max_tokens: int | None) -> None:
+    """Raise `TooLong` for a long text that cannot fit, at a cost that `max_tokens` bounds."""
+    if max_tokens is None or len(text) <= max(_PIECE_CHARACTERS, max_tokens):
+        return
+    least_tokens = 0
+    for start in range(0, len(text), _PIECE_CHARACTERS):
+        piece = text[start : start + _PIECE_CHARACTERS]
+        tokens = tokenizer(piece, add_special_tokens=False, verbose=False)["input_ids"]
+        least_tokens += len(tokens) - _TOKENS_PER_CUT
+        if least_tokens > max_tokens:
+            raise TooLong(len(text), least_tokens)
+
+
+def tokenize(tokenizer: PreTrainedTokenizerBase, texts: list[str], **options: Any) -> BatchEncoding:
+    """Call the tokenizer, and refuse an id beyond the `num_embeddings` of the model that it is for.
+
+    Some publishers give a tokenizer a few tokens more than its model has.
+    """
+    encoded = tokenizer(texts, return_attention_mask=False, verbose=False, **options)
+    num_embeddings = getattr(tokenizer, "num_embeddings", None)
+    largest = max((max(tokens) for tokens in encoded["input_ids"] if tokens), default=0)
+    if num_embeddings is not None and largest >= num_embeddings:
+        raise UnknownToken(str(tokenizer.convert_ids_to_tokens(largest)), largest, num_embeddings)
+    return encoded
+
+
 def tokenize_rendered(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[int]]:
     """Tokenize what a chat template wrote. It alone decides on special tokens."""
-    encoded = tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
-    return encoded["input_ids"]
+    return tokenize(tokenizer, texts, add_special_tokens=False)["input_ids"]
 
 
 def encode_chats(
@@ -172,5 +219,5 @@ def encode_chats(
 def encode_texts(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[int]]:
     """Tokenize plain texts with the tokenizer's special tokens, but never with a second BOS."""
     double_bos = [tokenizer.bos_token_id] * 2
-    encoded = tokenizer(texts, return_attention_mask=False, verbose=False)["input_ids"]
+    encoded = tokenize(tokenizer, texts)["input_ids"]
     return [tokens[1:] if tokens[:2] == double_bos else tokens for tokens in encoded]

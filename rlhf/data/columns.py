@@ -20,6 +20,7 @@ class KnownColumns:
     """The columns that have a meaning under one `data` section."""
 
     spellings: Mapping[str, str]  # from each plain name to the config's spelling
+    prompt: str  # the value of `data.prompt_column`
     prompts: frozenset[str]  # the plain names of the columns that may hold the prompt
 
 
@@ -44,5 +45,6 @@ def _known_columns(
         prompts += ["input", "instruction", "text", "state", chosen, *CONVERSATION_COLUMNS]
     return KnownColumns(
         spellings={plain_name(name): name for name in names if name},
+        prompt=prompt,
         prompts=frozenset(map(plain_name, prompts)),
     )

@@ -1,22 +1,34 @@
 """Rows as demonstrations and preference pairs: episodes that were written, not sampled."""
 
+import bisect
 import itertools
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
 from rlhf.config.schema import DataConfig
-from rlhf.data.audit import audit_reply
-from rlhf.data.chat import as_text, encode_texts, tokenize_rendered
+from rlhf.data.audit import NO_STOP, audit_keys, audit_reply
+from rlhf.data.chat import MARKER, as_text, check_length, encode_texts, tokenize, tokenize_rendered
 from rlhf.data.episode import Episode, common_length
 from rlhf.data.image_store import ImageStore
 from rlhf.data.image_tokens import decode_with_images
-from rlhf.data.messages import Content, Messages, continue_prefill
-from rlhf.data.prompts import NEEDS_TEMPLATE, as_chat, has_prefill, render_audited, with_template
+from rlhf.data.messages import Content, Messages, continue_prefill, split_thought
+from rlhf.data.prompts import (
+    CONTINUE_REPLY,
+    NEEDS_TEMPLATE,
+    OPEN_REPLY,
+    as_chat,
+    has_prefill,
+    render_audited,
+    render_row,
+    with_template,
+)
 from rlhf.data.row_images import key_placeholders, refuse_images, with_images
-from rlhf.data.schemas import Fields
-from rlhf.data.turns import RenderedChat
+from rlhf.data.schemas import Fields, Loss
+
+_CLOSED = {"add_generation_prompt": False}
 
 
 @dataclass(frozen=True)
@@ -90,7 +102,9 @@ class ExampleEncoder:
         for content in (prompt, response):
             refuse_images(content, row, "a reward model reads only text.")
         if isinstance(prompt, str):
-            return encode_texts(self.tokenizer, [prompt + _plain_response(response, row)])[0]
+            text = prompt + _plain_response(response, row)
+            check_length(self.tokenizer, text, row.max_tokens)
+            return encode_texts(self.tokenizer, [text])[0]
         messages, _ = _exchange(prompt, response, row)
         text = render_audited(self.tokenizer, messages, row, {})
         row.notices.update(audit_reply(messages[-1], text, is_last=True))
@@ -125,6 +139,7 @@ class ExampleEncoder:
 
     def _text(self, prompt: str, completion: str, row: Fields) -> Episode:
         refuse_images(prompt, row, NEEDS_TEMPLATE)
+        check_length(self.tokenizer, prompt + completion, row.max_tokens)
         prompt_tokens, tokens = encode_texts(self.tokenizer, [prompt, prompt + completion])
         # A token that spans the join belongs to the completion.
         start = common_length(prompt_tokens, tokens)
@@ -137,6 +152,8 @@ class ExampleEncoder:
         messages = with_images(messages, row, self.images)
         chat = RenderedChat(self.tokenizer, self.eos_ids, messages, row)
         actions = [False] * len(chat.tokens)
+        if any(message["role"] != "assistant" and message.get("weight") for message in messages):
+            row.notices.add(Loss("only replies are trained, and another message has a weight."))
         for turn in range(max(first_turn, 1), len(messages)):
             message = messages[turn]
             if message["role"] != "assistant" or message.get("weight") == 0:
@@ -176,10 +193,125 @@ def _plain_response(response: Content, row: Fields) -> str:
     """Return a response as text, for a run without a chat template."""
     refuse_images(response, row, NEEDS_TEMPLATE)
     if not isinstance(response, str):
+        row.notices.update(audit_keys(response, template=""))
         for message in response:
-            if message.get("tool_calls") or message.get("reasoning_content"):
+            has_more_than_text = message.get("tool_calls") or message.get("reasoning_content")
+            if has_more_than_text or message.get("weight", 1) != 1:
                 row.notices.add(
-                    "a reply's calls and reasoning_content are not trained, as no chat template is "
-                    "in use. Set data.chat_template."
+                    Loss(
+                        "a reply's calls, reasoning_content and weight are not read, as no chat "
+                        "template is in use. Set data.chat_template."
+                    )
                 )
     return as_text(response)
+
+
+class RenderedChat:
+    """A row's conversation as the chat template writes it, and as tokens.
+
+    Few templates mark their replies, so a reply is found by comparing renderings of the
+    conversation that stop before it and after it.
+    """
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        eos_ids: Collection[int],
+        messages: Messages,
+        row: Fields,
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._eos_ids = eos_ids
+        self._messages = messages
+        self._row = row
+        self._options = row.chat_options()
+        self._text = render_audited(tokenizer, messages, row, self._options | _CLOSED)
+        encoded = tokenize(
+            tokenizer, [self._text], add_special_tokens=False, return_offsets_mapping=True
+        )
+        self.tokens: list[int] = encoded["input_ids"][0]
+        self._token_ends = [end for _, end in encoded["offset_mapping"][0]]
+
+    def reply_tokens(self, turn: int, prefill: str | None = None) -> range:
+        """Return the positions that the model writes for message `turn`, with its stop token.
+
+        `prefill` is the start of the message's text, if the prompt already holds that.
+        """
+        message = self._messages[turn]
+        start = self._reply_start(turn)
+        _, answer = split_thought(message)
+        answer_start = self._text.find(answer, start)
+        if answer_start < 0:
+            raise self._row.fault(
+                f"the chat template rewrites message {turn + 1}, so its tokens cannot be found. "
+                "Set data.chat_template to a template that keeps it."
+            )
+        answer_end = answer_start + len(answer)
+        end = self._tokens_up_to(max(self._reply_end(turn, answer_end), answer_end))
+
+        # The token after the turn counts too: in some templates the next role's tag is the stop.
+        candidates = range(self._tokens_up_to(answer_end), min(end + 1, len(self.tokens)))
+        stop = next(filter(self._is_eos, candidates), None)
+        is_last = all(later["role"] != "assistant" for later in self._messages[turn + 1 :])
+        if stop is not None:
+            end = stop + 1
+        elif not is_last and not any(map(self._is_special, range(candidates.start, end))):
+            self._row.notices.add(NO_STOP)
+
+        written = self._text[start : self._token_ends[end - 1]]
+        self._row.notices.update(audit_reply(message, written, is_last))
+        if prefill is not None:
+            begun = [*self._messages[:turn], {"role": "assistant", "content": prefill}]
+            start = max(start, common_length(self._render(begun, CONTINUE_REPLY), self._text))
+        return range(self._tokens_up_to(start), end)
+
+    def _reply_start(self, turn: int) -> int:
+        """Return where in the text the model takes over, after the template's opening."""
+        prompt = self._render(self._messages[:turn], OPEN_REPLY)
+        if self._text.startswith(prompt):
+            return len(prompt)
+        # The template opens a reply with more than it keeps, such as an empty thought, or writes
+        # earlier turns differently once more follow. So compare from the previous message on.
+        marked = self._with_content(turn - 1, self._messages[turn - 1]["content"] + MARKER)
+        _, marker, opening = self._render(marked[:turn], OPEN_REPLY).rpartition(MARKER)
+        if not marker:
+            return common_length(prompt, self._text)
+        rest = self._render(marked, _CLOSED).rpartition(MARKER)[2]
+        return len(self._text) - len(rest) + common_length(opening, rest)
+
+    def _reply_end(self, turn: int, answer_end: int) -> int:
+        """Return a place in the text after the reply, and before the next message's words."""
+        if turn + 1 == len(self._messages):
+            return len(self._text)
+        so_far = self._render(self._messages[: turn + 1], _CLOSED)
+        if self._text.startswith(so_far):
+            return len(so_far)
+        # The template writes this turn differently when it is the last, so its length is no guide.
+        marked = self._with_content(turn + 1, MARKER + self._messages[turn + 1]["content"])
+        before_next = self._render(marked, _CLOSED).partition(MARKER)[0]
+        end = common_length(before_next, self._text)
+        gap = range(self._tokens_up_to(answer_end), self._tokens_up_to(end))
+        if self._messages[turn].get("tool_calls") or any(map(self._is_eos, gap)):
+            return end
+        # The first special token closes the reply, and the rest opens the next message.
+        return next((self._token_ends[index] for index in gap if self._is_special(index)), end)
+
+    def _with_content(self, turn: int, content: str) -> Messages:
+        messages = list(self._messages)
+        messages[turn] = messages[turn] | {"content": content}
+        return messages
+
+    def _render(self, messages: Messages, ending: dict[str, bool]) -> str:
+        return render_row(self._tokenizer, messages, self._row, self._options | ending)
+
+    def _tokens_up_to(self, character: int) -> int:
+        """Count the tokens that end at or before a place in the text."""
+        return bisect.bisect_right(self._token_ends, character)
+
+    def _is_eos(self, position: int) -> bool:
+        return self.tokens[position] in self._eos_ids
+
+    def _is_special(self, position: int) -> bool:
+        token = [self.tokens[position]]
+        decode = self._tokenizer.decode
+        return decode(token) != decode(token, skip_special_tokens=True)

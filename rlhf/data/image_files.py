@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import datasets
+import numpy as np
 from transformers.utils import is_vision_available
 
 from rlhf.errors import UserError, first_line
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 
 # Pillow knows more, but it hands some of them to other programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+# In an opened image's `info`: whether its file is an animation, or has several pages.
+MORE_FRAMES = "rlhf_more_frames"
 
 
 class ImageError(ValueError):
@@ -46,7 +49,7 @@ def is_stored_image(value: Any) -> bool:
 
 
 def open_image(source: Any, folder: Path) -> "Image":
-    """Return an image upright and in RGB, as transformers would load it.
+    """Return an image as a viewer shows it: upright, on white, and in RGB of 8 bits.
 
     Args:
         source: A PIL image, a file's bytes, a `data:` URI, or a path.
@@ -55,18 +58,47 @@ def open_image(source: Any, folder: Path) -> "Image":
     if not is_vision_available():
         raise UserError("Images need a package that is not installed: pip install pillow")
     import PIL.Image
-    import PIL.ImageOps
 
     file = None if is_image(source) else _as_file(source, folder)
     try:
         if file is None:
-            return PIL.ImageOps.exif_transpose(source).convert("RGB")
+            return _as_it_looks(source)
         with PIL.Image.open(file, formats=_FORMATS) as image:
-            return PIL.ImageOps.exif_transpose(image).convert("RGB")
+            return _as_it_looks(image)
     except PIL.UnidentifiedImageError:
         raise ImageError(f"is in none of the formats {', '.join(_FORMATS)}.") from None
     except (OSError, SyntaxError, ValueError, PIL.Image.DecompressionBombError) as error:
         raise ImageError(f"cannot be read: {first_line(error)}") from None
+
+
+def _as_it_looks(image: "Image") -> "Image":
+    """Convert to RGB. Pillow alone would show what lies under transparency, and clip 16 bits."""
+    import PIL.Image
+    import PIL.ImageOps
+
+    # The further frames of a camera's MPO file are previews of the first.
+    has_more_frames = image.format != "MPO" and getattr(image, "is_animated", False)
+    image = PIL.ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):
+        levels = np.asarray(image)
+        if not 0 <= levels.min() <= levels.max() < 2**16:
+            raise ValueError("its values are no levels of grey. Save it with 8 or 16 bits.")
+        # Wider numbers have no white of their own, so the least usual one that fits is taken.
+        whites = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))
+        white = next((white for white in whites if levels.max() <= white), 65535)
+        grey = np.rint(levels * (255 / white))
+        alpha = np.where(levels == image.info.get("transparency", -1), 0, 255)
+        image = PIL.Image.fromarray(np.stack([grey, alpha], -1).astype(np.uint8))
+    if image.has_transparency_data:
+        drawing = image.convert("RGBA")
+        image = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), drawing)
+        if np.asarray(image).min() == 255 and np.ptp(np.asarray(drawing)[..., 3]):
+            # A drawing all in white is meant for a dark ground.
+            image = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "black"), drawing)
+    image = image.convert("RGB")
+    if has_more_frames:
+        image.info[MORE_FRAMES] = True
+    return image
 
 
 def _as_file(source: Any, folder: Path) -> Path | io.BytesIO:

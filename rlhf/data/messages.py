@@ -1,7 +1,8 @@
 """One normal form for chat messages, whatever a file's spelling.
 
 A message has a `role` and text as its `content`. An assistant's may add `reasoning_content`,
-`tool_calls` in OpenAI's shape, and a `weight`. Any other key is passed on to the chat template.
+`tool_calls` in OpenAI's shape, and a `weight`. Any other key is passed on to the chat template,
+and is reported if the template does not read it.
 
 A message with images has a mark in its text for each, and lists them under `images`. An image that
 the row's image column holds is listed as None, or as its index in that column.
@@ -33,7 +34,16 @@ _KEY_ALIASES = {
     "thinking": "reasoning_content",
     "reasoning": "reasoning_content",
     "loss_weight": "weight",
+    "loss": "weight",
+    "train": "weight",
+    "training": "weight",
+    "step_loss_mask": "weight",
 }
+# The keys that we read, and those that only tell which call or speaker a message belongs to.
+KNOWN_KEYS = frozenset(
+    {"role", "content", "reasoning_content", "tool_calls", "weight", "images"}
+    | {"name", "id", "tool_call_id"}
+)
 _IMAGE_PARTS = ("image", "image_url", "input_image")
 _IMAGE_KEYS = ("image", "image_url", "path", "url", "value", "index")
 
@@ -46,8 +56,14 @@ def normalize_message(raw: dict[str, Any]) -> Message:
     """Return a message in the normal form, from that of OpenAI, ShareGPT or LLaMA-Factory."""
     message = {plain_name(key): value for key, value in raw.items() if value is not None}
     for alias, key in _KEY_ALIASES.items():
-        if alias in message:
-            message[key] = message.pop(alias)
+        if alias not in message:
+            continue
+        value = message.pop(alias)
+        # `from` and `role` may spell one speaker in two ways.
+        if key == "role" or message.get(key, "") == "":
+            message[key] = value
+        elif value not in ("", message[key]):
+            raise MessageError(f"has both {key} and {alias}, which differ. Remove one.")
 
     role = str(message.get("role")).strip().lower()
     message["role"] = _ROLE_ALIASES.get(role, role)
@@ -57,7 +73,8 @@ def normalize_message(raw: dict[str, Any]) -> Message:
     if role == "function_call":
         message["tool_calls"] = message.pop("content", None)
     elif "function_call" in message:
-        message["tool_calls"] = message.pop("function_call")
+        legacy_call = message.pop("function_call")
+        message["tool_calls"] = message.get("tool_calls") or legacy_call
     if "tool_calls" in message:
         message["tool_calls"] = _normalize_calls(message["tool_calls"])
     if "tool_calls" in message or "reasoning_content" in message:
@@ -75,7 +92,7 @@ def normalize_message(raw: dict[str, Any]) -> Message:
     if not isinstance(message.get("reasoning_content", ""), str):
         raise MessageError("has a thought that is not text.")
     if not isinstance(message.get("weight", 1), int | float):
-        raise MessageError("has a weight that is not a number. Use 0 or 1.")
+        raise MessageError("has a weight that is not a number. Use 0 or 1, or false or true.")
     return message
 
 

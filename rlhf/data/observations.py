@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from rlhf.data.chat import MARKER, TemplateRefusal, as_text, render_chat
+from rlhf.data.chat import MARKER, TemplateRefusal, as_text, check_length, render_chat, tokenize
 from rlhf.data.messages import Messages
 from rlhf.data.template import call_message
 from rlhf.errors import UserError
@@ -18,14 +18,18 @@ _ARGUMENT = "RLHFARGUMENT7391"
 
 
 def encode_conversation(
-    tokenizer: PreTrainedTokenizerBase, messages: Messages, chat_options: dict[str, Any] | None
+    tokenizer: PreTrainedTokenizerBase,
+    messages: Messages,
+    chat_options: dict[str, Any] | None,
+    max_tokens: int | None = None,
 ) -> list[int]:
     """Return the tokens of a whole prompt. As in an observation, its messages' texts stay text."""
     if chat_options is None:
-        return tokenizer(as_text(messages), split_special_tokens=True, verbose=False)["input_ids"]
+        check_length(tokenizer, as_text(messages), max_tokens)
+        return tokenize(tokenizer, [as_text(messages)], split_special_tokens=True)["input_ids"][0]
     messages, literal_texts = _set_literal_texts_aside(tokenizer, messages)
     text = render_chat(tokenizer, messages, **chat_options | {"add_generation_prompt": True})
-    return _tokenize_around(tokenizer, text, literal_texts)
+    return _tokenize_around(tokenizer, text, literal_texts, max_tokens)
 
 
 def encode_observation(
@@ -34,6 +38,7 @@ def encode_observation(
     chat_options: dict[str, Any] | None,
     last_token: int,
     eos_ids: Collection[int],
+    max_tokens: int | None = None,
 ) -> list[int]:
     """Return the tokens of an observation, up to the opening of the next reply.
 
@@ -43,8 +48,10 @@ def encode_observation(
         chat_options: The options of the chat template. With None, the bare text is encoded.
         last_token: The token that the reply ended in.
         eos_ids: The tokens that end a reply.
+        max_tokens: A text that is sure to have more is not tokenized, and raises `TooLong`.
     """
     if chat_options is None:
+        check_length(tokenizer, as_text(messages), max_tokens)
         return _tokenize(tokenizer, as_text(messages), is_literal=True)
     options = chat_options | {"add_generation_prompt": True}
     messages, literal_texts = _set_literal_texts_aside(tokenizer, messages)
@@ -53,14 +60,14 @@ def encode_observation(
     stop = _stop_after_calls(tokenizer, messages, options, eos_ids)
     if stop is not None:
         text = _text_after_calls(tokenizer, messages, options)
-        tokens = _tokenize_around(tokenizer, text, literal_texts)
+        tokens = _tokenize_around(tokenizer, text, literal_texts, max_tokens)
         return tokens[stop + 1 :] if last_token in eos_ids else tokens[stop:]
 
     conversation = [_QUESTION, {"role": "assistant", "content": MARKER}, *messages]
     _, shown_reply, text = render_chat(tokenizer, conversation, **options).partition(MARKER)
     if not shown_reply:
         raise _drops_messages(tokenizer)
-    tokens = _tokenize_around(tokenizer, text, literal_texts)
+    tokens = _tokenize_around(tokenizer, text, literal_texts, max_tokens)
     if last_token in eos_ids:
         for index, token in enumerate(tokens[:2]):
             if token in eos_ids:
@@ -126,12 +133,13 @@ def _text_after_calls(
 
 
 def _tokenize_around(
-    tokenizer: PreTrainedTokenizerBase, text: str, literal_texts: list[str]
+    tokenizer: PreTrainedTokenizerBase, text: str, literal_texts: list[str], max_tokens: int | None
 ) -> list[int]:
     """Tokenize what the template wrote, with the literal texts in the places of `MARKER`."""
     first_piece, *pieces = text.split(MARKER)
     if len(pieces) != len(literal_texts):
         raise _drops_messages(tokenizer)
+    check_length(tokenizer, "".join([first_piece, *pieces, *literal_texts]), max_tokens)
     tokens = _tokenize(tokenizer, first_piece, is_literal=False)
     for literal_text, piece in zip(literal_texts, pieces, strict=True):
         tokens += _tokenize(tokenizer, literal_text, is_literal=True)
@@ -140,10 +148,8 @@ def _tokenize_around(
 
 
 def _tokenize(tokenizer: PreTrainedTokenizerBase, text: str, is_literal: bool) -> list[int]:
-    encoded = tokenizer(
-        text, add_special_tokens=False, split_special_tokens=is_literal, verbose=False
-    )
-    return encoded["input_ids"]
+    encoded = tokenize(tokenizer, [text], add_special_tokens=False, split_special_tokens=is_literal)
+    return encoded["input_ids"][0]
 
 
 def _drops_messages(tokenizer: PreTrainedTokenizerBase) -> UserError:

@@ -6,8 +6,15 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from rlhf.config.schema import DataConfig
-from rlhf.data.audit import audit_context, audit_options
-from rlhf.data.chat import TemplateRefusal, as_text, encode_texts, render_chat, tokenize_rendered
+from rlhf.data.audit import audit_context, audit_keys, audit_options
+from rlhf.data.chat import (
+    TemplateRefusal,
+    as_text,
+    check_length,
+    encode_texts,
+    render_chat,
+    tokenize_rendered,
+)
 from rlhf.data.columns import CONVERSATION_COLUMNS, plain_name
 from rlhf.data.image_store import ImageStore
 from rlhf.data.messages import Content, Messages, continue_prefill, ends_in_prefill, parse_json
@@ -18,7 +25,7 @@ from rlhf.data.row_images import (
     with_images,
     without_images,
 )
-from rlhf.data.schemas import PLACEHOLDER, Fields, fill
+from rlhf.data.schemas import PLACEHOLDER, Fields, Loss, fill
 from rlhf.data.sets import EncodedSet
 from rlhf.data.tables import Row
 from rlhf.data.template import uses_template
@@ -82,6 +89,7 @@ def encode_prompts(
         prompt = Prompt([], without_images(content), without_images(messages), columns, data.path)
         if messages is None:
             texts.append(as_text(content))
+            check_length(tokenizer, texts[-1], row.max_tokens)
         else:
             is_prefilled = has_prefill(messages, row)
             prompt = replace(prompt, chat_options=row.chat_options(), is_prefilled=is_prefilled)
@@ -140,8 +148,10 @@ def render_audited(
 ) -> str:
     """Apply the chat template, and add whatever it drops to the row's notices."""
     text = render_row(tokenizer, messages, row, options)
+    check_length(tokenizer, text, row.max_tokens)
     template = tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
     row.notices.update(audit_context(messages, text), audit_options(options, template, text))
+    row.notices.update(audit_keys(messages, template))
     return text
 
 
@@ -151,8 +161,10 @@ def has_prefill(messages: Messages, row: Fields) -> bool:
         return False
     if row.prompt_column in CONVERSATION_COLUMNS:
         row.notices.add(
-            "the prompt ends in an assistant's message, which the model continues. If that is the "
-            "whole reply, set data.prompt_column=prompt, and it is left out."
+            Loss(
+                "the prompt ends in an assistant's message, which the model continues. If that is "
+                "the whole reply, set data.prompt_column=prompt, and it is left out."
+            )
         )
     return True
 
@@ -169,13 +181,16 @@ def as_chat(
     if isinstance(messages, str):
         messages = [*_history(row), {"role": "user", "content": messages}]
     row_system = row.side_column("system")
-    if not isinstance(row_system, str):
+    if not isinstance(row_system, str | None):
+        row.notices.add(Loss("the column system is not used, as it is not text. Rename it."))
         row_system = None
     if messages[0]["role"] == "system":
         if row_system and row_system.strip() != messages[0]["content"].strip():
             row.notices.add(
-                "the column system is not used, as the messages have a system message of their "
-                "own. Remove one of the two."
+                Loss(
+                    "the column system is not used, as the messages have a system message of "
+                    "their own. Remove one of the two."
+                )
             )
         return messages
     if system := row_system or data.system_prompt:
@@ -219,8 +234,10 @@ def _check_plain_text(content: Content, row: Fields, data: DataConfig) -> None:
     for column in ("system", "history"):
         if row.side_column(column) is not None:
             row.notices.add(
-                f"the column {column} is not used, as no chat template is. Set data.chat_template, "
-                f"or name {{{column}}} in data.template."
+                Loss(
+                    f"the column {column} is not used, as no chat template is. Set "
+                    f"data.chat_template, or name {{{column}}} in data.template."
+                )
             )
 
 

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.data.columns import plain_name
-from rlhf.data.image_files import ImageError, image_source, is_stored_image, open_image
+from rlhf.data.image_files import MORE_FRAMES, ImageError, image_source, is_stored_image, open_image
 from rlhf.data.image_store import ImageStore
 from rlhf.data.image_tokens import IMAGE_MARK, EncodedImage
 from rlhf.data.messages import Content, Messages, parse_json
-from rlhf.data.schemas import Fields
+from rlhf.data.schemas import Fields, Loss
 from rlhf.data.tables import Row
 
 _TEXT_ALONE = "To train on a row's text alone, set data.image_column=null."
@@ -169,6 +169,10 @@ def _open(source: Any, row: Fields) -> Any:
 
 def _encode(source: Any, row: Fields, store: ImageStore) -> EncodedImage:
     image = _open(source, row)
+    if MORE_FRAMES in image.info:
+        row.notices.add(
+            Loss("its image has several frames, and only the first is shown. Give each a file.")
+        )
     try:
         return store.add(image, _reopener(image_source(source), row.origin), row.where)
     except ImageError as error:

@@ -38,6 +38,10 @@ def fill(template: str, values: Mapping[str, Any]) -> str:
     return PLACEHOLDER.sub(substitute, template)
 
 
+class Loss(str):
+    """A notice that a row is not used as it is written. With `data.strict` it stops the run."""
+
+
 class Fields:
     """One row, read under a `data` section.
 
@@ -47,6 +51,7 @@ class Fields:
         origin: The row as its table gave it.
         image_column: The value of `data.image_column`.
         notices: What the user should be told about the row, such as a part that is not trained.
+        max_tokens: A text that is sure to have more is not tokenized, and raises `TooLong`.
     """
 
     def __init__(self, row: Row, data: DataConfig) -> None:
@@ -56,6 +61,7 @@ class Fields:
         self.origin = row
         self.image_column = data.image_column
         self.notices: set[str] = set()
+        self.max_tokens: int | None = None
         self.values: dict[str, Any] = {}
         spellings = known_columns(data).spellings
         for file_name, value in row.values.items():
@@ -179,6 +185,8 @@ class Fields:
         tools = parse_json(self.values.get("tools") or self.values.get("functions"))
         if isinstance(tools, list) and tools and all(isinstance(tool, dict) for tool in tools):
             options["tools"] = self._unpadded(tools)
+        elif tools and self.side_column("tools") is not None:
+            self.notices.add("the column tools is not a list of objects, so no tool is shown.")
         return options
 
     def number(self, column: str, default: float) -> float:

@@ -19,10 +19,8 @@ import datasets
 
 from rlhf.config.schema import DataConfig
 from rlhf.data.columns import known_columns
-from rlhf.data.csv_rows import read_delimited
-from rlhf.data.encodings import DECOMPRESSORS, text_file
 from rlhf.data.image_files import without_image_decoding
-from rlhf.data.json_rows import read_json
+from rlhf.data.text_files import DECOMPRESSORS, read_delimited, read_json, text_file
 from rlhf.errors import UserError, first_line
 from rlhf.tasks.datasets import GENERATED
 from rlhf.utils.hub import is_local
@@ -110,14 +108,7 @@ class _SpooledTable:
         file = text_file(path, data.encoding)
         read = _READERS[_format_of(path)]
         for line, values in read(file, known_columns(data)):
-            try:
-                record = json.dumps([file_index, line, values], ensure_ascii=False).encode()
-            except UnicodeEncodeError:
-                raise file.fault(
-                    line,
-                    f"it holds bytes that are not {file.encoding}, or half of a \\u surrogate "
-                    "pair. Set data.encoding, or mend the row and save the file as UTF-8.",
-                ) from None
+            record = file.as_utf8(line, json.dumps([file_index, line, values], ensure_ascii=False))
             self._ends.append(self._ends[-1] + self._spool.write(record))
 
     def __len__(self) -> int:

@@ -15,6 +15,7 @@ from rlhf.errors import UserError
 
 logger = logging.getLogger(__name__)
 
+SYSTEM_MESSAGES = "system messages"
 TOOL_RESULTS = "tool results"
 _QUESTION = {"role": "user", "content": "?"}
 _ANSWER = {"role": "assistant", "content": "!"}
@@ -122,7 +123,7 @@ def dropped_parts(tokenizer: PreTrainedTokenizerBase, options: dict[str, Any]) -
     """Return the kinds of content that the template leaves out or refuses."""
     thinking = _ANSWER | {"reasoning_content": MARKER}
     probes = {
-        "system messages": [{"role": "system", "content": MARKER}, _QUESTION],
+        SYSTEM_MESSAGES: [{"role": "system", "content": MARKER}, _QUESTION],
         "the last reply's reasoning_content": [_QUESTION, thinking],
         "earlier replies' reasoning_content": [_QUESTION, thinking, _QUESTION, _ANSWER],
         "tool calls": [_QUESTION, call_message("probe", {"key": MARKER})],

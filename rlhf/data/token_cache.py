@@ -1,7 +1,7 @@
 """Encoded rows on disk, so that a machine tokenizes its data once and not on each rank and start.
 
 A file's name is a digest of all that its content depends on, so it is never out of date: the rows,
-their config, the tokenizer, the libraries' versions and the code of this folder.
+their config, the tokenizer, the libraries' versions and the code in and below this folder.
 
 Format 1 is each row's record, then the `Scan` with the records' ends, then the offset of that in
 eight bytes. A record is written by `rlhf.utils.wire` and compressed by zlib, which also checks it.
@@ -14,6 +14,7 @@ import hashlib
 import json
 import logging
 import os
+import re
 import sys
 import time
 import weakref
@@ -42,6 +43,7 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 _FOOTER_BYTES = 8
 _UNUSED_SECONDS = 30 * 24 * 3600  # after which a file is deleted
+_OUR_NAME = re.compile(r"\.?v\d+-[0-9a-f]{32}\.(lock|tokens((\.rlhf)?\.partial)?)")
 _SPELT_IN_FULL = (bytes, datetime.date, datetime.time, datetime.timedelta, decimal.Decimal)
 
 
@@ -178,7 +180,8 @@ class TokenCache:
     def _delete_unused(self) -> None:
         for path in self._folder.iterdir():
             with suppress(OSError):
-                if path.stat().st_mtime < time.time() - _UNUSED_SECONDS:
+                is_unused = path.stat().st_mtime < time.time() - _UNUSED_SECONDS
+                if is_unused and _OUR_NAME.fullmatch(path.name):
                     path.unlink()
 
 
@@ -201,6 +204,7 @@ def _describe(tokenizer: PreTrainedTokenizerBase) -> list[Any]:
         tokenizer.chat_template,
         {name: str(token) for name, token in tokenizer.special_tokens_map.items()},
         tokenizer.split_special_tokens,
+        getattr(tokenizer, "num_embeddings", None),
     ]
 
 
@@ -208,9 +212,14 @@ def _describe(tokenizer: PreTrainedTokenizerBase) -> list[Any]:
 def _code_digest() -> bytes:
     libraries = [version(name) for name in ("transformers", "tokenizers", "jinja2")]
     digest = hashlib.sha256(str([sys.version, *libraries]).encode())
-    for path in [*sorted(Path(__file__).parent.glob("*.py")), Path(wire.__file__)]:
+    for path in code_files():
         digest.update(path.read_bytes())
     return digest.digest()
+
+
+def code_files() -> list[Path]:
+    """Return the source files that decide what is stored for a row."""
+    return [*sorted(Path(__file__).parent.rglob("*.py")), Path(wire.__file__)]
 
 
 def _spell(value: Any) -> str:

@@ -13,6 +13,7 @@ import requests
 from rlhf.rollout.agents.server import MAX_REQUEST_BYTES
 from tests.agents.conftest import chat
 from tests.agents.toy import CLIENT, LOOK
+from tests.data.reading import record_tokenized
 from tests.helpers import tiny
 from tests.helpers.byte_models import CHAT_TEMPLATE, byte_tokenizer, save_byte_model, user
 from tests.helpers.scripted import script_policy
@@ -118,6 +119,38 @@ def test_bad_requests_get_openais_errors_and_leave_no_trace(play):
 
     (episode,) = play(agent, "env.max_turns=1")
     assert (episode.reward, episode.extras["turns"], episode.ending) == (1, 1, "length")
+
+
+def test_a_request_of_megabytes_is_refused_before_it_is_tokenized(play, monkeypatch):
+    tokenized = record_tokenized(monkeypatch)
+    huge = user("a " * (MAX_REQUEST_BYTES // 2 - 500))
+
+    def agent(base_url, api_key):
+        create = chat(base_url, api_key)
+        too_long = (400, "context_length_exceeded", "messages")
+        assert refusal(create, messages=[huge]) == too_long
+        reply = create(messages=HELLO).choices[0].message
+        assert refusal(create, messages=[*HELLO, reply, huge]) == too_long
+        return 1
+
+    (episode,) = play(agent)
+    assert (episode.reward, episode.extras["turns"]) == (1, 1)
+    assert max(tokenized) < 20_000
+
+
+def test_a_system_message_that_the_template_drops_is_refused(play, tmp_path):
+    template = CHAT_TEMPLATE.replace("in messages", "in messages if m.role != 'system'")
+    model = f"model.name={save_byte_model(tmp_path / 'model', byte_tokenizer(template))}"
+    messages = [{"role": "system", "content": "Be brief."}, *HELLO]
+
+    def agent(base_url, api_key):
+        create = chat(base_url, api_key)
+        assert refusal(create, messages=messages) == (400, "invalid_value", "messages")
+        create(messages=HELLO)
+        return 1
+
+    (episode,) = play(agent, model)
+    assert episode.reward == 1
 
 
 def test_sampling_parameters_are_overridden_with_a_warning(play, caplog):

@@ -98,6 +98,20 @@ def test_a_users_recipe_inherits_from_ours_beside_a_malformed_one(tmp_path):
     assert (config.run.steps, config.data.path) == (3, "builtin:word_problems")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("suffix", [".YAML", ".yml"])
+def test_a_recipe_is_read_by_path_or_name_however_it_is_saved(
+    tmp_path, monkeypatch, suffix, encoding
+):
+    (tmp_path / f"parent{suffix}").write_text("defaults: [quickstart]\nrun: {seed: 7}", encoding)
+    recipe = tmp_path / f"mine{suffix}"
+    recipe.write_text("defaults: [parent]\ndata: {system_prompt: \u00e9t\u00e9}", encoding)
+    config = load_config([f"+recipe={recipe}", "hardware=cpu"])
+    assert (config.run.seed, config.data.system_prompt) == (7, "\u00e9t\u00e9")
+    monkeypatch.setenv("RLHF_RECIPES", str(tmp_path))
+    assert load_config(["+recipe=mine", "hardware=cpu"]) == config
+
+
 def test_a_recipe_beats_its_parents_presets_and_swaps_their_algorithm(tmp_path):
     (tmp_path / "mine.yaml").write_text("defaults: [gsm8k_ppo]\nalgorithm: dapo\nrun: {steps: 3}\n")
     expected = config_of("+recipe=gsm8k_ppo", "algorithm=dapo", "run.steps=3", "hardware=gpu")

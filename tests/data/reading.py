@@ -3,6 +3,8 @@
 import csv
 import io
 
+from transformers import PreTrainedTokenizerBase
+
 from rlhf.config.schema import DataConfig
 from rlhf.data.schemas import Fields
 from rlhf.data.splits import load_sources
@@ -32,3 +34,16 @@ def read_pairs(path, content=None, **options):
     source = load_source(path, content, answer_column="answer", **options)
     rows = [Fields(row, source.data) for row in source.table]
     return [(row.prompt(), row.columns()["answer"]) for row in rows]
+
+
+def record_tokenized(monkeypatch):
+    """Return a list that gets the length of every text that a tokenizer is given."""
+    lengths = []
+    call = PreTrainedTokenizerBase.__call__
+
+    def recording(tokenizer, text, **options):
+        lengths.extend(map(len, [text] if isinstance(text, str) else text))
+        return call(tokenizer, text, **options)
+
+    monkeypatch.setattr(PreTrainedTokenizerBase, "__call__", recording)
+    return lengths

@@ -7,6 +7,7 @@ import datasets
 import pytest
 
 from rlhf.config.schema import DataConfig
+from rlhf.data.audit import checked
 from rlhf.data.examples import ExampleEncoder, mark_trained
 from rlhf.data.prompts import encode_prompts
 from rlhf.data.sets import EncodedSet
@@ -14,7 +15,7 @@ from rlhf.data.splits import Source
 from rlhf.data.tables import Row
 from rlhf.data.template import dropped_parts, set_chat_template, stop_ids
 from rlhf.errors import UserError
-from tests.data.reading import load_source
+from tests.data.reading import load_source, record_tokenized
 from tests.helpers.byte_models import CHAT_TEMPLATE, END, assistant, byte_tokenizer, user
 
 OPENING = "{{ '[assistant]' if add_generation_prompt else '' }}"
@@ -27,12 +28,12 @@ def template_of(message_body, opening=OPENING):
     return "{% for m in messages %}[{{ m.role }}]" + message_body + "{% endfor %}" + opening
 
 
-def encode(encode_rows, rows, **options):
+def encode(encode_rows, rows, max_tokens=None, **options):
     source = rows
     if isinstance(rows, list):
         table = [Row(row, f"row {number}") for number, row in enumerate(rows, 1)]
         source = Source(table, DataConfig(**options))
-    encoded = EncodedSet([source], encode_rows, "rows", None, "")
+    encoded = EncodedSet([source], checked(encode_rows, max_tokens), "rows", max_tokens, "")
     return [encoded[index] for index in range(len(encoded))]
 
 
@@ -47,6 +48,11 @@ def prompts(rows, template=CHAT_TEMPLATE, **options):
     tokenizer = byte_tokenizer(template)
     encoded = encode(partial(encode_prompts, tokenizer), rows, **options)
     return [tokenizer.decode(prompt.tokens) for prompt in encoded]
+
+
+@pytest.fixture
+def tokenized(monkeypatch):
+    return record_tokenized(monkeypatch)
 
 
 def say(speaker, value):
@@ -70,6 +76,8 @@ def test_text_parts_give_their_words(kind, key):
         (user([{"type": "text", "words": "hi"}]), "has a text part with no words"),
         (user([{"type": "audio", "audio": "a.wav"}]), "has a part of type audio"),
         (say("function_call", "ship it"), "has a call that is not like"),
+        (assistant("a", weight=1, loss=False), "has both weight and loss"),
+        (assistant("a", value="b"), "has both content and value"),
         (assistant("a", weight="no"), "has a weight that is not a number"),
     ],
 )
@@ -138,8 +146,11 @@ def test_a_sharegpt_pair_continues_its_conversation(spell):
     ]
 
 
-def test_a_reply_of_weight_zero_is_read_and_not_trained():
-    row = {"messages": [user("a"), assistant("wrong", weight=0), user("no"), assistant("right")]}
+@pytest.mark.parametrize(
+    "mark", [{"weight": 0}, {"loss": False}, {"train": False}, {"step_loss_mask": 0}]
+)
+def test_a_reply_of_weight_zero_is_read_and_not_trained(mark):
+    row = {"messages": [user("a"), assistant("wrong", **mark), user("no"), assistant("right")]}
     assert trained([row]) == [
         "[user]a<end>[assistant]wrong<end>[user]no<end>[assistant][[right<end>]]"
     ]
@@ -236,7 +247,7 @@ def test_a_tool_result_is_not_trained_when_later_turns_make_the_template_drop_th
     ) + template_of("{{ m.reasoning_content if loop.index > last.user }}{{ m.content }}<end>")
     thinking = assistant("call", reasoning_content="a long thought ")
     talk = [user("a"), thinking, TOOL_RESULT, assistant("b"), user("c"), assistant("d")]
-    assert trained([{"messages": talk}], template) == [
+    assert trained([{"messages": talk}], template, strict=False) == [
         "[user]a<end>[assistant][[call<end>]][tool]ok<end>[assistant][[b<end>]]"
         "[user]c<end>[assistant][[d<end>]]"
     ]
@@ -273,27 +284,122 @@ CALL = assistant("", tool_calls=[SHIP])
         (TEXT_ONLY, [assistant("b")], {"tools": [{"name": "ship"}]}, "description of a tool"),
         (NO_SYSTEM, [assistant("b")], {"system": "Be brief."}, "a message of the role system"),
         (TEXT_ONLY, [assistant("b", weight=0.5)], {}, "neither 0 nor 1"),
-        (TEXT_ONLY, [assistant("b")], {"chat_template_kwargs": {"efort": 1}}, "no option efort"),
-        (template_of("{{ m.content }}"), [assistant("b")] * 2, {}, "no stop token"),
+        (TEXT_ONLY, [assistant("b", masked=True)], {}, "has the flag 'masked'"),
+        (TEXT_ONLY, [user("b", train=True), assistant("b")], {}, "only replies are trained"),
+        (TEXT_ONLY, [assistant("b")], {"system": [{"text": "a"}]}, "system is not used"),
     ],
     ids=lambda value: value if isinstance(value, str) and "{" not in value else "",
 )
-def test_what_is_dropped_is_reported_once_with_its_first_row(
+def test_a_loss_stops_at_its_row_or_is_reported_once_if_the_user_allows_it(
     caplog, template, messages, columns, notice
 ):
     plain = {"messages": [user("a"), assistant("b")]}
     lossy = {"messages": [user("a"), *messages], **columns}
-    trained([plain, lossy, lossy], template)
+    with pytest.raises(UserError, match=f"row 2: .*{notice}.* data.strict=false"):
+        trained([plain, lossy, lossy], template)
+
+    assert len(trained([plain, lossy, lossy], template, strict=False)) == 3
     (warning,) = caplog.messages
     assert warning.startswith("row 2 and 1 more: ")
     assert notice in warning
 
 
-def test_what_a_prompt_loses_is_reported_too(caplog):
-    prompts([{"prompt": "a", "system": "Be brief."}], NO_SYSTEM)
-    assert "row 1: the chat template drops or rewrites a message of the role system" in caplog.text
-    prompts([{"prompt": "a", "system": "Be brief."}], chat=False)
-    assert "row 1: the column system is not used" in caplog.text
+@pytest.mark.parametrize(
+    ("template", "messages", "columns", "notice"),
+    [
+        (TEXT_ONLY, [assistant("b")], {"chat_template_kwargs": {"efort": 1}}, "no option efort"),
+        (template_of("{{ m.content }}"), [assistant("b")] * 2, {}, "no stop token"),
+        (TEXT_ONLY, [assistant("b", language="en")], {}, "the key 'language', which is not read"),
+        (TEXT_ONLY, [assistant("b")], {"tools": "ship"}, "no tool is shown"),
+    ],
+    ids=range(4),
+)
+def test_what_changes_no_trained_token_is_reported_once_with_its_first_row(
+    caplog, template, messages, columns, notice
+):
+    plain = {"messages": [user("a"), assistant("b")]}
+    odd = {"messages": [user("a"), *messages], **columns}
+    trained([plain, odd, odd], template)
+    (warning,) = caplog.messages
+    assert warning.startswith("row 2 and 1 more: ")
+    assert notice in warning
+
+
+def test_a_key_that_is_empty_or_that_the_template_reads_is_not_reported(caplog):
+    row = {"messages": [user("a"), assistant("b", final=True, annotations=[], refusal=None)]}
+    (text,) = trained([row], template_of("{{ m.content }}{{ '!' if m.final }}<end>"))
+    assert text.endswith("[[b!<end>]]")
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(
+    ("options", "notice"),
+    [
+        (
+            {"template": NO_SYSTEM},
+            "the chat template drops or rewrites a message of the role system",
+        ),
+        ({"chat": False}, "the column system is not used"),
+    ],
+)
+def test_what_a_prompt_loses_stops_the_run_too(caplog, options, notice):
+    rows = [{"prompt": "a", "system": "Be brief."}]
+    with pytest.raises(UserError, match=f"row 1: {notice}"):
+        prompts(rows, **options)
+    prompts(rows, strict=False, **options)
+    assert f"row 1: {notice}" in caplog.text
+
+
+def test_a_conversation_named_as_the_prompt_does_not_give_its_reply_away():
+    with pytest.raises(UserError, match=r"row 1: the prompt ends in an assistant's message"):
+        prompts([{"messages": [user("2+2?"), assistant("4")]}], prompt_column="messages")
+
+
+def test_a_loss_in_a_row_that_is_dropped_anyway_stops_nothing():
+    rows = [{"prompt": "a"}, {"prompt": "a" * 99, "system": "Be brief."}]
+    assert prompts(rows, NO_SYSTEM, max_tokens=50) == ["[user]a<end>[assistant]"]
+
+
+def encoder_of(kind, tokenizer):
+    if kind == "prompts":
+        return partial(encode_prompts, tokenizer)
+    return getattr(ExampleEncoder(tokenizer, frozenset([END])), kind)
+
+
+def rows_with(*texts):
+    return [{"prompt": text, "completion": "b", "chosen": "b", "rejected": "c"} for text in texts]
+
+
+KINDS = ["prompts", "demonstrations", "pairs", "scored_pairs"]
+
+
+@pytest.mark.parametrize("chat", [None, False])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_huge_row_is_refused_or_dropped_before_it_is_tokenized(tokenized, kind, chat):
+    encode_rows = encoder_of(kind, byte_tokenizer())
+    rows = rows_with("a", "a " * 10**6, "c")
+    with pytest.raises(UserError, match=r"row 2: it has 2,000,0\d\d characters.*data.strict"):
+        encode(encode_rows, rows, 500, chat=chat)
+    assert len(encode(encode_rows, rows, 500, chat=chat, strict=False)) == 2
+    assert len(encode(encode_rows, rows_with("a", "a " * 10**5), 500, chat=chat)) == 1
+    assert max(tokenized) < 20_000
+
+
+def test_a_long_row_that_just_fits_is_kept():
+    tokenizer = byte_tokenizer()
+    rows = rows_with("<end>" * 8000, "<end>" * 8001)
+    (prompt,) = encode(encoder_of("prompts", tokenizer), rows, 8000, chat=False)
+    assert prompt.tokens == [END] * 8000
+
+
+@pytest.mark.parametrize("chat", [None, False])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_token_without_an_embedding_is_refused_with_its_row(kind, chat):
+    tokenizer = byte_tokenizer()
+    tokenizer.num_embeddings = len(tokenizer)
+    tokenizer.add_tokens(["<plan>"])
+    with pytest.raises(UserError, match=r"row 2: it holds the token <plan> \(id 257\)"):
+        encode(encoder_of(kind, tokenizer), rows_with("a", "hi <plan>"), chat=chat)
 
 
 @pytest.mark.parametrize("encode_rows", [prompts, trained, partial(trained, kind="scored_pairs")])

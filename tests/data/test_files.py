@@ -11,7 +11,7 @@ import datasets
 import pyarrow
 import pytest
 
-from rlhf.data import text_formats
+from rlhf.data import text_files
 from rlhf.data.sets import EncodedSet
 from rlhf.errors import UserError
 from tests.data.reading import as_csv, load_source, read_pairs, read_values
@@ -109,16 +109,19 @@ def test_a_hub_id_is_loaded_with_its_configuration_and_split(tmp_path, monkeypat
     ("name", "content", "message"),
     [
         ("a.csv", "question,answer\na,1\nb,1,000\n", "line 3: the row has 3 cells"),
+        ("a.csv", "question,answer,note\nGrams?,1,000,\nb,2,\n", "line 2: the row has 4 cells"),
+        ("a.csv", "question,answer,note\na,1,x\nb,2,y\nTotal,3,\n", "line 4: .* totals"),
+        ("a.csv", "question,answer\n\u00e9,1\n".encode() + b"\xe9,2\n", "line 3: .* data.encoding"),
         ("a.csv", 'question,answer\n"a\nb",1\nc\n', "line 4: the row has 1 cells"),
         ("a.csv", 'question,answer\na,1\n"b,2\nc,3\n', "line 3: unexpected end"),
         ("a.csv", "question,answer\na,1\n\nb,\n", "line 4: there is nothing in the column answer"),
         ("a.csv", "question,answer,Answer\na,1,2\n", "line 1: two columns"),
-        ("a.csv", "q;a\na;1\n", "line 2: there is no column question.* one of: q, a"),
+        ("a.csv", "q;a\na;1\n", "line 1: there is no column question.* one of: q, a"),
         ("a.csv", "Question\nquestion,level\na,1\n", "line 2: either this or line 1 is the header"),
         (
             "a.csv",
             ("question,answer\n" + "\u00e9,1\n" * 2000).encode() + b"\xe9,2\n",
-            "line 2002: it holds bytes that are not utf_8.* data.encoding",
+            "line 2002: it holds bytes that are not utf-8.* data.encoding",
         ),
         ("a.jsonl", JSONL + '{"question": "a",}\n' + JSONL, "line 4: not valid JSON"),
         ("a.jsonl", JSONL + '{"question": "a", "answer": NaN}', "line 4: there is nothing"),
@@ -137,7 +140,7 @@ def test_a_hub_id_is_loaded_with_its_configuration_and_split(tmp_path, monkeypat
         ("a.jsonl", '{"a":' * 100 + "1" + "}" * 100, "line 1: a row may be nested at most 64"),
         ("a.json", "[" * 10**6, "line 1: a row may be nested"),
     ],
-    ids=range(16),
+    ids=range(19),
 )
 def test_what_is_ambiguous_or_broken_is_named(tmp_path, name, content, message):
     with pytest.raises(UserError, match=f"{name}, {message}"):
@@ -151,7 +154,7 @@ def test_what_is_ambiguous_or_broken_is_named(tmp_path, name, content, message):
 def test_a_long_row_is_read_and_one_beyond_the_limit_is_refused(tmp_path, name, form):
     assert read_pairs(tmp_path / name, form.format("a" * 10**6)) == [("a" * 10**6, "1")]
     with pytest.raises(UserError, match="line 2: a row may hold at most"):
-        read_pairs(tmp_path / name, form.format("a" * (text_formats.MAX_ROW_CHARACTERS + 1)))
+        read_pairs(tmp_path / name, form.format("a" * (text_files.MAX_ROW_CHARACTERS + 1)))
 
 
 def test_a_row_with_more_column_names_than_the_header_stays_a_row(tmp_path):
@@ -214,21 +217,70 @@ def test_an_archive_beside_its_unpacked_file_adds_no_rows(tmp_path):
     assert read_pairs(tmp_path) == ROWS
 
 
+@pytest.mark.parametrize("plain_rows", [0, 500])
 @pytest.mark.parametrize(
-    ("encoding", "word"),
-    [("cp1250", "jab\u0142ek"), ("cp1251", "\u043f\u0440\u0438\u043c\u0435\u0440")],
+    ("encoding", "text"),
+    [
+        ("cp1250", "jabłek"),
+        ("cp1250", "Ile jabłek ma Paweł?"),
+        ("cp1251", "пример"),
+        ("cp1251", "Сколько будет два плюс два?"),
+        ("cp1254", "Ayşe'nin kaç kalemi var? Beş"),
+        ("gbk", "二加二等于几"),
+        ("shift_jis", "にたすにはいくつ"),
+        ("cp949", "이 더하기 이는 얼마입니까"),
+        ("mac_roman", "Un café coûte 3 euros, déjà"),
+    ],
 )
-def test_another_code_page_is_shown_as_read_until_it_is_named(tmp_path, caplog, encoding, word):
-    path = tmp_path / "a.csv"
-    content = f"question,answer\n{word},1\n".encode(encoding)
-    assert read_pairs(path, content, encoding=encoding) == [(word, "1")]
+def test_another_code_page_is_refused_until_it_is_named(tmp_path, encoding, text, plain_rows):
+    rows = [("How many apples are left?", "3")] * plain_rows + [(text, "1")]
+    with pytest.raises(UserError, match=r"[Ss]et data\.encoding"):
+        read_pairs(tmp_path / "a.csv", delimited(rows=rows).encode(encoding))
+    assert read_pairs(tmp_path / "a.csv", encoding=encoding) == rows
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Janet\u2019s ducks lay 16 eggs",
+        "It costs £5",
+        "Wie viele Äpfel hat Jürgen?",
+        "¿Cuántos años tiene José?",
+        "Où est le café? 5 €",
+        "blåbær på øya",
+    ],
+)
+def test_windows_1252_needs_no_key(tmp_path, caplog, text):
+    rows = [(text, "1")]
+    assert read_pairs(tmp_path / "a.csv", delimited(rows=rows).encode("cp1252")) == rows
     assert not caplog.records
 
-    [(misread, _)] = read_pairs(path)
-    (warning,) = caplog.records
-    assert warning.levelname == "WARNING"
-    assert misread in warning.message
-    assert "data.encoding" in warning.message
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        "a,essay,1\n" * 40,
+        "a,text,0\nb,input,1\nc,text,2\n",
+        "a,essay,0\nb,prompt,1\nc,essay,2\n",
+        "\na,essay,0\n\ntext,input,1\n",
+        '"Read the\ntext\nbelow",essay,0\nb,essay,1\n',
+    ],
+    ids=["plain", "input", "prompt", "double-spaced", "in-a-cell"],
+)
+@pytest.mark.parametrize("title", ["", "Sums\n"])
+def test_a_missing_prompt_column_is_refused_with_the_headers_names(tmp_path, title, rows):
+    message = f"line {1 + bool(title)}: there is no column prompt.* question, kind, answer\\.$"
+    with pytest.raises(UserError, match=message):
+        read_values(
+            tmp_path / "a.csv", f"{title}question,kind,answer\n{rows}", prompt_column="prompt"
+        )
+
+
+@pytest.mark.parametrize("header", ["prompt,level", "instruction,output", "prompt"])
+def test_a_title_may_stand_above_any_schemas_header(tmp_path, header):
+    text = f"Sums\n\n{header}\n{header.replace('t', 'x')}\n"
+    (row,) = read_values(tmp_path / "a.csv", text, prompt_column="prompt")
+    assert list(row) == header.split(",")
 
 
 def test_an_unknown_encoding_is_refused(tmp_path):

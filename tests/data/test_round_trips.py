@@ -87,7 +87,7 @@ def test_a_table_written_by_csv_reads_back(tmp_path, caplog, table, dialect, enc
 def test_rows_written_by_json_read_back(
     tmp_path, monkeypatch, rows, layout, indent, ensure_ascii, encoding, block
 ):
-    monkeypatch.setattr("rlhf.data.json_rows._BLOCK_CHARACTERS", block)
+    monkeypatch.setattr("rlhf.data.text_files._BLOCK_CHARACTERS", block)
     documents = {"lines": rows, "array": [rows], "wrapped": [{"version": 1, "data": rows}]}[layout]
     lines = [json.dumps(value, indent=indent, ensure_ascii=ensure_ascii) for value in documents]
     values = read_values(tmp_path / "a.json", "\n".join(lines).encode(encoding))

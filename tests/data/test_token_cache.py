@@ -1,10 +1,12 @@
 """The cache of encoded rows saves the work, and never changes the result."""
 
+import ast
 import datetime
 import logging
 import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from unittest.mock import Mock
 
 import datasets
@@ -14,8 +16,10 @@ from rlhf.config.schema import DataConfig
 from rlhf.data import token_cache
 from rlhf.data.examples import ExampleEncoder
 from rlhf.data.prompts import encode_prompts
+from rlhf.data.schemas import Fields
 from rlhf.data.sets import EncodedSet
 from rlhf.data.splits import load_sources
+from rlhf.data.tables import Row
 from rlhf.data.token_cache import TokenCache
 from tests.helpers import tiny
 
@@ -147,9 +151,42 @@ def test_a_folder_that_cannot_be_written_is_named_and_the_run_goes_on(runs, tmp_
 def test_files_that_were_not_used_for_a_month_are_deleted(path, folder):
     read(path)
     (old,) = folder.glob("*.tokens")
-    os.utime(old, (0, 0))
+    (notes := folder / "notes.tokens").write_text("the user's")
+    for file in (old, notes):
+        os.utime(file, (0, 0))
     read(path, system_prompt="j")
     assert not old.exists()
+    assert notes.exists()
+
+
+def test_the_digest_covers_all_code_that_encoding_imports():
+    root = Path(token_cache.__file__).parents[2]
+    reached = set()
+    waiting = {"rlhf.data.prompts", "rlhf.data.examples", "rlhf.data.audit", "rlhf.data.sets"}
+    # These hold no logic of encoding, or give only rows and settings, whose values are digested.
+    exempt = ("rlhf.errors", "rlhf.config.", "rlhf.tasks.datasets")
+    exempt += tuple(
+        f"rlhf.utils.{name}" for name in ("cache", "files", "hub", "plugins", "seeding")
+    )
+    while waiting:
+        file = root / (waiting.pop().replace(".", "/") + ".py")
+        if not file.exists() or file in reached:
+            continue
+        reached.add(file)
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("rlhf"):
+                names = [node.module, *(f"{node.module}.{item.name}" for item in node.names)]
+                waiting.update(name for name in names if not name.startswith(exempt))
+    assert root / "rlhf/utils/wire.py" in reached
+    assert reached <= set(token_cache.code_files())
+
+
+def test_a_file_of_format_1_still_reads():
+    stored = token_cache.StoredRows(Path(__file__).with_name("format-1.tokens"))
+    row = Fields(Row({"prompt": "a b"}, "row 1"), DataConfig())
+    (expected,) = encode_prompts(tiny.make_tokenizer(chat=True), [row], DataConfig())
+    assert stored.read(0, row) == expected
+    assert stored.scan.columns == ["prompt"]
 
 
 @pytest.mark.slow

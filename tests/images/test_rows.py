@@ -7,14 +7,17 @@ from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import datasets
+import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import ExifTags, Image
 
 from rlhf.builders.images import build_image_store
 from rlhf.config.schema import DataConfig
 from rlhf.data import image_store
+from rlhf.data.audit import checked
 from rlhf.data.examples import ExampleEncoder, mark_trained
+from rlhf.data.image_files import open_image
 from rlhf.data.image_tokens import decode_with_images, locate_tokens
 from rlhf.data.prompts import encode_prompts
 from rlhf.data.sets import EncodedSet
@@ -240,3 +243,65 @@ def test_an_image_is_refused_if_transformers_is_too_old(store, monkeypatch):
     monkeypatch.setattr("rlhf.utils.versions.transformers.__version__", "5.17.0")
     with pytest.raises(UserError, match=r"needs transformers 5\.18 or newer, and 5\.17\.0"):
         store.add(picture(0), partial(picture, 0), "row 1")
+
+
+def as_opened(image, folder, kind="PNG", **options):
+    image.save(folder / "a", kind, **options)
+    return np.asarray(open_image("a", folder)).tolist()
+
+
+BLACK, GREY, WHITE = [0] * 3, [128] * 3, [255] * 3
+
+
+def test_what_is_transparent_shows_a_white_ground(tmp_path):
+    drawing = Image.fromarray(np.uint8([[[0, 0, 0, 255], [0, 0, 0, 127], [0, 0, 0, 0]]]))
+    assert np.asarray(open_image(drawing, tmp_path)).tolist() == [[BLACK, GREY, WHITE]]
+    for image in (drawing, drawing.convert("LA")):
+        assert as_opened(image, tmp_path) == [[BLACK, GREY, WHITE]]
+
+    indexed = Image.frombytes("P", (2, 1), bytes([0, 1]))
+    indexed.putpalette([0, 0, 0, 9, 9, 9])
+    for kind in ("PNG", "GIF"):
+        assert as_opened(indexed, tmp_path, kind, transparency=1) == [[BLACK, WHITE]]
+    keyed = indexed.convert("RGB")
+    assert as_opened(keyed, tmp_path, transparency=(9, 9, 9)) == [[BLACK, WHITE]]
+
+
+def test_a_white_drawing_does_not_vanish_into_its_ground(tmp_path):
+    drawing = Image.fromarray(np.uint8([[[255, 255, 255, 255], [255, 255, 255, 0]]]))
+    assert as_opened(drawing, tmp_path) == [[WHITE, BLACK]]
+
+
+@pytest.mark.parametrize(
+    ("levels", "kind"),
+    [
+        (np.uint16([0, 32896, 65535]), "PNG"),
+        (np.array([0, 32896, 65535], ">u2"), "TIFF"),
+        (np.int32([0, 32896, 65535]), "TIFF"),
+        (np.int32([0, 128, 255]), "TIFF"),
+        (np.float32([0, 0.502, 1]), "TIFF"),
+    ],
+)
+def test_levels_of_more_than_8_bits_are_scaled(tmp_path, levels, kind):
+    assert as_opened(Image.fromarray(levels[None]), tmp_path, kind) == [[BLACK, GREY, WHITE]]
+
+
+def test_numbers_that_are_no_levels_of_grey_are_refused(store):
+    with pytest.raises(UserError, match=r"row 1: its image .* no levels of grey"):
+        encoded(store, [{"prompt": "What?", "image": Image.fromarray(np.float32([[-5, 5]]))}])
+
+
+@pytest.mark.parametrize("levels", [np.uint8([0, 255]), np.uint16([0, 65535])])
+def test_a_photo_is_turned_upright(tmp_path, levels):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    assert as_opened(Image.fromarray(levels[None]), tmp_path, exif=exif) == [[BLACK], [WHITE]]
+
+
+def test_an_animation_is_not_cut_to_its_first_frame_unasked(store, tmp_path):
+    picture(0).save(tmp_path / "a.gif", save_all=True, append_images=[picture(1)])
+    rows = [{"prompt": "What?", "image": str(tmp_path / "a.gif")}]
+    encode = checked(partial(encode_prompts, store.tokenizer, images=store), None)
+    with pytest.raises(UserError, match="row 1: its image has several frames"):
+        encoded(store, rows, encode)
+    assert len(encoded(store, rows, encode, strict=False)) == 1

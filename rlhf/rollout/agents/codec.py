@@ -12,7 +12,7 @@ from rlhf.data.calls import FamilyCallParser, find_call_parser
 from rlhf.data.chat import render_chat
 from rlhf.data.messages import Message, Messages, parse_json
 from rlhf.data.observations import encode_conversation, encode_observation
-from rlhf.data.template import TOOL_RESULTS, dropped_parts, uses_template
+from rlhf.data.template import SYSTEM_MESSAGES, TOOL_RESULTS, dropped_parts, uses_template
 from rlhf.data.thoughts import Reply
 from rlhf.envs.calls import JsonCallParser, ToolCall
 from rlhf.errors import UserError
@@ -46,6 +46,8 @@ class ChatCodec:
         self._eos_ids = eos_ids
         self._options = data.chat_template_kwargs if uses_template(tokenizer, data) else None
         self._knows_developer = "developer" in str(tokenizer.chat_template)
+        dropped = [] if self._options is None else dropped_parts(tokenizer, self._options)
+        self._refuses_system = data.strict and SYSTEM_MESSAGES in dropped
         self._parser: FamilyCallParser | None = None
         self._shows_tools = False
         # An agent may never use a tool, so a template that cannot is refused only by a call.
@@ -55,18 +57,32 @@ class ChatCodec:
         except UserError as error:
             self._tool_obstacle = str(error)
 
-    def encode(self, request: ChatRequest, history: list[int], num_known: int) -> list[int]:
-        """Return the tokens to add to `history`, which holds the first `num_known` messages."""
+    def encode(
+        self, request: ChatRequest, history: list[int], num_known: int, max_tokens: int
+    ) -> list[int]:
+        """Return the tokens to add to `history`, which holds the first `num_known` messages.
+
+        Messages that are far longer than `max_tokens` raise `TooLong`, and are not tokenized.
+        """
         self._check_tools(request)
         options = self._options
         if options is not None and request.tools:
             options = options | {"tools": request.tools}
         messages = self._for_template(request)[num_known:]
+        if self._refuses_system and any(message["role"] == "system" for message in messages):
+            raise ApiError(
+                400,
+                "invalid_value",
+                "The chat template drops or refuses system messages. Set data.chat_template, or "
+                "data.strict=false to go on without them.",
+                "messages",
+            )
         try:
             if not history:
-                return encode_conversation(self._tokenizer, messages, options)
-            tokenizer = self._tokenizer
-            return encode_observation(tokenizer, messages, options, history[-1], self._eos_ids)
+                return encode_conversation(self._tokenizer, messages, options, max_tokens)
+            return encode_observation(
+                self._tokenizer, messages, options, history[-1], self._eos_ids, max_tokens
+            )
         except (UserError, AttributeError, LookupError) as error:  # A template may raise anything.
             raise ApiError(400, "invalid_value", str(error), "messages") from error
 

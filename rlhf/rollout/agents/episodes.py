@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from rlhf.config.schema import EnvConfig
+from rlhf.data.chat import TooLong
 from rlhf.data.episode import Episode
 from rlhf.data.prompts import Prompt
 from rlhf.data.thoughts import ReplyReader
@@ -181,16 +182,15 @@ class AgentEpisodes:
         parent = find_parent(request, answered)
         history = parent.tokens if parent else []
         num_known = len(parent.messages) if parent else 0
-        prompt = history + self._agent.codec.encode(request, history, num_known)
+        max_tokens = self._agent.max_prompt_tokens
+        try:
+            prompt = history + self._agent.codec.encode(request, history, num_known, max_tokens)
+        except TooLong as error:
+            raise self._too_long(session, f"over {len(history) + error.least_tokens}") from None
         if not prompt:
             raise ApiError(400, "invalid_value", "The messages hold no text.", "messages")
-        if len(prompt) > self._agent.max_prompt_tokens:
-            session.reached_limit = True
-            message = (
-                f"This model's maximum context length is {self._agent.max_prompt_tokens} tokens "
-                f"for a prompt (data.max_prompt_tokens), and the messages have {len(prompt)}."
-            )
-            raise ApiError(400, "context_length_exceeded", message, "messages")
+        if len(prompt) > max_tokens:
+            raise self._too_long(session, str(len(prompt)))
 
         limits = (self._max_new_tokens, self._options.max_turn_tokens, request.max_tokens)
         limit = min(limit for limit in limits if limit is not None)
@@ -202,6 +202,14 @@ class AgentEpisodes:
         if len(answered) == len(session.calls):
             wave += 1
         return Call(request, Turn(prompt, seed, limit, stop_strings=request.stop), parent, wave)
+
+    def _too_long(self, session: Session, num_tokens: str) -> ApiError:
+        session.reached_limit = True
+        message = (
+            f"This model's maximum context length is {self._agent.max_prompt_tokens} tokens "
+            f"for a prompt (data.max_prompt_tokens), and the messages have {num_tokens}."
+        )
+        return ApiError(400, "context_length_exceeded", message, "messages")
 
     def _answer(self, session: Session, call: Call, future: Future[Answer]) -> None:
         response = call.response
