@@ -122,7 +122,8 @@ class ConfigFiles:
                 raise UserError(f"There is no {group} file {name}.") from None
             names = self._repository.get_group_options(group)
             raise UserError(
-                f"Unknown {group} {name}.{suggest(name, names)} Choose from: {', '.join(names)}."
+                f"Unknown {group} {name}.{suggest(name.lower(), names)} "
+                f"Choose from: {', '.join(names)}."
             ) from None
         return defaults.defaults_tree
 

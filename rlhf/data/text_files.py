@@ -181,7 +181,8 @@ def _explain(error: json.JSONDecodeError, row_start: int, row_line: int) -> str:
     if reached - row_start >= MAX_ROW_CHARACTERS:
         return _TOO_LONG
     line = row_line + error.doc.count("\n", row_start, error.pos)
-    return f"not valid JSON ({error.msg.removesuffix(' at')} at line {line})."
+    found = error.doc[error.pos : error.pos + 20].partition("\n")[0]
+    return f"not valid JSON ({error.msg.removesuffix(' at')} at line {line}, before {found!r})."
 
 
 def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

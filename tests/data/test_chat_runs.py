@@ -1,7 +1,8 @@
 """What a whole run does with a chat template."""
 
 import pytest
-from transformers import AutoTokenizer, GenerationConfig
+from tokenizers import Tokenizer, models
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 
 from tests.helpers import tiny
 from tests.helpers.byte_models import (
@@ -40,7 +41,9 @@ def test_a_response_stops_at_a_turn_end_that_is_no_eos(runs, tmp_path, monkeypat
 @pytest.mark.slow
 def test_a_dry_run_marks_the_trained_tokens_and_says_what_is_dropped(runs, tmp_path):
     rows = [{"messages": [user("2+2?"), assistant("4", reasoning_content="add")]}]
-    run = runs.train(*options_for(tmp_path, byte_tokenizer(), rows), *SFT, "run.dry=true")
+    options = [*options_for(tmp_path, byte_tokenizer(), rows), *SFT]
+    assert "line 1: the chat template drops the reply's thought" in runs.refusal(*options)
+    run = runs.train(*options, "run.dry=true", "data.strict=false")
     assert "[user]2+2?<end>[assistant][[4<end>]]" in run.output
     assert "rows.jsonl, line 1: the chat template drops the reply's thought" in run.output
     assert "leaves out or refuses: the last reply's reasoning_content" in run.output
@@ -65,3 +68,19 @@ def test_tools_are_refused_if_the_model_would_never_see_their_results(runs, tmp_
     options = options_for(tmp_path, byte_tokenizer(template), [{"prompt": "2+2?"}])
     output = runs.refusal(*options, "env.tools=[builtin:calculator]")
     assert "would not see the results of env.tools" in output
+
+
+def test_a_token_that_the_model_has_no_embedding_for_is_refused(runs, tmp_path):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["<plan>"])
+    options = options_for(tmp_path, tokenizer, [{"prompt": "hi <plan>"}], vocab_size=257)
+    assert "line 1: it holds the token <plan>" in runs.refusal(*options)
+
+
+@pytest.mark.parametrize("size", [2, 7])
+def test_a_model_with_a_tiny_vocabulary_trains(runs, tmp_path, size):
+    words = {word: index for index, word in enumerate(["<end>", *"abcdef"][:size])}
+    backend = Tokenizer(models.WordLevel(words, unk_token="a"))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>")
+    run = runs.train(*options_for(tmp_path, tokenizer, [{"prompt": "a"}], eos_token_id=0))
+    assert run.column("step") == [1]
