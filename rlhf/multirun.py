@@ -28,6 +28,7 @@ from rlhf.config.composition import PRIMARY_CONFIG, calling_hydra
 from rlhf.config.keys import flatten
 from rlhf.config.loader import load_config
 from rlhf.config.overrides import Override, from_hydra_grammar, is_sweep, key_of, to_hydra_grammar
+from rlhf.config.schema import Config
 from rlhf.config.schema.run import is_lower_better
 from rlhf.config.secrets import redact
 from rlhf.errors import Interrupted, RunError, UserError
@@ -83,7 +84,7 @@ class SweepJob:
             return FailedJob(folder) if status != 0 else None
         if status != 0:
             raise RunError(f"The job in {folder} failed.")
-        return _last_value(folder, str(config.checkpoint.best))
+        return _last_value(folder, config)
 
 
 def run_sweep(arguments: Sequence[str], config_dir: str | None = None) -> None:
@@ -152,7 +153,9 @@ def _sweep_folder(sweep: DictConfig, default_folder: str) -> str:
 
 def _objective_settings(sweep: DictConfig, written: dict[str, object]) -> dict[str, str]:
     """Say what an optimising sweeper is given, and point it the right way unless the user has."""
-    metric = sweep.checkpoint.best
+    from rlhf.checkpoint.best import best_metric
+
+    metric = best_metric(cast(Config, sweep))
     if metric is None:
         raise UserError("This sweeper optimises the metric of checkpoint.best, which is null.")
     print(printable(f"The sweeper is given each job's last {metric}."), flush=True)
@@ -200,15 +203,23 @@ def _train_in_process(arguments: list[str]) -> int:
     return status
 
 
-def _last_value(folder: Path, metric: str) -> float:
-    from rlhf.checkpoint.logs import read_log
+def _last_value(folder: Path, config: Config) -> float:
+    from rlhf.checkpoint.best import BestRule
+    from rlhf.checkpoint.logs import METRICS, read_log
 
-    values = [row[metric] for row in read_log(folder / "metrics.jsonl") if metric in row]
-    if not values:
+    rule = BestRule(config)
+    metric = str(rule.metric)
+    rows = [row for row in read_log(folder / METRICS) if row.get(metric) is not None]
+    if not rows:
         raise RunError(
             f"The job in {folder} logged no {metric}. Name the objective in checkpoint.best."
         )
-    return float(values[-1])
+    if rule.is_shrunken(rows[-1]):
+        raise RunError(
+            f"The job in {folder} left too many prompts unscored for its {metric} to be compared "
+            "with other jobs'. Have the reward score every response."
+        )
+    return float(rows[-1][metric])
 
 
 def _report_failures(results: list[object]) -> None:

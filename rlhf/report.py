@@ -7,9 +7,9 @@ from pathlib import Path
 
 from rlhf import cli
 from rlhf.tracking.console import printable
-from rlhf.tracking.html_report import render_report
+from rlhf.tracking.html_report import page_start, render_report
 from rlhf.tracking.run_summary import read_run
-from rlhf.utils.files import write_text
+from rlhf.utils.files import write_output
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -21,11 +21,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     options = parser.parse_args(arguments)
     default = options.runs[0] / "report.html" if len(options.runs) == 1 else Path("comparison.html")
-    output = options.output or default
+    output = (options.output or default).expanduser()
 
     def write() -> None:
         runs = [read_run(folder) for folder in options.runs]
-        write_text(output, render_report(runs))
+        write_output(output, render_report(runs), page_start())
         print(printable(str(output)))
 
     return cli.as_exit_status(write)

@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from rlhf.builders.callbacks import build_callbacks
 from rlhf.builders.environments import named_factories
 from rlhf.builders.tracking import build_tracker, check_tracking
+from rlhf.checkpoint.best import BestRule
 from rlhf.checkpoint.code_digest import code_digest
 from rlhf.checkpoint.manager import CheckpointManager
 from rlhf.config.entries import reward_entries
@@ -44,7 +45,10 @@ class RunContext:
             self._callbacks = build_callbacks(config, world.is_main)
         self.progress = resources.enter_context(closing(Progress(world.is_main)))
         reward_code = world.on_main(lambda: _reward_code_digest(config))
-        self.checkpoints = CheckpointManager(config, world, has_critic, reward_code)
+        self._stopping = StoppingRule(config.run, config.eval, world)
+        self.checkpoints = CheckpointManager(
+            config, world, has_critic, reward_code, self._stopping.is_done
+        )
         resources.callback(self.checkpoints.close)
         logger.info("Run folder: %s", self.checkpoints.path)
 
@@ -88,7 +92,9 @@ class RunContext:
             progress=self.progress,
             world=self._world,
             export=export,
-            stopping=StoppingRule(self._config.run, self._config.eval, self._world),
+            stopping=self._stopping,
+            needs_reward=self._config.algorithm.uses_reward,
+            best=BestRule(self._config),
             callbacks=CallbackRunner(model, tokenizer, precision, self._callbacks),
         )
 

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from rlhf.builders.algorithm import with_default_options
+from rlhf.checkpoint.best import best_metric
 from rlhf.checkpoint.run_folder import new_run_path
 from rlhf.checkpoint.selection import weights_to_evaluate
 from rlhf.config.keys import with_changes
@@ -34,10 +35,11 @@ def join_ranks(config: Config) -> tuple[Config, World]:
 
 
 def settle_training(config: Config, world: World) -> Config:
-    """Name the run folder and spell out the algorithm's options. Every rank must call this."""
+    """Name the run folder, and spell out what is `auto`. Every rank must call this."""
     if config.run.dir is None and not config.run.dry:
         folder = world.on_main(lambda: str(new_run_path()))
         config = with_changes(config, {"run.dir": folder})
+    config = with_changes(config, {"checkpoint.best": best_metric(config)})
     if config.stage == "rl":
         with world.propagate_errors():
             config = replace(config, algorithm=with_default_options(config.algorithm))

@@ -25,7 +25,7 @@ from rlhf.models.actor_critic import Policy
 from rlhf.models.export import Exporter
 from rlhf.models.model_files import ModelFiles
 from rlhf.models.precision import Precision
-from rlhf.utils.files import discard
+from rlhf.utils.files import remove, writing
 from rlhf.utils.plugins import require_package
 
 
@@ -60,7 +60,8 @@ class VllmBuilder:
 
         def clear_folder() -> str:
             folder = Path(config.folder or run).resolve() / f"{name_prefix}served"
-            discard(folder)  # a run that was killed has left its weights there
+            with writing(folder):  # A run that was killed has left its weights there.
+                remove(folder, [item.name for item in folder.glob(f"{name_prefix}*")])
             return str(folder)
 
         transport = FolderTransport(exporter, Path(self.world.on_main(clear_folder)), name_prefix)

@@ -57,6 +57,36 @@ EVALUATION_KEYS = (
     "rollout.max_new_tokens",
     "rollout.stop",
 )
+# These say where a run is, what it runs on and what is told of it, but not what it learns. The
+# models and the data are compared by their content.
+_INCIDENTAL_KEYS = (
+    "checkpoint.background",
+    "checkpoint.every",
+    "checkpoint.keep",
+    "critic.name",
+    "data.path",
+    "hardware",
+    "model.name",
+    "parallel.",
+    "rollout.max_rows",
+    "run.dir",
+    "run.max_seconds",
+    "run.resume",
+    "run.tensorboard",
+    "teacher.name",
+    "update.microbatch_tokens",
+    "vllm.",
+    "wandb.",
+)
+# These decide when it ends.
+_ENDING_KEYS = (
+    "eval.patience",
+    "run.callbacks",
+    "run.epochs",
+    "run.max_responses",
+    "run.steps",
+    "supervised.epochs",
+)
 
 
 def changes_since(checkpoint: Checkpoint, config: Config) -> dict[str, str]:
@@ -96,6 +126,31 @@ def check_not_past_the_end(checkpoint: Checkpoint, config: Config) -> None:
     )
 
 
+def asks_for_more(changes: Mapping[str, str], config: Config) -> bool:
+    """Whether the command is more than a repeat, so that a run that was told to stop goes on."""
+    names_checkpoint = "run.resume" in changes and config.run.resume != "auto"
+    return names_checkpoint or any(not key.startswith(_INCIDENTAL_KEYS) for key in changes)
+
+
+def check_no_relabelling(changes: Mapping[str, str], step: int, config: Config) -> None:
+    """Refuse settings that no step is left to use, since they would label weights of others."""
+    harmless = (*_INCIDENTAL_KEYS, *_ENDING_KEYS)
+    listing = "".join(
+        f"\n  {text}" for key, text in changes.items() if not key.startswith(harmless)
+    )
+    if not listing:
+        return
+    limit = "run.steps"
+    if step < config.run.steps:
+        limit = "the limit that ended it"
+    elif config.epochs is not None:
+        limit = "run.epochs" if config.run.epochs else "supervised.epochs"
+    raise UserError(
+        f"The run ended at step {step}, so nothing would be trained with this:{listing}\n"
+        f"Undo the change, raise {limit} to train on, or {_START_ANEW}."
+    )
+
+
 def can_move_to_new_data(
     checkpoint: Checkpoint, config: Config, fingerprints: Mapping[str, str]
 ) -> bool:
@@ -108,6 +163,11 @@ def can_move_to_new_data(
         raise UserError(
             f"A branch goes on counting from step {checkpoint.step}, so epochs cannot measure it "
             f"on new data. For the same passes, set run.steps={checkpoint.step + config.run.steps}."
+        )
+    if checkpoint.step == config.run.steps:
+        raise UserError(
+            f"A branch goes on counting from step {checkpoint.step}, so none of its steps would "
+            "be on the new data. Raise run.steps."
         )
     return True
 

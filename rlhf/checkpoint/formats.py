@@ -5,6 +5,7 @@ In format 1 the files hold whole tensors. In format 2 a tensor may be cut by row
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,8 @@ from rlhf.errors import UserError
 FORMAT_VERSION = 2
 # The `origin` section is optional, so it has a version of its own: release 0.1 wrote none.
 ORIGIN_VERSION = 1
+STATE = "state.json"
+_TENSOR_FILE = re.compile(r"tensors-\d+\.safetensors")
 _WEIGHT = "weight/"
 
 
@@ -73,6 +76,11 @@ class Checkpoint:
         """The run's `folder`, and digests of its `last_row` of metrics and its `reward_code`."""
         return dict(self.state.get("origin", {}))
 
+    @property
+    def file_names(self) -> list[str]:
+        """All that we wrote in the folder. `state.json`, which lists the others, comes last."""
+        return [*self.files, STATE]
+
     def reader(self) -> TensorReader:
         """Return a reader of its tensors, for a rank that sees its files."""
         return TensorReader(self.path / name for name in self.files)
@@ -95,19 +103,27 @@ def checkpoint_path(run: Path, step: int) -> Path:
 
 def saved_steps(run: Path) -> list[int]:
     """Return the steps that have a checkpoint in the run folder, in order."""
-    numbers = [path.name.removeprefix("step-") for path in run.glob("checkpoints/step-*")]
-    return sorted(int(number) for number in numbers if number.isdigit())
+    steps = []
+    for path in run.glob("checkpoints/step-*"):
+        number = path.name.removeprefix("step-")
+        if not number.isdecimal() or path != checkpoint_path(run, int(number)):
+            continue
+        # Pruning leaves a folder in place if the user has put files in it.
+        names = [item.name for item in path.glob("*")]
+        if not names or any(name == STATE or _TENSOR_FILE.fullmatch(name) for name in names):
+            steps.append(int(number))
+    return sorted(steps)
 
 
 def is_checkpoint(path: Path) -> bool:
     """Say whether a folder is a checkpoint, whole or not, rather than a model or a run."""
-    return (path / "state.json").is_file() and not (path / "config.json").exists()
+    return (path / STATE).is_file() and not (path / "config.json").exists()
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
     """Read `state.json` alone, which is quick at any size."""
     try:
-        content = json.loads((path / "state.json").read_bytes())
+        content = json.loads((path / STATE).read_bytes())
         if content["format"] > FORMAT_VERSION:
             raise UserError(
                 f"{path} has checkpoint format {content['format']}, from a newer rlhf. "
@@ -140,7 +156,7 @@ def write_state(folder: Path, files: dict[str, str], state: dict[str, Any]) -> N
     """Write the `state.json` of a checkpoint whose tensor files have the given digests."""
     content: dict[str, Any] = {"format": FORMAT_VERSION, "files": files, "state": state}
     content["sha256"] = _json_digest(content)
-    (folder / "state.json").write_text(json.dumps(content, indent=1))
+    (folder / STATE).write_text(json.dumps(content, indent=1))
 
 
 def file_digest(path: Path) -> str:

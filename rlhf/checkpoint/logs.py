@@ -70,7 +70,8 @@ def cut_after(path: Path, step: int) -> None:
     """Drop, in place, whatever follows the rows of `step`. The log is then ready for appending."""
     size = end_of_step(path, step)
     with path.open("r+b") as file:
-        file.truncate(size)
+        if size < os.fstat(file.fileno()).st_size:
+            file.truncate(size)
         if size == 0:
             return
         file.seek(size - 1)

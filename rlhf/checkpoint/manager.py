@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,12 @@ from typing import Any
 from rlhf.checkpoint import changes, formats, logs, resume
 from rlhf.checkpoint.formats import Checkpoint, checkpoint_path
 from rlhf.checkpoint.restoring import StoredTensor, digest_files, stored_tensors
-from rlhf.checkpoint.run_folder import RunFolder
+from rlhf.checkpoint.run_folder import RunFolder, export_step
 from rlhf.checkpoint.saving import CheckpointWriter, NamedTensors
 from rlhf.config.schema import Config
 from rlhf.config.secrets import hidden_value_digests, redact, stored_form
 from rlhf.distributed.world import World
+from rlhf.errors import RunError
 
 logger = logging.getLogger(__name__)
 
@@ -32,8 +34,12 @@ class RunState:
         skipped_in_a_row: How many of the latest gradients were not finite.
         reward_moments: The running statistics of the reward, for `reward.normalize`.
         bookmarks: Where each environment of a choice policy stands.
-        best_step: The step with the best value of `checkpoint.best`.
+        best_step: The step with the best value of `checkpoint.best`, which may be 0.
         best_score: That value, negated if it is a loss.
+        best_prompts: How many prompts it is a mean of, or 0 if it is no such mean.
+        best_stderr: Its standard error, if it has one.
+        former_bests: Steps that an earlier command left as the best. They are never deleted.
+        stop_reason: Why `StopTraining` ended the run, if it did.
         unreported: The last step's `metrics` and `samples`, until they are in the logs.
     """
 
@@ -46,6 +52,10 @@ class RunState:
     bookmarks: list[Any] = field(default_factory=list)
     best_step: int | None = None
     best_score: float | None = None
+    best_prompts: float = 0
+    best_stderr: float | None = None
+    former_bests: list[int] = field(default_factory=list)
+    stop_reason: str | None = None
     unreported: dict[str, Any] | None = None
 
 
@@ -63,16 +73,24 @@ class CheckpointManager:
     """
 
     def __init__(
-        self, config: Config, world: World, has_critic: bool, reward_code: str = ""
+        self,
+        config: Config,
+        world: World,
+        has_critic: bool,
+        reward_code: str,
+        is_done: Callable[[RunState], bool],
     ) -> None:
-        """Lock the folder and find the checkpoint to resume from. Nothing stored changes yet."""
+        """Lock the folder and find the checkpoint to resume from. Nothing stored changes yet.
+
+        `is_done` says whether a run in a given state would take no further step.
+        """
         self.path = Path(str(config.run.dir)).absolute()  # Users' code may change directory.
         self._world = world
         self._config = config
         self._reward_code = reward_code
         self._hidden_value_digests = hidden_value_digests(config)
         self._fingerprints: dict[str, str] = {}
-        self._last_saved: tuple[int, bool] | None = None
+        self._last_saved: tuple[int, bool, bool] | None = None
         self._opened_folder: RunFolder | None = None
         self._checkpoint: Checkpoint | None = None
         self._changes: dict[str, str] = {}
@@ -85,12 +103,13 @@ class CheckpointManager:
             self.run_id: str = world.on_main(self._open_folder)
             digests = self._digest_likeliest_checkpoint()
             if fields := world.on_main(lambda: self._find_checkpoint(digests)):
-                path, files, state = fields
+                path, files, state, kept_steps, exported_step = fields
                 self._checkpoint = Checkpoint(Path(path), files, state)
                 self._changes = changes.changes_since(self._checkpoint, config)
                 changes.check_same_settings(self._changes, has_critic)
                 changes.check_not_past_the_end(self._checkpoint, config)
                 self.start = RunState(**state["run"])
+                self._apply_changes(self._checkpoint, kept_steps, exported_step, is_done)
         except BaseException:
             self.close()
             raise
@@ -132,10 +151,8 @@ class CheckpointManager:
             state.unreported = {"metrics": {"step": 0}, "samples": []}
 
         saved_steps = self._world.on_main(self._rewind_folder)
-        if checkpoint is not None:
-            if state.step in saved_steps:
-                self._last_saved = _save_point(state)
-            self._apply_changes(checkpoint, state, saved_steps)
+        if checkpoint is not None and state.step in saved_steps:
+            self._last_saved = _save_point(state)
         return state
 
     def append_logs(self, rows_by_log: dict[str, list[logs.Row]]) -> None:
@@ -167,18 +184,28 @@ class CheckpointManager:
             "origin": self._world.on_main(lambda: self._describe_origin(state)),
         }
         best_step = state.best_step
+        former_bests = list(state.former_bests)
 
         def finish() -> None:
-            self._folder.prune(self._config.checkpoint.keep, best_step)
+            self._folder.prune(self._config.checkpoint.keep, best_step, former_bests)
             logger.info("Saved %s", path)
 
         self._writer.save(path, content, tensors, finish, may_return_early)
         self._last_saved = _save_point(state)
 
     def export(self, step: int, write_final: Callable[[], None]) -> None:
-        """Have `write_final` replace `final/`, and record which step that holds."""
-        self._world.on_main(lambda: self._folder.record_export(step))
-        write_final()
+        """Have `write_final` write `final/`, unless that holds this step already."""
+        if self._world.on_main(lambda: self._folder.has_export_of(step)):
+            logger.info("The run had finished already, so final/ stays as it is.")
+            return
+        try:
+            self._world.on_main(lambda: self._folder.begin_export(step, stored_form(self._config)))
+            write_final()
+        except BaseException:
+            if self._world.is_main:
+                with suppress(OSError, RunError):  # It then stays where it was set aside.
+                    self._folder.abandon_export()
+            raise
 
     def close(self) -> None:
         """Let a save in the background end, and unlock the folder."""
@@ -208,11 +235,20 @@ class CheckpointManager:
         return digest_files(Path(path), self._world) if path else {}
 
     def _find_checkpoint(self, known_digests: dict[Path, str]) -> list[Any]:
-        """Return the checkpoint's fields in a form that can be sent to the other ranks."""
+        """Return what the other ranks need to know of the checkpoint, in a form that can be sent.
+
+        That is its fields, the steps whose checkpoints will stay, and the step of `final/`.
+        """
         checkpoint = resume.find_checkpoint(self.path, self._config, known_digests)
         if checkpoint is None:
             return []
-        return [str(checkpoint.path), checkpoint.files, checkpoint.state]
+        kept_steps, exported_step = [], None
+        if resume.find_history(self.path, checkpoint) == self.path:
+            kept_steps = [
+                step for step in formats.saved_steps(self.path) if step <= checkpoint.step
+            ]
+            exported_step = export_step(self.path)
+        return [str(checkpoint.path), checkpoint.files, checkpoint.state, kept_steps, exported_step]
 
     def _rewind_folder(self) -> list[int]:
         """Rewind the folder, and return the steps whose checkpoints remain in it."""
@@ -229,36 +265,59 @@ class CheckpointManager:
         self._folder.save_config(stored_form(self._config))
         return formats.saved_steps(self.path)
 
-    def _apply_changes(self, checkpoint: Checkpoint, state: RunState, saved: list[int]) -> None:
-        """Tell the user what has changed, and drop the part of the state that it outdates."""
-        for key, phrase in self._changes.items():
-            if key not in ("run.dir", "run.resume"):
-                logger.info("Changed since the checkpoint: %s.", phrase)
-        if "kl.coef" in self._changes:
-            state.kl_coef = self._config.kl.coef
+    def _apply_changes(
+        self,
+        checkpoint: Checkpoint,
+        kept_steps: list[int],
+        exported_step: int | None,
+        is_done: Callable[[RunState], bool],
+    ) -> None:
+        """Drop the part of the state that the command outdates, and say what has changed."""
+        state, config = self.start, self._config
+        changed = dict(self._changes)
+        if state.best_step is None:
+            changed.pop("checkpoint.best", None)  # It has decided nothing yet.
+        is_new_reward = any(key.startswith(changes.REWARD_KEYS) for key in changed)
+        if checkpoint.origin.get("reward_code", self._reward_code) != self._reward_code:
+            is_new_reward = True
+            changed["reward"] = "the reward has changed in its code"
+        if "kl.coef" in changed:
+            state.kl_coef = config.kl.coef
+        if changes.asks_for_more(changed, config):
+            state.stop_reason = None
 
+        best_step = state.best_step
         reason = None
-        if self._has_reward_changed(checkpoint):
+        if is_new_reward:
             reason = "the reward has changed"
+        elif any(key.startswith(changes.EVALUATION_KEYS) for key in changed):
+            reason = "it is now measured in another way"
+        elif best_step not in (0, *kept_steps, state.step):
+            reason = f"step {best_step} is not in this folder"
+        if reason is not None:
+            state.best_step = None
+            state.best_score = None
+        # The user may count on the best of a finished run, or on the best by the old measure.
+        had_finished = (exported_step or 0) >= state.step or "run.resume" in changed
+        former_bests = set(state.former_bests)
+        if (had_finished or reason) and best_step is not None and best_step != exported_step:
+            former_bests.add(best_step)
+        state.former_bests = sorted(former_bests & set(kept_steps))
+
+        if state.unreported is None and is_done(state):
+            changes.check_no_relabelling(changed, state.step, config)
+        for key, phrase in changed.items():
+            if key not in ("run.dir", "run.resume", "reward"):
+                logger.info("Changed since the checkpoint: %s.", phrase)
+        if is_new_reward:
             logger.warning(
                 "The reward has changed: the %d steps so far were trained on the old one, and "
                 "%d are left for this one. To train on it alone, choose a new run.dir.",
                 state.step,
-                self._config.run.steps - state.step,
+                config.run.steps - state.step,
             )
-        elif any(key.startswith(changes.EVALUATION_KEYS) for key in self._changes):
-            reason = "it is now measured in another way"
-        elif state.best_step not in (*saved, state.step):
-            reason = f"step {state.best_step} is not in this folder"
-        if reason is not None and state.best_step is not None:
+        if reason is not None and best_step is not None:
             logger.info("The best checkpoint is chosen anew, since %s.", reason)
-            state.best_step = None
-            state.best_score = None
-
-    def _has_reward_changed(self, checkpoint: Checkpoint) -> bool:
-        if any(key.startswith(changes.REWARD_KEYS) for key in self._changes):
-            return True
-        return bool(checkpoint.origin.get("reward_code", self._reward_code) != self._reward_code)
 
     def _describe_origin(self, state: RunState) -> dict[str, Any]:
         """Describe the run well enough to find its logs from a copy of the checkpoint."""
@@ -273,6 +332,6 @@ class CheckpointManager:
         }
 
 
-def _save_point(state: RunState) -> tuple[int, bool]:
-    """A step that was saved before it was logged is saved again afterwards."""
-    return state.step, state.unreported is None
+def _save_point(state: RunState) -> tuple[int, bool, bool]:
+    """A step is saved again once it has been logged, and once it has turned out to be the last."""
+    return state.step, state.unreported is None, state.stop_reason is None

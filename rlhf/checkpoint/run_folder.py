@@ -1,7 +1,7 @@
 """The folder of a run, and every change that is made to what it holds. Only rank 0 opens it.
 
-One rule covers those changes: a log or an export is replaced only by something that contains it,
-or after it has been set aside. An export contains those of the earlier steps that led to it.
+One rule covers those changes: only our own outdated checkpoints are deleted. A log is replaced only
+by one that contains it. All else that is in the way, such as a finished model, is set aside.
 """
 
 import json
@@ -9,7 +9,7 @@ import logging
 import shutil
 import time
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +17,14 @@ import yaml
 from filelock import FileLock, Timeout
 
 from rlhf.checkpoint import logs
-from rlhf.checkpoint.formats import Checkpoint, checkpoint_path, saved_steps
+from rlhf.checkpoint.formats import Checkpoint, checkpoint_path, read_checkpoint, saved_steps
 from rlhf.checkpoint.logs import LOGS, METRICS, Row, read_log
 from rlhf.errors import UserError
 from rlhf.utils import files
 
 __all__ = [
     "RunFolder",
+    "export_config",
     "export_step",
     "new_run_path",
     "read_log",
@@ -69,11 +70,22 @@ def export_step(run: Path) -> int | None:
     """Return the latest step that the run's `final/` may hold, or None if there is no `final/`."""
     if not (run / "final").exists():
         return None
+    if "step" in (record := _export_record(run)):
+        return int(record["step"])
+    # Release 0.1 kept no record, and nothing is exported before it is logged.
+    return max(logs.last_step(run / METRICS), *saved_steps(run), 0)
+
+
+def export_config(run: Path) -> dict[str, Any]:
+    """Return the config that `final/` was trained with. `config.yaml` may be a later command's."""
+    return _export_record(run).get("config") or read_stored_config(run)
+
+
+def _export_record(run: Path) -> dict[str, Any]:
     try:
-        return int(json.loads((run / "export.json").read_bytes())["step"])
-    except (OSError, ValueError, KeyError, TypeError):
-        # Release 0.1 kept no record, and nothing is exported before it is logged.
-        return max(logs.last_step(run / METRICS), *saved_steps(run), 0)
+        return dict(json.loads((run / "export.json").read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
 
 
 class RunFolder:
@@ -83,6 +95,7 @@ class RunFolder:
         """Lock `path`, which must be new, empty or a run's."""
         _check_is_usable(path)
         self.path = path
+        self._earlier_export: Path | None = None
         self._lock = FileLock(path / ".lock")
         with files.writing(path):
             path.mkdir(parents=True, exist_ok=True)
@@ -100,8 +113,10 @@ class RunFolder:
         self._lock.release()
 
     def save_config(self, stored_config: Mapping[str, Any]) -> None:
-        text = yaml.safe_dump(stored_config, sort_keys=False, allow_unicode=True)
-        files.write_text(self.path / "config.yaml", text)
+        step = export_step(self.path)
+        if step is not None and "config" not in _export_record(self.path):
+            self._record_export(step, read_stored_config(self.path), is_exact=False)
+        files.write_text(self.path / "config.yaml", _as_yaml(stored_config))
 
     def append(self, log: str, rows: Iterable[Row]) -> None:
         with files.writing(self.path / log):
@@ -112,17 +127,62 @@ class RunFolder:
             for log in self._existing_logs():
                 files.sync(log)
 
-    def record_export(self, step: int) -> None:
-        """Call this before exporting, so that `final/` is never later than the record says."""
-        record = {"format": EXPORT_RECORD_VERSION, "step": step}
-        files.write_text(self.path / "export.json", json.dumps(record))
+    def has_export_of(self, step: int) -> bool:
+        """Whether `final/` is sure to hold this step. Older records give an upper bound."""
+        return export_step(self.path) == step and _export_record(self.path).get("is_exact", False)
 
-    def prune(self, keep: int, best_step: int | None) -> None:
-        """Delete all checkpoints but the newest `keep` and the best."""
-        with files.writing(self.path):
-            for step in saved_steps(self.path)[:-keep]:
-                if step != best_step:
-                    files.remove(checkpoint_path(self.path, step))
+    def begin_export(self, step: int, stored_config: Mapping[str, Any]) -> None:
+        """Set aside any `final/`, and record the one that is about to be written."""
+        final = self.path / "final"
+        self._earlier_export = None
+        if final.is_symlink() or final.is_file() or files.contents(final):
+            config = _as_yaml(export_config(self.path))
+            self._earlier_export = self.set_aside([final], "the model that it had finished with")
+            files.write_text(self._earlier_export / "config.yaml", config)
+        self._record_export(step, stored_config, is_exact=True)
+
+    def abandon_export(self) -> None:
+        """Bring back the `final/` that `begin_export` set aside, since no other took its place."""
+        aside = self._earlier_export
+        if aside is None or (self.path / "final").exists():
+            return
+        # This only renames, since the disk may be full.
+        for record in aside.glob("export.json"):
+            record.replace(self.path / record.name)
+        files.move(aside / "final", self.path)
+        files.remove(aside, ["config.yaml", "run.json"])
+        logger.warning("The earlier model is back in %s.", self.path / "final")
+
+    def prune(self, keep: int, best_step: int | None, former_bests: Collection[int]) -> None:
+        """Delete all but the newest `keep` checkpoints and the best. A former best is set aside."""
+        for step in saved_steps(self.path)[:-keep]:
+            path = checkpoint_path(self.path, step)
+            try:
+                checkpoint = read_checkpoint(path)
+            except UserError:
+                continue  # Nothing says which of its files are ours.
+            if step == best_step or checkpoint.run_id != self.id:
+                continue
+            if step in former_bests:
+                self.set_aside([path], "the checkpoint that was its best")
+                continue
+            with files.writing(path):
+                files.remove(path, checkpoint.file_names)
+
+    def set_aside(self, items: list[Path], what: str, copies: Iterable[Path] = ()) -> Path:
+        """Move `items` to a new folder in `set-aside/`, beside the `copies`, and return it."""
+        aside = self.path / "set-aside" / _unique_name()
+        if self.path / "final" in items:  # With these, the commands take it for a run's.
+            copies = [*copies, self.path / "run.json", *self.path.glob("export.json")]
+        with files.new_folder(aside) as partial:
+            for file in copies:
+                shutil.copy(file, partial)
+        with files.writing(aside):
+            for item in items:
+                files.move(item, aside)
+        places = ", ".join(str(aside / item.name) for item in items) or aside
+        logger.warning("The run has set aside %s: %s", what, places)
+        return aside
 
     def rewind(self, checkpoint: Checkpoint | None, history: Path | None) -> None:
         """Make the folder end where the checkpoint was saved, or be as new if there is none.
@@ -138,7 +198,8 @@ class RunFolder:
             else:
                 self._replace_history(checkpoint, history)
             for name in LOGS:
-                (self.path / name).touch()
+                if not (self.path / name).exists():
+                    (self.path / name).touch()
 
     def _go_back_to(self, checkpoint: Checkpoint) -> None:
         """Undo the steps after a checkpoint that this folder's own logs led to."""
@@ -147,7 +208,7 @@ class RunFolder:
         if exported is not None and exported > checkpoint.step:
             later.insert(0, self.path / "final")
         if later:
-            self._set_aside(later)
+            self._set_aside_with_logs(later)
         else:
             self._set_aside_log_ends(checkpoint.logged_step)
         for log in self._existing_logs():
@@ -161,7 +222,7 @@ class RunFolder:
         items = [*self.path.glob("final"), *self._other_checkpoints(checkpoint, from_step=0)]
         has_rows = any(logs.last_step(log) >= 0 for log in self._existing_logs())
         if items or has_rows:
-            self._set_aside(items)
+            self._set_aside_with_logs(items)
         for name in LOGS:
             log = self.path / name
             if checkpoint is None or history is None or not (history / name).exists():
@@ -178,21 +239,10 @@ class RunFolder:
             return paths
         return [path for path in paths if path.resolve() != checkpoint.path.resolve()]
 
-    def _set_aside(self, items: list[Path]) -> None:
-        """Move `items` to a new folder, with the copy of the logs that a resume from them needs."""
-        aside = self.path / "set-aside" / _unique_name()
-        with files.new_folder(aside) as partial:
-            for file in (*self._existing_logs(), *self.path.glob("config.yaml")):
-                shutil.copy(file, partial)
-        for item in items:
-            if item.is_symlink():
-                # A relative link would point elsewhere from its new place.
-                (aside / item.name).symlink_to(item.resolve())
-                item.unlink()
-            else:
-                shutil.move(item, aside)  # `checkpoints/` may be a link to another disk.
-        names = ", ".join(["the logs", *(item.name for item in items)])
-        logger.warning("Set aside in %s what this command would overwrite: %s.", aside, names)
+    def _set_aside_with_logs(self, items: list[Path]) -> None:
+        """A resume from what is set aside needs the logs that led to it."""
+        copies = [*self._existing_logs(), *self.path.glob("config.yaml")]
+        self.set_aside(items, "what this command would overwrite, with the logs", copies)
 
     def _set_aside_log_ends(self, step: int) -> None:
         """Keep the rows after `step`, and only those, so that the cost is that of those rows."""
@@ -205,6 +255,11 @@ class RunFolder:
                 start = logs.end_of_step(log, step)
                 logs.copy_bytes(log, partial / log.name, start, log.stat().st_size)
         logger.info("Set aside in %s the rows that were logged after the checkpoint.", aside)
+
+    def _record_export(self, step: int, config: Mapping[str, Any], is_exact: bool) -> None:
+        record = {"step": step, "is_exact": is_exact, "config": config}
+        text = json.dumps({"format": EXPORT_RECORD_VERSION} | record)
+        files.write_text(self.path / "export.json", text)
 
     def _existing_logs(self) -> list[Path]:
         return [self.path / name for name in LOGS if (self.path / name).exists()]
@@ -220,7 +275,7 @@ def _check_is_usable(path: Path) -> None:
     if path.exists() and not path.is_dir():
         raise UserError(f"run.dir={path} is a file. Choose a new or empty folder.")
     if read_run_id(path) is None:
-        names = {item.name for item in path.glob("*")} - {".lock", ".run.json.partial"}
+        names = {item.name for item in files.contents(path)} - {".lock"}
         if names:
             raise UserError(
                 f"run.dir={path} holds something else ({min(names)}). Choose a new or empty folder."
@@ -236,6 +291,10 @@ def _check_is_usable(path: Path) -> None:
 def _copy_log(source: Path, target: Path, last_step: int) -> None:
     with files.new_file(target) as partial:
         logs.copy_bytes(source, partial, 0, logs.end_of_step(source, last_step))
+
+
+def _as_yaml(stored_config: Mapping[str, Any]) -> str:
+    return yaml.safe_dump(stored_config, sort_keys=False, allow_unicode=True)
 
 
 def _unique_name() -> str:

@@ -179,4 +179,6 @@ def _write(path: Path, number: int, content: FileContent) -> dict[str, str]:
 def _commit(path: Path, digests: dict[str, str], state: dict[str, Any]) -> None:
     with writing(path):
         formats.write_state(partial_name(path), dict(sorted(digests.items())), state)
-        publish(path)
+        # A step that was saved before is saved again when its state has changed.
+        was_saved = (path / formats.STATE).exists()
+        publish(path, ours=formats.read_checkpoint(path).file_names if was_saved else [])

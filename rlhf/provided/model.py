@@ -42,12 +42,14 @@ def store_model(model: Any, has_tokenizer: bool, run: Path, trust_remote_code: b
         return str(folder)
     if not source and not has_tokenizer:
         raise UserError("The model was not loaded from anywhere, so pass its tokenizer too.")
-    with closing(RunFolder(run)):
+    with closing(RunFolder(run)) as run_folder:
         if saved_steps(run) or (run / "final").exists():
             raise UserError(
                 f"The model is not the one that the run in {run} began with. Pass that one to "
                 "resume, or choose a new run.dir."
             )
+        if folder.exists():
+            run_folder.set_aside([folder], "the model that it was given before")
         logger.info("The model differs from any saved one, so a copy goes to %s.", folder)
         with new_folder(folder) as partial:
             _shallow_copy(model).save_pretrained(partial)
@@ -65,15 +67,19 @@ def store_tokenizer(tokenizer: Any, run: Path) -> str:
             "processor, pass its .tokenizer."
         )
     folder = run / "tokenizer"
-    with closing(RunFolder(run)):
-        if not (folder.exists() and saved_steps(run)):
-            with new_folder(folder) as partial:
-                tokenizer.save_pretrained(partial)
-        elif not _is_same_tokenizer(tokenizer, type(tokenizer).from_pretrained(folder)):
+    with closing(RunFolder(run)) as run_folder:
+        is_stored = (folder / "tokenizer_config.json").exists()
+        if is_stored and _is_same_tokenizer(tokenizer, type(tokenizer).from_pretrained(folder)):
+            return str(folder)
+        if folder.exists() and (saved_steps(run) or (run / "final").exists()):
             raise UserError(
                 f"The tokenizer is not the one that the run in {run} began with. Pass that one "
                 "to resume, or choose a new run.dir."
             )
+        if folder.exists():
+            run_folder.set_aside([folder], "the tokenizer that it was given before")
+        with new_folder(folder) as partial:
+            tokenizer.save_pretrained(partial)
     return str(folder)
 
 

@@ -32,9 +32,11 @@ def settled(provided: Provided, config: Config, world: World) -> Iterator[Config
         else:
             folder = Path(str(config.run.dir)).absolute()
 
+        had_base = (folder / "base").exists()
         changes = world.on_main(lambda: _store_objects(provided, config, folder))
-        if "model" in objects and world.is_main:
-            resources.callback(_discard_unused_copy, folder)
+        if world.is_main and not had_base and changes.get("model.name") == str(folder / "base"):
+            written = [file.name for file in (folder / "base").iterdir()]
+            resources.callback(_discard_unused_copy, folder, written)
         changes["run.callbacks"] = [*config.run.callbacks, *provided.callbacks]
         config = with_changes(config, changes)
         if provided.peft_config is not None:
@@ -61,7 +63,7 @@ def _store_objects(provided: Provided, config: Config, folder: Path) -> dict[str
     return changes
 
 
-def _discard_unused_copy(folder: Path) -> None:
+def _discard_unused_copy(folder: Path, written: list[str]) -> None:
     """A run that was refused before it began must not leave a whole model behind."""
     if not (folder / "config.yaml").exists():
-        files.discard(folder / "base")
+        files.remove(folder / "base", written)

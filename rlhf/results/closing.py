@@ -3,6 +3,7 @@
 import shlex
 from pathlib import Path
 
+from rlhf.checkpoint.best import MOST_UNSCORED
 from rlhf.checkpoint.formats import checkpoint_path
 from rlhf.checkpoint.manager import RunState
 from rlhf.config.schema import Config
@@ -18,10 +19,22 @@ def closing_lines(config: Config, state: RunState) -> str:
     metric = config.checkpoint.best
     if metric and state.best_step is not None and state.best_score is not None:
         value = -state.best_score if is_lower_better(metric) else state.best_score
-        lines.append(f"The best step was {state.best_step} of {state.step}: {metric} {value:.4g}.")
-        if state.best_step != state.step and config.checkpoint.every:
+        if state.best_step > 0:
+            lines.append(
+                f"The best step was {state.best_step} of {state.step}: {metric} {value:.4g}."
+            )
+        elif state.step > 0:
+            lines.append(f"Nothing beat the start: {metric} was best at step 0, with {value:.4g}.")
+        if 0 < state.best_step < state.step and config.checkpoint.every:
             result += " --best"
             scored = shlex.quote(f"run.resume={checkpoint_path(Path(folder), state.best_step)}")
+    elif metric == "eval/reward" and config.eval.every:
+        lines.append(
+            f"No step is named best: that takes an {metric} with at most {MOST_UNSCORED:.0%} of "
+            "the prompts unscored."
+        )
+    if state.stop_reason is not None and state.step < config.run.steps:
+        lines.append("The run was told to stop, and stays finished. To train on, raise run.steps.")
 
     is_language_model = config.model.kind == "language"
     lines.append("Next:")

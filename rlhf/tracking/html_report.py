@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from importlib.resources import files
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, Template
@@ -36,6 +37,7 @@ _HEADLINES = (
     "kl/ref",
     "policy/entropy",
 )
+_TEMPLATE = "report.html.jinja"
 _HEADLINE_COUNT = 4
 _POINTS_PER_CURVE = 500
 
@@ -56,6 +58,11 @@ def render_report(runs: Sequence[RunSummary]) -> str:
     )
     # A model's text may hold a lone surrogate, which UTF-8 cannot encode.
     return page.encode(errors="replace").decode()
+
+
+def page_start() -> str:
+    """Return the text before a report's title, by which a file is known to be one."""
+    return files("rlhf.tracking").joinpath(_TEMPLATE).read_text("utf-8").partition("<title>")[0]
 
 
 def _constants(curves: dict[str, list[Curve]]) -> dict[str, float]:
@@ -107,7 +114,7 @@ def _thinned(curve: Curve) -> dict[str, list[float]]:
 def _template() -> Template:
     environment = Environment(loader=PackageLoader("rlhf.tracking", ""), autoescape=True)
     environment.filters["shade"] = _shade
-    return environment.get_template("report.html.jinja")
+    return environment.get_template(_TEMPLATE)
 
 
 def _shade(value: float) -> str:

@@ -1,28 +1,36 @@
 """Send metrics to TensorBoard."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from rlhf.checkpoint.logs import last_step
 from rlhf.tracking.record import StepRecord
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
 
 
 class TensorBoardLog:
     """Writes event files to `tensorboard/` in the run folder."""
 
     def __init__(self, folder: Path) -> None:
-        from torch.utils.tensorboard import SummaryWriter
-
-        # TensorBoard then hides the steps that a resume is about to repeat.
-        next_step = last_step(folder / "metrics.jsonl") + 1
-        self._writer = SummaryWriter(folder / "tensorboard", purge_step=next_step)
+        self._folder = folder / "tensorboard"
+        self._writer: SummaryWriter | None = None
 
     def log(self, record: StepRecord) -> None:
+        step = record.metrics["step"]
+        if self._writer is None:  # A command that logs nothing makes no event file.
+            from torch.utils import tensorboard
+
+            # TensorBoard then hides the steps that a resume repeats.
+            self._writer = tensorboard.SummaryWriter(self._folder, purge_step=step)
         for name, value in record.metrics.items():
             if name != "step" and value is not None:
-                self._writer.add_scalar(name, value, record.metrics["step"])
+                self._writer.add_scalar(name, value, step)
 
     def conclude(self) -> None:
-        self._writer.flush()
+        if self._writer is not None:
+            self._writer.flush()
 
     def close(self, failed: bool) -> None:
-        self._writer.close()
+        if self._writer is not None:
+            self._writer.close()

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple, Protocol
 
 import transformers
 
+from rlhf.checkpoint.best import BestRule
 from rlhf.checkpoint.manager import CheckpointManager, RunState
 from rlhf.config.schema import CheckpointConfig, RunConfig
-from rlhf.config.schema.run import is_lower_better
 from rlhf.data.episode import Episode
 from rlhf.distributed.world import World
-from rlhf.errors import RunError, StopTraining, suggest
+from rlhf.errors import RunError, StopTraining, UserError
 from rlhf.tracking.progress import Progress
 from rlhf.tracking.rows import Row, gather_sample_rows, json_safe
 from rlhf.tracking.tracker import Tracker
@@ -70,6 +70,7 @@ class TrainingLoop:
         max_skipped: How many gradients in a row may be not finite before the run stops.
         export: Writes the trained model to the run's `final/`.
         callbacks: The user's callbacks, which see each step before it is logged.
+        needs_reward: Whether a run in which no response was scored has learnt nothing.
         listeners: Each is called with the metrics of every step, once they are logged.
     """
 
@@ -87,7 +88,9 @@ class TrainingLoop:
     world: World
     export: Callable[[], None]
     stopping: StoppingRule
+    best: BestRule
     callbacks: CallbackRunner
+    needs_reward: bool = False
     listeners: list[Callable[[Metrics], object]] = field(default_factory=list)
 
     def run(self) -> None:
@@ -97,18 +100,23 @@ class TrainingLoop:
         self.stopping.start_clock()
         try:
             self._announce("on_begin")
+            self._score_resumed_step()
             self._finish_step()  # This logs step 0, or a step that an interruption left unlogged.
             while not self.stopping.is_done(self.state):
                 with self._saving_on(RunError):
                     self.step()
                 self.stopping.read_clock()
                 self._finish_step()
-            reason = self.stopping.early_reason(self.state)
         except StopTraining as stop:
-            reason = str(stop)
-        if reason is not None:
+            self.state.stop_reason = str(stop)
+        if (reason := self.stopping.early_reason(self.state)) is not None:
             logger.info("Training ends after step %d. %s", self.state.step, reason)
         self._save()
+        if self.needs_reward and self.state.responses and not any(self.state.reward_moments):
+            raise UserError(
+                "No response had a reward, so nothing was trained and nothing is exported. Check "
+                "that the reward returns a number."
+            )
         self.checkpoints.export(self.state.step, self.export)
         self.tracker.conclude()
         with suppress(StopTraining):
@@ -147,11 +155,12 @@ class TrainingLoop:
             error = _error_of(partial(self.callbacks.call, "on_step", event))
             logged_on_main_rank = self.world.gather(event.logged)[0]
             metrics = metrics | logged_on_main_rank
-            self._check_best_metric_exists(metrics)
+            is_last = self.stopping.is_done(self.state)
+            self.best.check_name(self.state, metrics, self._is_evaluation_due(), is_last)
             self.tracker.record(metrics, rows)
             self.state.unreported = None
             metrics = json_safe(metrics)
-            is_best = self._update_best(metrics)
+            is_best = self.best.update(self.state, metrics)
             self._check_skipped_updates()
         every = self.checkpoint_config.every
         if is_best or (every and self.state.step % every == 0):
@@ -176,27 +185,16 @@ class TrainingLoop:
             samples = samples + gather_sample_rows(episodes, self.state.step, "eval", self.world)
         return metrics, samples
 
-    def _update_best(self, metrics: Metrics) -> bool:
-        """Return whether this step is the best so far by `checkpoint.best`, and if so note it."""
-        name = self.checkpoint_config.best
-        if name is None or metrics.get(name) is None or self.state.step == 0:
-            return False
-        score = -metrics[name] if is_lower_better(name) else metrics[name]
-        if self.state.best_score is not None and score <= self.state.best_score:
-            return False
-        self.state.best_step = self.state.step
-        self.state.best_score = score
-        return True
-
-    def _check_best_metric_exists(self, metrics: Metrics) -> None:
-        name = self.checkpoint_config.best
-        is_expected = self.state.step > 0 and self._is_evaluation_due()
-        if name and name not in metrics and is_expected and self.state.best_step is None:
-            logger.warning(
-                "checkpoint.best=%s is no metric, so no best is kept.%s",
-                name,
-                suggest(name, metrics),
-            )
+    def _score_resumed_step(self) -> None:
+        """When the best is chosen anew, the weights that the run goes on from are the start."""
+        state = self.state
+        lacks_start = state.step > 0 and state.best_step is None and state.unreported is None
+        if self.evaluator is None or not self.best.needs_evaluation:
+            return
+        if lacks_start and not self.stopping.is_done(state):
+            self.publish("eval")
+            scores, _ = self.evaluator.evaluate()
+            self.best.update(state, json_safe(scores))
 
     def _check_skipped_updates(self) -> None:
         if self.optimizer.skipped_in_a_row < self.max_skipped:

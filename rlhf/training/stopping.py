@@ -39,6 +39,8 @@ class StoppingRule:
         run = self._run
         if state.step >= run.steps:
             return None
+        if state.stop_reason is not None:
+            return state.stop_reason
         if run.max_responses is not None and state.responses >= run.max_responses:
             return f"It has sampled run.max_responses={run.max_responses} responses."
         if self._is_out_of_patience(state):

@@ -4,11 +4,14 @@ import json
 import shutil
 
 import pytest
+import transformers
 
+import rlhf
+from rlhf import export, report
 from rlhf.checkpoint import formats
 from rlhf.checkpoint.logs import read_log
-from rlhf.errors import RunError
-from rlhf.utils import files
+from rlhf.checkpoint.run_folder import export_config
+from tests.helpers import tiny
 from tests.helpers.running import Run
 
 KEEP_ALL = ["checkpoint.every=1", "checkpoint.keep=9", "eval.every=0"]
@@ -19,8 +22,14 @@ def weights(final):
 
 
 def only_set_aside(run):
-    (aside,) = (run.path / "set-aside").iterdir()
-    return aside
+    """Return the one folder in which logs were set aside."""
+    (log,) = run.path.glob("set-aside/*/metrics.jsonl")
+    return log.parent
+
+
+def snapshot(folder):
+    paths = [path for path in folder.rglob("*") if path.is_file() and path.name != ".lock"]
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in paths}
 
 
 def strip_origin(checkpoint):
@@ -46,7 +55,7 @@ def test_logs_stay_whole_when_the_checkpoints_are_moved_and_linked_back(runs, ha
 
     assert extended.metrics[:3] == metrics
     assert extended.samples[: len(samples)] == samples
-    assert not (extended.path / "set-aside").exists()
+    assert not list(extended.path.glob("set-aside/*/*.jsonl"))
 
 
 def test_a_link_to_checkpoints_that_are_gone_is_refused(runs, crash_after):
@@ -173,17 +182,101 @@ def test_a_folder_that_holds_something_else_is_left_alone(runs, tmp_path):
     assert [item.name for item in (tmp_path / "run").iterdir()] == ["thesis.tex"]
 
 
-def test_a_folder_that_was_being_replaced_at_a_kill_comes_back(tmp_path, monkeypatch):
-    with files.new_folder(tmp_path / "final") as folder:
-        (folder / "weights").write_text("old")
+@pytest.mark.slow
+def test_repeating_a_finished_command_writes_nothing(runs):
+    run = runs.train("run.tensorboard=true", name="run")
+    (run.path / "final/model.gguf").write_text("Converted by the user")
+    before = snapshot(run.path)
+    assert "had finished already" in runs.train("run.tensorboard=true", name="run").output
+    assert snapshot(run.path) == before
 
-    def fail(*_):
-        raise OSError("The power is cut between the two renames.")
 
-    monkeypatch.setattr(type(tmp_path), "replace", fail)
-    with pytest.raises(RunError), files.new_folder(tmp_path / "final") as folder:
-        (folder / "weights").write_text("new")
-    files.recover(tmp_path)
+@pytest.mark.slow
+def test_a_finished_run_refuses_settings_that_no_step_would_use(runs):
+    run = runs.train(name="run")
+    before = snapshot(run.path)
+    for change in ("optim.lr=0.03", "kl.coef=0.7", "eval.limit=1"):
+        message = runs.refusal(change, name="run")
+        assert f"{change.partition('=')[0]} was" in message
+        assert "raise run.steps" in message
+    assert snapshot(run.path) == before
+    assert "had finished already" in runs.train("checkpoint.keep=5", name="run").output
 
-    assert [item.name for item in tmp_path.iterdir()] == ["final"]
-    assert (tmp_path / "final/weights").read_text() == "old"
+
+@pytest.mark.slow
+def test_an_extension_sets_the_finished_model_aside_with_its_settings(runs, crash_after):
+    final = runs.train(name="run").path / "final"
+    finished = weights(final)
+    (final / "model.gguf").write_text("Converted by the user")
+    longer = ["run.steps=4", "optim.lr=0.03", "checkpoint.every=1"]
+    crash_after(3, *longer)
+    assert weights(final) == finished
+    assert export_config(final.parent)["optim"]["lr"] != 0.03
+
+    extended = runs.train(*longer, name="run")
+
+    (earlier,) = extended.path.glob("set-aside/*/final")
+    assert str(earlier) in extended.output
+    assert weights(earlier) == finished != weights(final)
+    assert (earlier / "model.gguf").exists()
+    assert not (final / "model.gguf").exists()
+    assert export_config(earlier.parent)["optim"]["lr"] != 0.03
+    assert export.main([str(earlier), str(runs.folder / "export")]) == 0
+
+
+@pytest.mark.slow
+def test_pruning_deletes_only_the_runs_own_files(runs):
+    options = [*KEEP_ALL, "checkpoint.keep=1"]
+    run = runs.train(*KEEP_ALL, name="run")
+    first, second = run.checkpoints
+    shutil.rmtree(first)
+    shutil.copytree(runs.train(*KEEP_ALL, "run.steps=1").checkpoints[0], first)
+    theirs = [
+        second / "notes.txt",
+        second / "tensors-backup.safetensors",
+        run.path / "checkpoints/step-3/notes.txt",
+        run.path / "checkpoints/step-000004/notes.txt",
+        run.path / "checkpoints/.step-000003.partial",
+        run.path / ".final.previous/notes.txt",
+    ]
+    for file in theirs:
+        file.parent.mkdir(exist_ok=True)
+        file.write_text("Mine")
+
+    runs.train(*options, "run.steps=5", name="run")
+
+    assert [file.read_text() for file in theirs] == ["Mine"] * len(theirs)
+    assert sorted(second.iterdir()) == theirs[:2]
+    assert formats.verify(first).step == 1
+    assert formats.saved_steps(run.path) == [1, 5]
+
+
+@pytest.mark.slow
+def test_a_report_replaces_nothing_but_a_report(runs):
+    run = runs.train()
+    (runs.folder / "mine.html").write_text("<!doctype html>")
+    before = snapshot(runs.folder)
+    for taken in (
+        run.path,
+        run.path / "final",
+        run.path / "config.yaml",
+        runs.folder / "mine.html",
+    ):
+        assert report.main([str(run.path), "--output", f"{taken}/"]) == 2
+    assert snapshot(runs.folder) == before
+
+    page = runs.folder / "new/page.html"
+    assert report.main([str(run.path), "--output", str(page)]) == 0
+    single = page.read_bytes()
+    assert report.main([str(run.path), str(run.path), "--output", str(page)]) == 0
+    assert page.read_bytes() != single
+
+
+def test_a_refused_fit_leaves_the_users_folder_named_base(runs):
+    base = tiny.save_model(runs.folder / "models/base")
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    before = snapshot(runs.folder / "models")
+    recipe = runs.toy[0].removeprefix("+recipe=")
+    with pytest.raises(rlhf.UserError, match="holds something else"):
+        rlhf.fit(recipe, {"run.dir": runs.folder / "models"}, model=model)
+    assert snapshot(runs.folder / "models") == before

@@ -1,5 +1,7 @@
 """Whatever is done to a run folder, in whatever order, nothing is lost and the advice works.
 
+That covers logged rows, finished and best models, and the files that the user keeps among them.
+
 RLHF_FOLDER_EXAMPLES sets the number of sequences, and RLHF_FOLDER_SEED chooses other ones.
 """
 
@@ -25,8 +27,8 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from rlhf import train
-from rlhf.checkpoint.formats import read_checkpoint, saved_steps
+from rlhf import evaluate, export, report, train
+from rlhf.checkpoint.formats import checkpoint_path, read_checkpoint, saved_steps
 from tests.helpers import launching, tiny
 from tests.helpers.running import Run
 
@@ -54,6 +56,15 @@ MISTAKES = [
     {"run.seed": 1},
     {"run.seed": 2, "run.steps": 1},
     {"run.steps": 1},
+    {"kl.coef": 0.3},
+]
+# The user's files, some of them with names much like ours.
+USERS_NAMES = [
+    "notes.txt",
+    ".final.partial",
+    ".final.previous",
+    "tensors-old.safetensors",
+    "step-1",
 ]
 choices = st.integers(0, 59)  # It is taken modulo the number of things to choose from.
 
@@ -93,6 +104,8 @@ class RunFolderMachine(RuleBasedStateMachine):
         self.logged_lines = set()
         self.export_lineages = {}
         self.may_lack_early_logs = False
+        self.users_files = set()
+        self.best_checkpoints = set()
 
     def teardown(self):
         shutil.rmtree(self.root)
@@ -110,16 +123,30 @@ class RunFolderMachine(RuleBasedStateMachine):
         patterns = ("checkpoints/step-*", "set-aside/[0-9]*/step-*")
         in_folder = [path for pattern in patterns for path in self.folder.glob(pattern)]
         paths = [*in_folder, *self.root.glob("folder-*/copy")]
+        paths = [path for path in paths if (path / "state.json").exists()]
         return sorted(paths, key=lambda path: (read_checkpoint(path).step, path.stat().st_mtime_ns))
 
     def arguments(self, command):
         return [*self.toy, *(f"{key}={value}" for key, value in command.items())]
 
     def stored_files(self):
-        files = [path for path in self.root.rglob("*") if path.is_file()]
+        """Return each file's inode, size and time, which any write changes."""
         # Opening a folder locks it, and clears away the writes that a kill interrupted.
-        visible = [file for file in files if "/." not in str(file.relative_to(self.root))]
-        return {file: digest(file) for file in visible}
+        files = [
+            path for path in self.root.rglob("*") if not re.search(r"\.rlhf\.|\.lock", str(path))
+        ]
+        stats = {file: file.stat() for file in files if file.is_file()}
+        return {file: (s.st_ino, s.st_size, s.st_mtime_ns) for file, s in stats.items()}
+
+    def add_users_files(self):
+        """Put a file of the user's in every folder of the run, and beside it."""
+        folders = [self.root, self.folder, *self.folder.glob("checkpoints/step-*")]
+        folders += [path for path in self.folder.rglob("*") if ".rlhf." not in str(path)]
+        for folder in sorted({folder for folder in folders if folder.is_dir()}):
+            file = folder / pick(USERS_NAMES, len(self.users_files))
+            if not file.exists():
+                self.users_files.add(text := f"The user's file {len(self.users_files)}")
+                file.write_text(text)
 
     def train(self, command, choice, refusals=()):
         """Run a command. If it is refused, follow one piece of the advice, until one succeeds."""
@@ -132,6 +159,7 @@ class RunFolderMachine(RuleBasedStateMachine):
         if status == 0:
             self.command = command
             self.check_finished(output)
+            self.add_users_files()
             return output
 
         assert status == 2
@@ -154,6 +182,8 @@ class RunFolderMachine(RuleBasedStateMachine):
             offers.append({"run.resume": "auto"})
         if match := re.search(r"Set run.steps=(\d+) or more", message):
             offers.append({"run.steps": int(match[1])})
+        if match := re.search(r"ended at step (\d+).*raise run.steps", message, re.DOTALL):
+            offers.append({"run.steps": int(match[1]) + 1})
         if "Undo the change" in message:
             offers.append(dict(re.findall(r"(\S+) was (\S+), now", message)))
         if match := re.search(r"The newest one there is (\S+)\.", message):
@@ -169,10 +199,16 @@ class RunFolderMachine(RuleBasedStateMachine):
         assert steps == list(range(first_step, last_step + 1))
         assert all(step <= last_step for step in saved_steps(self.folder))
 
-        export = digest(self.folder / "final/model.safetensors")
+        if last_step in saved_steps(self.folder):
+            state = read_checkpoint(checkpoint_path(self.folder, last_step)).state["run"]
+            if state["best_step"] not in (None, 0, last_step):
+                best = read_checkpoint(checkpoint_path(self.folder, state["best_step"]))
+                self.best_checkpoints.add(best.fingerprint)
+
+        final = digest(self.folder / "final/model.safetensors")
         if not self.may_lack_early_logs:
             # Equal weights come from equal steps, unless the logs are those of another attempt.
-            assert self.export_lineages.get(export, lineage(self.folder)) == lineage(self.folder)
+            assert self.export_lineages.get(final, lineage(self.folder)) == lineage(self.folder)
 
     def train_until_signal(self, command, number, change, choice, repeats):
         self.tally[f"{signal.Signals(number).name} runs"] += 1
@@ -204,6 +240,40 @@ class RunFolderMachine(RuleBasedStateMachine):
     @rule(choice=choices)
     def repeat(self, choice):
         self.train(self.command, choice)
+        if self.command["run.steps"] in saved_steps(self.folder):
+            self.tally["repeats of a finished command"] += 1
+            before = self.stored_files()
+            assert train.main(self.arguments(self.command)) == 0
+            assert self.stored_files() == before
+
+    @precondition(lambda self: (self.folder / "final").exists())
+    @rule(name=st.sampled_from(["report", "export", "evaluate"]), choice=choices)
+    def write_an_output(self, name, choice):
+        def run(name, output):
+            self.tally[f"{name} commands"] += 1
+            if name == "export":
+                return export.main([str(self.folder), str(output)])
+            if name == "report":
+                return report.main([str(self.folder), "--output", str(output)])
+            return evaluate.main([f"run.dir={self.folder}", "--output", str(output)])
+
+        before = self.stored_files()
+        link = self.new_path()
+        link.symlink_to(self.folder)
+        files = sorted(file for file in before if not file.name.startswith(("report", "folder-")))
+        taken = [self.root, self.folder, self.folder / "final", link, pick(files, choice)]
+        for number, command in enumerate(["report", "export", "evaluate"]):
+            assert run(command, pick(taken, choice + number)) == 2
+        assert run(name, pick(files, choice) / "below") == 2
+        link.unlink()
+        assert self.stored_files() == before
+
+        output = self.new_path()
+        if name == "export" and choice % 2:
+            output.mkdir()
+        assert run(name, output) == 0
+        assert any(output.iterdir()) if name == "export" else output.stat().st_size
+        assert before.items() <= self.stored_files().items()
 
     @rule(steps=st.integers(1, 3), drops_resume=st.booleans(), choice=choices)
     def extend(self, steps, drops_resume, choice):
@@ -269,17 +339,21 @@ class RunFolderMachine(RuleBasedStateMachine):
         self.logged_lines = lines
 
         exports = set()
-        for weights in self.root.rglob("model.safetensors"):
-            if ".partial" not in str(weights):
-                exports.add(digest(weights))
-                self.export_lineages.setdefault(digest(weights), lineage(weights.parent.parent))
-        for export, steps in self.export_lineages.items():
-            heirs = [other for other in exports if set(steps) <= set(self.export_lineages[other])]
-            assert export in exports or heirs, f"The export of the steps {steps} has disappeared."
+        for weights in self.root.rglob("final/model.safetensors"):
+            exports.add(digest(weights))
+            self.export_lineages.setdefault(digest(weights), lineage(weights.parent.parent))
+        lost = [steps for final, steps in self.export_lineages.items() if final not in exports]
+        assert not lost, f"The finished models of the steps {lost} have disappeared."
+
+        whole = [file for file in self.stored_files() if file.name == "state.json"]
+        assert self.best_checkpoints <= {read_checkpoint(file.parent).fingerprint for file in whole}
+
+        files = [file for name in USERS_NAMES for file in self.root.rglob(name) if file.is_file()]
+        assert self.users_files <= {file.read_text() for file in files}
 
 
 @pytest.mark.slow
-def test_no_sequence_of_commands_loses_a_logged_step_or_an_export(toy, tmp_path, capsys):
+def test_no_sequence_of_commands_loses_a_log_a_model_or_a_users_file(toy, tmp_path, capsys):
     tally = Counter()
 
     @seed(int(os.environ.get("RLHF_FOLDER_SEED", 0)))

@@ -72,7 +72,7 @@ def test_an_evaluation_that_raises_leaves_its_step_saved(runs):
 
 
 @pytest.mark.slow
-def test_stop_training_ends_the_run_as_a_finished_one(runs):
+def test_stop_training_finishes_the_run_until_more_is_asked_for(runs):
     with runs.trainer("run.steps=9", name="run") as trainer:
         trainer.listeners.append(raising_at(2, StopTraining("That is enough.")))
         trainer.run()
@@ -82,6 +82,12 @@ def test_stop_training_ends_the_run_as_a_finished_one(runs):
     export = "final/model.safetensors"
     assert (stopped.path / export).read_bytes() == (finished.path / export).read_bytes()
     assert (stopped.path / "report.html").exists()
+
+    repeated = runs.train("run.steps=9", name="run")
+    assert "That is enough." in repeated.output
+    assert repeated.column("step") == [0, 1, 2]
+    assert not (repeated.path / "set-aside").exists()
+    assert runs.train("run.steps=3", name="run").column("step") == [0, 1, 2, 3]
 
 
 @pytest.mark.slow

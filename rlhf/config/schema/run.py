@@ -102,7 +102,7 @@ class EvalConfig:
 
 def is_lower_better(metric: str) -> bool:
     """Return whether the best value of a metric is its lowest."""
-    return metric.endswith(("loss", "teacher_kl", "teacher/kl"))
+    return metric.endswith(("loss", "teacher_kl", "teacher/kl", "calibration_error"))
 
 
 @dataclass(frozen=True)
@@ -117,9 +117,11 @@ class CheckpointConfig:
     )
     keep: int = option(2, "The number of newest checkpoints to keep.", least=1)
     best: str | None = option(
-        "eval/reward",
-        "The checkpoint at which this metric was highest (or lowest, for a loss or "
-        "`teacher_kl`) is kept too. Null keeps no best one.",
+        "auto",
+        "The checkpoint at which this metric was highest (or lowest, for a loss, a calibration "
+        "error or `teacher_kl`) is kept too. `auto` is `eval/reward` if the run has a reward, and "
+        "otherwise `eval/loss` in SFT, and `eval/accuracy` in DPO and for a reward model. Null "
+        "keeps no best one.",
     )
     background: bool | None = option(
         None,
@@ -197,10 +199,9 @@ class WandbConfig:
         "you are logged in.",
         choices=("auto", "online", "offline", "disabled"),
     )
-    project: str = option(
-        "rlhf",
-        "The W&B project that the run is logged to. A project in wandb's own settings replaces "
-        "the default.",
+    project: str | None = option(
+        None,
+        "The W&B project that the run is logged to. Null means `WANDB_PROJECT`, or else `rlhf`.",
     )
     entity: str | None = option(
         None, "The W&B team or user that owns the project. Null means your default one."
