@@ -251,6 +251,8 @@ def test_parts_that_would_not_see_the_images_are_refused(runs, toy, llava, check
     scorer = tiny.save_classifier(tmp_path / "scorer")
     refusal = runs.refusal(*llava, "reward.function=null", f"reward.model={scorer}")
     assert "reward.model reads only text" in refusal
+    judge = ["reward.url=http://127.0.0.1:9", "reward.judge=a", "reward.rubric=Rate it."]
+    assert "reward.judge is sent the text alone" in runs.refusal(*llava, *judge)
     runs.toy = [tiny.stage_of(toy, "reward_model")]
     assert "a reward model reads only text" in runs.refusal(*llava)
 
