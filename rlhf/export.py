@@ -17,7 +17,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add_result_arguments(parser)
     parser.add_argument("output", type=Path, metavar="OUT", help="a new or empty folder")
     parser.add_argument("--merge", action="store_true", help="fold a LoRA adapter into its base")
-    parser.add_argument("--dtype", choices=_DTYPES, help="default: that of the base model")
+    parser.add_argument(
+        "--dtype", choices=_DTYPES, default="float32", help="default: float32, which is exact"
+    )
     parser.add_argument(
         "--push", metavar="REPO", help="also upload it to the hub; a new repository is private"
     )

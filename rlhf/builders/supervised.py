@@ -17,10 +17,12 @@ from rlhf.checkpoint.formats import Checkpoint
 from rlhf.config.schema import Config
 from rlhf.data.episode import Episode
 from rlhf.data.examples import ExampleEncoder
+from rlhf.data.template import stop_ids
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
 from rlhf.models.actor_critic import trained_parameters
 from rlhf.models.export import Exporter
+from rlhf.models.usage import Usage
 from rlhf.tracking.progress import Progress
 from rlhf.training.loop import TrainingLoop
 from rlhf.training.supervised import losses
@@ -156,7 +158,12 @@ def build_supervised_loop(config: Config, world: World, resources: ExitStack) ->
     size_to_memory(config, [model], learner.runner, longest_row(examples))
     # A reward model is always exported whole, since its head is no part of an adapter.
     lora = None if config.stage == "reward_model" else model.lora
-    exporter = Exporter(model.weights, lora, setup.task.policy, setup.task.tokenizer, world)
+    task = setup.task
+    ends = (
+        () if config.stage == "reward_model" else stop_ids(task.tokenizer, task.data, task.eos_ids)
+    )
+    usage = Usage.of_run(config, ends)
+    exporter = Exporter(model.weights, lora, task.policy, task.tokenizer, world, usage)
     export = partial(exporter.export, context.checkpoints.path / "final")
     tokenizer = setup.task.tokenizer
     return context.build_loop(step, optimizer, evaluator, export, model.network.model, tokenizer)

@@ -154,14 +154,15 @@ def _packing_obstacle(model: PreTrainedModel) -> str | None:
     if not mixers and not model.is_backend_compatible():
         return "its attention cannot be replaced"
     set_text_attention(model, "eager")
-    expected = torch.cat([_stock_output(model, tokens) for tokens in _PROBE])
+    probe = _probe(model)
+    expected = torch.cat([_stock_output(model, tokens) for tokens in probe])
 
-    embedded = trunk.get_input_embeddings()(torch.tensor(_PROBE[:1]))
+    embedded = trunk.get_input_embeddings()(torch.tensor(probe[:1]))
     if not all(continues_from_state(mixer, embedded) for mixer in mixers):
         return "its recurrent layers cannot go on from the state after a prompt"
     route_mixers_through_packs(trunk)
     set_text_attention(model, IMPLEMENTATION)
-    pack = _RecordingPack(_PROBE)
+    pack = _RecordingPack(probe)
     unpacked = [index for path in pack.paths for index in path]
     actual = hidden_states(model, pack.as_input())[0, unpacked]
     if model.get_output_embeddings() is not None:
@@ -177,11 +178,18 @@ def _packing_obstacle(model: PreTrainedModel) -> str | None:
     return None
 
 
+def _probe(model: PreTrainedModel) -> list[list[int]]:
+    """Return the probe's sequences in ids that the model has."""
+    size = model.config.get_text_config().vocab_size
+    return [[token % size for token in tokens] for tokens in _PROBE]
+
+
 def _padding_obstacle(model: PreTrainedModel) -> str | None:
-    rows = PaddedRows(_PROBE, torch.device("cpu"))
+    probe = _probe(model)
+    rows = PaddedRows(probe, torch.device("cpu"))
     unpadded = [index for path in rows.paths for index in path]
     actual = _stock_outputs(model, rows.as_input()).flatten(0, 1)[unpadded]
-    if not is_close(actual, torch.cat([_stock_output(model, tokens) for tokens in _PROBE])):
+    if not is_close(actual, torch.cat([_stock_output(model, tokens) for tokens in probe])):
         return "its output changes with the padding after a sequence"
     return None
 
@@ -192,22 +200,24 @@ def _padded_decoding_obstacle(model: PreTrainedModel) -> str | None:
         return "it has no head"
     if obstacle := _declared_obstacle(model.config.get_text_config()):
         return obstacle
+    probe = _probe(model)
     rows = [2, 0, 2, 1]
-    decoder = PaddedDecoder(model, [tokens[:-2] for tokens in _PROBE], torch.device("cpu"))
+    decoder = PaddedDecoder(model, [tokens[:-2] for tokens in probe], torch.device("cpu"))
     decoder.select(rows)
     actual = [decoder.logits]
     for position in (-2, -1):
-        decoder.step(torch.tensor([_PROBE[row][position] for row in rows]))
+        decoder.step(torch.tensor([probe[row][position] for row in rows]))
         actual.append(decoder.logits)
-    expected = torch.stack([_stock_output(model, tokens)[-3:] for tokens in _PROBE])
+    expected = torch.stack([_stock_output(model, tokens)[-3:] for tokens in probe])
     if not is_close(torch.stack(actual, 1), expected[rows]):
         return "its output changes with the padding before a prompt"
     return None
 
 
 def _head_obstacle(model: PreTrainedModel) -> str | None:
-    hidden = hidden_states(model, ModelInput(torch.tensor(_PROBE[:1])))[0]
-    if not is_close(output_logits(model, hidden), _stock_output(model, _PROBE[0])):
+    probe = _probe(model)
+    hidden = hidden_states(model, ModelInput(torch.tensor(probe[:1])))[0]
+    if not is_close(output_logits(model, hidden), _stock_output(model, probe[0])):
         return "it changes its logits after the head"
     return None
 

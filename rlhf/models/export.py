@@ -1,33 +1,54 @@
-"""Write the trained model so that stock transformers, or peft, loads it."""
+"""Write the trained model so that the tools which loaded its base load it too."""
 
 import copy
+import logging
 from collections.abc import Callable, Collection
 from pathlib import Path
 
 import torch
 from peft import LoraConfig
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import GenerationConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from rlhf.distributed.folders import discarding_on_failure, make_partial_folder
 from rlhf.distributed.world import World
+from rlhf.errors import RunError
+from rlhf.models.base_files import BaseFiles
+from rlhf.models.fingerprint import fingerprint_of_files, sample
 from rlhf.models.loading import Pretrained
 from rlhf.models.model_files import ModelFiles
 from rlhf.models.quantization import QUANTIZATION_FILE
-from rlhf.models.stored_adapter import ADAPTER_WEIGHTS
+from rlhf.models.score_models import writes_text
+from rlhf.models.stored_adapter import ADAPTER_WEIGHTS, BASE_FINGERPRINT
+from rlhf.models.stored_weights import StoredWeights
 from rlhf.models.trained import is_stored_whole
+from rlhf.models.usage import Usage
 from rlhf.models.weights import ModelWeights
+from rlhf.utils.devices import is_planned
 from rlhf.utils.files import partial_name, publish, writing
+
+logger = logging.getLogger(__name__)
+
+CARD = "README.md"
 
 
 class Exporter:
     """Writes a model's current weights as a whole model, or as an adapter.
 
+    Every rank must make one, soon after the model was loaded, and call the same methods.
+
+    Args:
+        weights: Reads the weights.
+        lora: The settings of the model's adapter, if it has one.
+        source: The model that training began from.
+        tokenizer: Its tokenizer.
+        world: The ranks.
+        usage: How the model is prompted and decoded. By default that is greedily.
+
     Attributes:
         writes_adapter: True for a LoRA run, unless it began from an adapter or a checkpoint. Then
             no saved model lies beneath ours, and the merged model is written.
-        stop_ids: The tokens at which the run's responses end. The export declares them all as EOS.
     """
 
     def __init__(
@@ -37,46 +58,66 @@ class Exporter:
         source: Pretrained,
         tokenizer: PreTrainedTokenizerBase,
         world: World,
-        stop_ids: Collection[int] = (),
+        usage: Usage | Collection[int] = (),
     ) -> None:
         self.writes_adapter = lora is not None and is_stored_whole(source)
-        self.stop_ids = stop_ids
         self._weights = weights
         self._lora = lora
         self._source = source
-        self._base_name = source.name
         self._tokenizer = tokenizer
         self._world = world
+        self._usage = usage if isinstance(usage, Usage) else Usage(usage)
+        self._unused_weights: dict[str, Tensor] = {}
+        if not is_planned(world.device):
+            world.on_main(self._read_base)
 
     def export(self, path: Path) -> None:
-        """Write the model and its tokenizer to a new folder. Every rank must call this."""
+        """Write all of it to a new folder, in float32, and compare what was written."""
+        samples: dict[str, bytes] = {}
 
-        def add_tokenizer(folder: Path) -> None:
-            self._source.save_processor(folder, self._tokenizer)
-            if self.stop_ids:
-                generation = self._weights.new_skeleton().generation_config
-                declare_stops(folder, generation, self.stop_ids)
+        def write(folder: Path, is_shared: bool) -> None:
+            samples.update(self._write_weights(folder, torch.float32, is_shared, is_final=True))
 
-        self._write(path, torch.float32, add_tokenizer)
+        def add_files(folder: Path) -> None:
+            self._add_files(folder)
+            card = (
+                "With `name` set to this folder, this code uses the model as training did.\n\n"
+                f"```python\n{self.example(folder, path.name)}\n```\n"
+            )
+            (folder / CARD).write_text(card, "utf-8")
+
+        self._publish(path, write, add_files)
+        self._world.on_main(lambda: self._compare(path, samples))
 
     def export_weights(self, path: Path, dtype: torch.dtype) -> None:
-        """Write only the weights and their config. An adapter stays in float32."""
-        self._write(path, dtype, lambda folder: None)
+        """Write only the weights and their config, for a server. An adapter stays in float32."""
 
-    def write_adapter(self, folder: Path) -> None:
-        """Write the adapter and its config into a folder. Every rank must call this."""
-        tensors = {}
-        for name, weight in self._weights.adapter():
-            if self._world.is_main:
-                tensors[name] = weight.cpu().float().contiguous()
+        def write(folder: Path, is_shared: bool) -> None:
+            self._write_weights(folder, torch.float32 if self.writes_adapter else dtype, is_shared)
 
-        def save() -> None:
-            with writing(folder):
-                self._save_adapter(folder, tensors)
+        self._publish(path, write, lambda folder: None)
 
-        self._world.on_main(save)
+    def write_into(self, folder: Path, dtype: torch.dtype) -> None:
+        """Write all of it but a card into a folder that exists, with the weights in `dtype`."""
+        self._write_weights(folder, dtype, is_shared=False, is_final=True)
+        self._world.on_main(lambda: self._add_files(folder))
 
-    def _write(self, path: Path, dtype: torch.dtype, add_files: Callable[[Path], None]) -> None:
+    def example(self, folder: Path, name: str) -> str:
+        """Return the code with which to use what was written to `folder`, once it is `name`."""
+        return self._usage.example(folder, name, self._weights.new_skeleton(), self._tokenizer)
+
+    def _read_base(self) -> None:
+        source = self._source
+        model = None if self.writes_adapter else self._weights.new_skeleton()
+        self._base = BaseFiles(source, self._tokenizer, model)
+        self._unused_weights = self._base.unused_weights
+        if self.writes_adapter:
+            self._base_fingerprint = fingerprint_of_files(source.weight_files())
+            self._base_revision = source.options.revision or source.commit()
+
+    def _publish(
+        self, path: Path, write: Callable[[Path, bool], None], add_files: Callable[[Path], None]
+    ) -> None:
         folder = partial_name(path)
         is_shared = make_partial_folder(path, self._world)
 
@@ -86,34 +127,65 @@ class Exporter:
                 publish(path)
 
         with discarding_on_failure(path, self._world):
-            if self.writes_adapter:
-                self.write_adapter(folder)
-            else:
-                ModelFiles(self._weights, dtype).write(folder, self._world, is_shared)
+            write(folder, is_shared)
             self._world.on_main(finish)
+
+    def _write_weights(
+        self, folder: Path, dtype: torch.dtype, is_shared: bool, is_final: bool = False
+    ) -> dict[str, bytes]:
+        """If the files are for a reader, return on rank 0 a `sample` of each weight."""
+        if not self.writes_adapter:
+            files = ModelFiles(self._weights, dtype, is_final=is_final)
+            files.write(folder, self._world, is_shared, self._unused_weights if is_final else {})
+            return files.samples
+        tensors = {}
+        for name, weight in self._weights.adapter():
+            if self._world.is_main:
+                tensors[name] = weight.to("cpu", dtype).contiguous()
+        self._world.on_main(lambda: self._save_adapter(folder, tensors))
+        return {name: sample(tensor) for name, tensor in tensors.items()} if is_final else {}
 
     def _save_adapter(self, folder: Path, tensors: dict[str, Tensor]) -> None:
         config = copy.deepcopy(self._lora)
         assert config is not None
-        base = Path(self._base_name)
-        config.base_model_name_or_path = str(base.resolve()) if base.exists() else self._base_name
-        config.revision = self._source.options.revision
+        name = self._source.name
+        config.base_model_name_or_path = str(Path(name).resolve()) if Path(name).exists() else name
+        config.revision = self._base_revision
         config.task_type = "CAUSAL_LM"
         config.inference_mode = True
-        config.save_pretrained(folder)
         settings = self._source.nf4_settings(self._source.policy_class)
-        if settings is not None:
-            settings.to_json_file(folder / QUANTIZATION_FILE)
-        save_file(tensors, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+        metadata = {"format": "pt", BASE_FINGERPRINT: self._base_fingerprint}
+        with writing(folder):
+            config.save_pretrained(folder)
+            if settings is not None:
+                settings.to_json_file(folder / QUANTIZATION_FILE)
+            save_file(tensors, folder / ADAPTER_WEIGHTS, metadata=metadata)
 
+    def _add_files(self, folder: Path) -> None:
+        if not self.writes_adapter:
+            self._base.restore_config(folder)
+        self._base.write_tokenizer(folder, self._tokenizer)
+        model = self._weights.new_skeleton()
+        if writes_text(model):
+            self._usage.write_generation_config(folder, model.generation_config)
 
-def declare_stops(folder: Path, generation: GenerationConfig, stop_ids: Collection[int]) -> None:
-    """Make stock `generate` stop where sampling did, if the checkpoint's config would not."""
-    declared = generation.eos_token_id
-    if not isinstance(declared, list):
-        declared = [] if declared is None else [declared]
-    if missing := sorted(set(stop_ids) - set(declared)):
-        generation.eos_token_id = declared + missing
-        # Otherwise transformers would rebuild it from the model's config.
-        generation._from_model_config = False
-        generation.save_pretrained(folder)
+    def _compare(self, folder: Path, samples: dict[str, bytes]) -> None:
+        """Read a sample of each weight back by transformers' names, and load no whole model."""
+        if self.writes_adapter:
+            stored = load_file(folder / ADAPTER_WEIGHTS)
+            read = stored.__getitem__
+        else:
+            files = map(str, folder.glob("*.safetensors"))
+            stored = StoredWeights(self._weights.new_skeleton(), files)
+            read = stored.read
+        for name, expected in samples.items():
+            if name not in stored or sample(read(name)) != expected:
+                raise RunError(
+                    f"{folder} does not give the trained {name} back. The checkpoints are not "
+                    "affected. Check the disk, and write the model with rlhf export."
+                )
+        logger.info(
+            "Read back from %s, a probe of each of %d weights equals the trained one.",
+            folder,
+            len(samples),
+        )

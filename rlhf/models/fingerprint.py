@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Collection, Iterable
 
+from safetensors import safe_open
 from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedModel
 
@@ -20,11 +21,20 @@ def fingerprint_of(model: PreTrainedModel, missing: Collection[str]) -> str:
     return digest(map(sample, counted_weights(model, missing)))
 
 
+def fingerprint_of_files(files: Iterable[str]) -> str:
+    """Digest a checkpoint as it is stored, whatever class loads it and however it is split."""
+    samples = {}
+    for file in files:
+        with safe_open(file, "pt") as tensors:
+            samples |= {key: sample(tensors.get_tensor(key)) for key in tensors.keys()}  # noqa: SIM118
+    return digest(samples[key] for key in sorted(samples))
+
+
 def sample(weight: Tensor) -> bytes:
     """Return the part of a weight that the fingerprint looks at."""
     stride = weight.numel() // 1021 + 1
     numbers = weight.detach().flatten()[::stride]
-    return str(tuple(weight.shape)).encode() + numbers.float().numpy().tobytes()
+    return str(tuple(weight.shape)).encode() + numbers.float().cpu().numpy().tobytes()
 
 
 def digest(samples: Iterable[bytes]) -> str:

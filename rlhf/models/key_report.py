@@ -54,7 +54,7 @@ class KeyReport:
             )
         if unused:
             logger.warning(
-                "%s has %d weights that a %s does not use, such as %s. An export leaves them out.",
+                "%s has %d weights that a %s does not use, such as %s. They are not trained.",
                 label,
                 len(unused),
                 description,

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from peft import PeftConfig
+from peft import LoraConfig, PeftConfig
 from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
@@ -19,6 +19,7 @@ from transformers import (
     AutoTokenizer,
     BitsAndBytesConfig,
     GenerationConfig,
+    PretrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
@@ -35,6 +36,7 @@ from rlhf.models.nf4 import widen_layers
 from rlhf.models.processor import PROCESSOR_CONFIGS, ProcessorFiles
 from rlhf.models.score_models import classifier_class, complete_score_head, declare_openrlhf_head
 from rlhf.models.stored_adapter import ADAPTER_WEIGHTS, StoredAdapter
+from rlhf.models.weights import ModelWeights
 from rlhf.utils.hub import is_local
 
 
@@ -47,12 +49,14 @@ class LoadOptions:
         tokenizer: The hub id or folder of another tokenizer than its own.
         nf4: Whether to round its linear layers to 4 bits.
         keeps_4_bits: Whether weights in 4 bits stay so, and frozen. Otherwise they are widened.
+        base: If it is an adapter, the model beneath it, in place of the one that it names.
     """
 
     revision: str | None = None
     tokenizer: str | None = None
     nf4: bool = False
     keeps_4_bits: bool = False
+    base: str | None = None
 
     @classmethod
     def of_policy(cls, config: ModelConfig) -> "LoadOptions":
@@ -102,9 +106,12 @@ class Pretrained:
             self._adapter = self._find_adapter()
             self.base = name
             if self._adapter is not None:
-                self.base = self._adapter.config.base_model_name_or_path
-                self._revisions[self.base] = self._adapter.config.revision
-            self.config = AutoConfig.from_pretrained(self.base, **self._code_options(self.base))
+                adapter = self._adapter.config
+                if self.options.base not in (None, adapter.base_model_name_or_path):
+                    adapter.base_model_name_or_path, adapter.revision = self.options.base, None
+                self.base = adapter.base_model_name_or_path
+                self._revisions[self.base] = adapter.revision
+            self.config = self.read_config()
         declare_openrlhf_head(self.config)
         if self._adapter is not None and self._adapter.num_labels:
             self.config.num_labels = self._adapter.num_labels
@@ -154,10 +161,20 @@ class Pretrained:
         """The most tokens that the model can take, if its config says."""
         return exact_context(self.config)
 
+    def read_config(self) -> PretrainedConfig:
+        """Return the config as it is stored, without what we or an adapter change in it."""
+        return AutoConfig.from_pretrained(self.base, **self._code_options(self.base))
+
+    def commit(self) -> str | None:
+        """Return the commit on the hub that is read, or None for a folder."""
+        if Path(self.base).exists():
+            return None
+        return Path(str(self.find_file(self.base, "config.json"))).parent.name
+
     def tokenizer(self) -> PreTrainedTokenizerBase:
         """Load the tokenizer. An adapter without one uses that of its base."""
         name = self.name if self._has_file(self.name, "tokenizer_config.json") else self.base
-        tokenizer = self._read_tokenizer(self.options.tokenizer or name)
+        tokenizer = self.read_tokenizer(self.options.tokenizer or name)
         # Some publishers give a model a few tokens that it has no embeddings for.
         if len(tokenizer) > self.vocabulary_size and len(tokenizer) > self._published_tokens():
             raise UserError(
@@ -167,6 +184,8 @@ class Pretrained:
             )
         if self.is_multimodal and not self.options.tokenizer:
             tokenizer.chat_template = self.processor().chat_template(tokenizer)
+        # `rlhf.data.chat.tokenize` refuses a text with a token that has no embedding.
+        tokenizer.num_embeddings = self.vocabulary_size
         return tokenizer
 
     def processor(self) -> ProcessorFiles:
@@ -218,6 +237,7 @@ class Pretrained:
             if self._adapter is None:
                 fingerprint = fingerprint_of(model, keys.missing)
             else:
+                self._adapter.check_base(self.weight_files)
                 attached = self._adapter.attach(model, drop_head=new_head)
                 # The fingerprint comes before the merge, whose last bits differ between machines.
                 fingerprint = fingerprint_of(attached.target, keys.missing)
@@ -226,6 +246,24 @@ class Pretrained:
             widen_layers(model, self._label)
         # The model is never put back in training mode, which keeps every kind of dropout off.
         return LoadedModel(model.eval().requires_grad_(True), fingerprint)
+
+    def load_with_adapter(self) -> tuple[PreTrainedModel, ModelWeights, LoraConfig]:
+        """Load a language model with its adapter unmerged, and return that adapter's settings."""
+        assert self._adapter is not None
+        with self._explaining_failure():
+            model, keys = self._load_base(self.policy_class, {})
+            keys.check(self._label, "causal language model", head_comes_later=False)
+            self._adapter.check_base(self.weight_files)
+            model = self._adapter.attach(model, drop_head=False).target
+        return model.eval(), ModelWeights(model), self._adapter.config
+
+    def beneath_adapter(self) -> "Pretrained":
+        """Return the model that its adapter lies on, as the adapter was trained on it."""
+        is_rounded = self.nf4_settings(self.policy_class) is not None
+        options = LoadOptions(self._revisions[self.base], nf4=is_rounded)
+        base = Pretrained(self.base, self.key, self.trust_remote_code, options)
+        base.processor_kwargs = self.processor_kwargs
+        return base
 
     def load_on_meta(
         self, auto_class: Any, description: str, new_head: bool, config_changes: dict[str, Any]
@@ -242,21 +280,21 @@ class Pretrained:
 
     def weight_files(self) -> list[str]:
         """Return the paths of the safetensors files, which a load has fetched."""
-        whole = self._find_file(self.base, "model.safetensors")
+        whole = self.find_file(self.base, "model.safetensors")
         named = getattr(self.config, "transformers_weights", None)
         if whole is not None and named is None:
             return [whole]
-        path = Path(str(self._find_file(self.base, named or "model.safetensors.index.json")))
+        path = Path(str(self.find_file(self.base, named or "model.safetensors.index.json")))
         if path.suffix != ".json":
             return [str(path)]
         names = set(json.loads(path.read_bytes())["weight_map"].values())
-        return [str(self._find_file(self.base, name)) for name in sorted(names)]
+        return [str(self.find_file(self.base, name)) for name in sorted(names)]
 
     def nf4_settings(self, auto_class: Any) -> BitsAndBytesConfig | None:
         """Return how loading rounds the base to 4 bits, or None if it takes it as it is stored."""
         if quantization.stored_quantization(self.config):
             return None
-        if self.is_adapter and (path := self._find_file(self.name, quantization.QUANTIZATION_FILE)):
+        if self.is_adapter and (path := self.find_file(self.name, quantization.QUANTIZATION_FILE)):
             return quantization.read_settings(path, self._label)
         if not self.options.nf4:
             return None
@@ -283,20 +321,21 @@ class Pretrained:
         quantization.adopt_quantized(model, stored, self._label)
         keys = KeyReport(report)
         keys.mark_loaded(
-            complete_score_head(model, keys.unused, partial(self._find_file, self.base))
+            complete_score_head(model, keys.unused, partial(self.find_file, self.base))
         )
         return model, keys
 
     def _find_adapter(self) -> StoredAdapter | None:
         if not self._has_file(self.name, "adapter_config.json"):
             return None
-        weights_path = self._find_file(self.name, ADAPTER_WEIGHTS)
+        weights_path = self.find_file(self.name, ADAPTER_WEIGHTS)
         if weights_path is None:
             raise UserError(f"{self._label} has no {ADAPTER_WEIGHTS}, and pickles are not loaded.")
         config = PeftConfig.from_pretrained(self.name, **self._hub_options(self.name))
         return StoredAdapter(config, weights_path, self._label)
 
-    def _read_tokenizer(self, name: str) -> PreTrainedTokenizerBase:
+    def read_tokenizer(self, name: str) -> PreTrainedTokenizerBase:
+        """Load the tokenizer of the folder or hub id `name`, as it is stored."""
         label = f"model.tokenizer={name}" if name == self.options.tokenizer else self._label
         with self._explaining_failure(label):
             tokenizer = AutoTokenizer.from_pretrained(name, **self._code_options(name))
@@ -312,7 +351,7 @@ class Pretrained:
         """Return the size of the base's own tokenizer, or 0 if it has none."""
         if not self._has_file(self.base, "tokenizer_config.json"):
             return 0
-        return len(self._read_tokenizer(self.base))
+        return len(self.read_tokenizer(self.base))
 
     def _hub_options(self, name: str) -> dict[str, Any]:
         is_own = name in self._revisions
@@ -322,7 +361,8 @@ class Pretrained:
     def _code_options(self, name: str) -> dict[str, Any]:
         return self._hub_options(name) | {"trust_remote_code": self.trust_remote_code}
 
-    def _find_file(self, name: str, file: str) -> str | None:
+    def find_file(self, name: str, file: str) -> str | None:
+        """Return the path of a file of the folder or hub id `name`, or None if it has none."""
         if Path(name).exists():
             return str(Path(name, file)) if Path(name, file).exists() else None
         try:
@@ -331,7 +371,7 @@ class Pretrained:
             return None
 
     def _has_file(self, name: str, file: str) -> bool:
-        return self._find_file(name, file) is not None
+        return self.find_file(name, file) is not None
 
     @contextmanager
     def _explaining_failure(self, label: str | None = None) -> Iterator[None]:

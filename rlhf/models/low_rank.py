@@ -5,6 +5,7 @@ adds a third, `stretch` (out,): each row of the adapted weight is multiplied by 
 that factor itself, which is close to 1, it survives rounding to 16 bits.
 """
 
+import zlib
 from typing import Any
 
 import torch
@@ -39,6 +40,22 @@ def merge_factors(weight: Tensor, factors: Factors) -> Tensor:
     if stretch:
         merged = merged + stretch[0][:, None] * merged
     return merged
+
+
+def round_without_bias(weight: Tensor, dtype: torch.dtype, name: str) -> Tensor:
+    """Round each number up or down by chance, so that on average it stays the same.
+
+    Rounding to the nearest would undo every update of less than half a step of `dtype`. The
+    chances are drawn from `name`, so all ranks and all steps round a weight alike.
+    """
+    nearest = weight.to(dtype)
+    if dtype == weight.dtype:
+        return nearest
+    error = weight - nearest
+    other = nearest.nextafter(torch.full_like(nearest, torch.inf).copysign(error).to(dtype))
+    generator = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
+    chances = torch.rand(weight.shape, generator=generator, device=weight.device)
+    return torch.where(chances * (other - nearest).abs() < error.abs(), other, nearest)
 
 
 def apply_factors(factors: Factors, inputs: Tensor, output: Tensor, bias: Tensor | None) -> Tensor:

@@ -12,9 +12,11 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers import GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
 
 from rlhf.distributed.world import World
+from rlhf.models.fingerprint import sample
 from rlhf.models.nf4 import packed_layers
 from rlhf.models.trunks import has_tied_head, path_of
 from rlhf.models.weights import ModelWeights, NamedWeights
@@ -31,13 +33,24 @@ class ModelFiles:
 
     Args:
         weights: Reads the weights.
-        dtype: The dtype of the matrices. Vectors and buffers are small, and are never rounded.
+        dtype: The dtype of the matrices. Vectors and buffers are small, and are not rounded.
         unties_head: Whether to give a head that is tied to the embedding as a weight of its own.
+        is_final: Whether the files are for a reader, and not for a sampler. Vectors then have
+            `dtype` too, and `samples` is filled.
+
+    Attributes:
+        samples: A `sample` of each weight that has been read, by its name in the model.
     """
 
     def __init__(
-        self, weights: ModelWeights, dtype: torch.dtype, unties_head: bool = False
+        self,
+        weights: ModelWeights,
+        dtype: torch.dtype,
+        unties_head: bool = False,
+        is_final: bool = False,
     ) -> None:
+        self.samples: dict[str, bytes] = {}
+        self._is_final = is_final
         self._weights = weights
         self._dtype = dtype
         self._skeleton = weights.new_skeleton()
@@ -69,16 +82,20 @@ class ModelFiles:
             yield from self._read_block(names).items()
 
     def write_config(self, folder: Path) -> None:
-        """Write the model's config, and its generation config and own code if it has them."""
+        """Write the model's config, and its own code if it has any."""
         skeleton = self._weights.new_skeleton().to(self._dtype)
         if self._unties_head:
             skeleton.config.tie_word_embeddings = False
             skeleton.config.get_text_config().tie_word_embeddings = False
+        # transformers refuses to save some generation configs that it loads.
+        skeleton.generation_config = GenerationConfig()
         with writing(folder):
             skeleton.save_pretrained(folder, state_dict={})
 
-    def write(self, folder: Path, world: World, is_shared: bool) -> None:
-        """Write the weights and the config. Every rank must call this.
+    def write(
+        self, folder: Path, world: World, is_shared: bool, extra: dict[str, Tensor] | None = None
+    ) -> None:
+        """Write the weights, rank 0's `extra` tensors and the config. Every rank must call this.
 
         If all of them see the folder, the ranks write its files in turn, and else rank 0 does.
         """
@@ -95,6 +112,8 @@ class ModelFiles:
                 wait(writes)  # the last file leaves memory before the next one enters
             tensors = self._gather(blocks, keep=is_ours)
             if is_ours:
+                if index == 0 and extra:
+                    tensors = extra | tensors
                 name = _file_name(index, len(files))
                 weight_map |= dict.fromkeys(tensors, name)
                 total_size += sum(tensor.nbytes for tensor in tensors.values())
@@ -135,8 +154,13 @@ class ModelFiles:
             if name in self._buffers:
                 tensors[name] = self._buffers[name]
                 continue
-            is_matrix = len(self._shapes[name]) > 1
-            tensors[name] = self._weights.rounded(name, self._dtype if is_matrix else torch.float32)
+            # transformers loads these parts in float32, whatever the dtype.
+            exact_parts = self._skeleton._keep_in_fp32_modules_strict or ()
+            is_exact = any(part in name for part in exact_parts)
+            is_exact |= len(self._shapes[name]) < 2 and not self._is_final
+            tensors[name] = self._weights.rounded(name, torch.float32 if is_exact else self._dtype)
+            if self._is_final:
+                self.samples[name] = sample(tensors[name])
         return revert_weight_conversion(self._skeleton, tensors)
 
 

@@ -98,6 +98,11 @@ def _generic_classifier(config_class: type) -> type:
     return type(name, (_ScoresLastToken, *parents), attributes)
 
 
+def writes_text(model: PreTrainedModel) -> bool:
+    """Whether it is a language model. In some families, a classifier says that it can generate."""
+    return model.can_generate() and not type(model).__name__.endswith("ForSequenceClassification")
+
+
 def single_score_head(model: PreTrainedModel) -> nn.Linear | None:
     """Return the head of a causal sequence classifier, if it has just one output."""
     score = getattr(model, "score", None)

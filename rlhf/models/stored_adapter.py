@@ -4,6 +4,7 @@ import copy
 import logging
 import textwrap
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from rlhf.errors import UserError
+from rlhf.models.fingerprint import fingerprint_of_files
 from rlhf.models.lora import merge_adapters
 from rlhf.models.multimodal import is_multimodal
 from rlhf.models.trunks import has_tied_head, language_model
@@ -24,6 +26,8 @@ from rlhf.models.trunks import has_tied_head, language_model
 logger = logging.getLogger(__name__)
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+# Under this key, the file of an adapter of ours has the `fingerprint_of_files` of its base.
+BASE_FINGERPRINT = "rlhf_base"
 _EMBEDDINGS = ("embed_tokens", "wte", "embed_in", "word_embeddings", "embeddings")
 _OUTPUT_HEADS = ("lm_head", "embed_out")
 
@@ -48,6 +52,7 @@ class StoredAdapter:
         self._label = label
         with safe_open(weights_path, "pt") as file:
             self._shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+            self._base_fingerprint = (file.metadata() or {}).get(BASE_FINGERPRINT)
 
     @property
     def num_labels(self) -> int | None:
@@ -58,6 +63,16 @@ class StoredAdapter:
     def vocabulary_size(self) -> int | None:
         """The number of rows of the embedding that it brings, if any."""
         return self._rows_of(_EMBEDDINGS)
+
+    def check_base(self, find_files: Callable[[], list[str]]) -> None:
+        """Refuse a base whose weights are not those that the adapter was trained on."""
+        if self._base_fingerprint and self._base_fingerprint != fingerprint_of_files(find_files()):
+            raise UserError(
+                f"{self._label} was trained on other weights than "
+                f"{self.config.base_model_name_or_path} now holds. Name the model that it began "
+                "from as --base to rlhf export and rlhf chat. If that was the final/ of a run that "
+                "has gone on, look in that run's set-aside/."
+            )
 
     def attach(self, model: PreTrainedModel, drop_head: bool) -> "AttachedAdapter":
         """Put the adapter on a model. With `drop_head`, the head that it was made for is gone."""

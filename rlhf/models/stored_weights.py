@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import torch
 from safetensors import safe_open
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -15,6 +16,8 @@ from transformers.core_model_loading import (
     dot_natural_key,
     rename_source_key,
 )
+
+from rlhf.models.nf4 import packed_layers
 
 
 class _Entry(NamedTuple):
@@ -46,14 +49,18 @@ class StoredWeights:
             pattern: converter for converter in converters for pattern in converter.source_patterns
         }
         state = model.state_dict()
+        state |= {f"{path}.weight": torch.empty(0) for path in packed_layers(model)}
         prefix = model.base_model_prefix
         self._entries: dict[str, list[_Entry]] = defaultdict(list)
+        self._unused: list[_Entry] = []
         for key, file in _files_by_key(files).items():
             name, pattern = rename_source_key(key, renamings, converters, prefix, state)
             if name not in state and key in state:
                 name, pattern = rename_source_key(key, [], [], prefix, state)
             if name in state:
                 self._entries[name].append(_Entry(file, key, pattern))
+            else:
+                self._unused.append(_Entry(file, key, None))
 
         # A converter may make several weights. Its tensors are filed under the first of them.
         self._first_names = {name: name for name in self._entries}
@@ -71,6 +78,10 @@ class StoredWeights:
         is_plain = entry.pattern is None
         weight = _mapped(entry) if is_plain else self._convert(first_name, "cpu")[name]
         return weight[rows] if weight.ndim else weight
+
+    def read_unused(self) -> dict[str, Tensor]:
+        """Return a copy of each tensor that the model has no place for, by its stored name."""
+        return {entry.key: _mapped(entry).clone() for entry in self._unused}
 
     def _convert(self, first_name: str, device: str) -> dict[str, Tensor]:
         entries = self._entries[first_name]

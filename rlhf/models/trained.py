@@ -84,11 +84,16 @@ class Trained(Pretrained):
             )
         return LoadedModel(model.requires_grad_(True), self._checkpoint.fingerprint)
 
-    def load_with_adapter(self) -> tuple[ModelWeights, PeftLoraConfig | None]:
-        """Load a language model without merging its adapter, whose settings are returned too."""
+    def load_with_adapter(self) -> tuple[PreTrainedModel, ModelWeights, PeftLoraConfig]:
         model = self._load_start(self.policy_class, "causal language model", {})
         weights = ModelWeights(model)
-        return weights, self._lay_checkpoint_over(model)
+        lora = self._lay_checkpoint_over(model)
+        assert lora is not None
+        return model, weights, lora
+
+    def beneath_adapter(self) -> Pretrained:
+        self.start.processor_kwargs = self.processor_kwargs
+        return self.start
 
     def _load_start(
         self, auto_class: Any, description: str, config_changes: dict[str, Any]

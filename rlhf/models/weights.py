@@ -15,7 +15,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rlhf.distributed.tensors import full_tensor, local_shard
-from rlhf.models.low_rank import Factors, experts_delta, merge_factors, read_factors
+from rlhf.models.low_rank import (
+    Factors,
+    experts_delta,
+    merge_factors,
+    read_factors,
+    round_without_bias,
+)
 from rlhf.models.nf4 import packed_layers
 
 NamedWeights = Iterator[tuple[str, Tensor]]
@@ -81,6 +87,9 @@ class ModelWeights:
     def rounded(self, name: str, dtype: torch.dtype) -> Tensor:
         """Return `merged_parameter` in `dtype`. Plain shards are rounded before they travel."""
         layer, attribute = self._locate(name)
+        # Training keeps such an adapter apart from its weight, so the sum must not lose it.
+        if isinstance(layer, LoraLayer) and not isinstance(layer, ParamWrapper):
+            return round_without_bias(self.merged_parameter(name), dtype, name)
         if isinstance(layer, LoraLayer) or name in self.packed_names:
             return self.merged_parameter(name).to(dtype)
         return full_tensor(getattr(layer, attribute).detach().to(dtype))

@@ -10,10 +10,10 @@ from rlhf.data.messages import Messages
 from rlhf.data.prompts import Prompt, encode_prompts
 from rlhf.data.schemas import Fields
 from rlhf.data.tables import Row
-from rlhf.data.template import stop_ids
 from rlhf.errors import UserError
 from rlhf.models.loading import Pretrained
 from rlhf.models.longrope import rereading_whole
+from rlhf.models.low_rank import round_without_bias
 from rlhf.models.precision import Precision
 from rlhf.results.stored import StoredResult
 
@@ -66,7 +66,7 @@ class Conversation:
             # The first message states the task, so only that one is put in `data.template`.
             data = replace(data, template=None)
             content = [*self.history, {"role": "user", "content": message}]
-        row = Fields(Row({"prompt": content}, "The message"), data)
+        row = Fields(Row({data.prompt_column: content}, "The message"), data)
         return encode_prompts(self.tokenizer, [row], data)[0]
 
 
@@ -83,7 +83,7 @@ def open_conversations(
 
     settings = result.settings
     tokenizer = trained.tokenizer()
-    eos_ids = sorted(stop_ids(tokenizer, settings.data, trained.eos_ids(tokenizer)))
+    eos_ids = sorted(result.stop_ids(trained, tokenizer))
     sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}
     generation = GenerationConfig(
         max_new_tokens=max_new_tokens or settings.rollout.max_new_tokens,
@@ -104,6 +104,7 @@ def _load(source: Pretrained) -> PreTrainedModel:
     model.generation_config = GenerationConfig()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     dtype = Precision.resolve("auto", device).matmul_dtype
-    for weight in model.parameters():  # Buffers, such as rotary frequencies, stay in float32.
-        weight.data = weight.data.to(dtype)
+    # Buffers, such as rotary frequencies, stay in float32.
+    for name, weight in model.named_parameters():
+        weight.data = round_without_bias(weight.data.to(device), dtype, name)
     return model.to(device)

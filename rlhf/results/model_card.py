@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-import torch
 from huggingface_hub import ModelCardData
 
 from rlhf.config.keys import flatten
@@ -24,20 +23,25 @@ _PROMPT_KEYS = ("data.system_prompt", "data.template")
 
 
 def model_card(
-    result: StoredResult, source: Pretrained, name: str, is_adapter: bool, dtype: torch.dtype
+    result: StoredResult,
+    source: Pretrained,
+    name: str,
+    is_adapter: bool,
+    dtype_name: str,
+    example: str,
+    closeness: str,
 ) -> str:
-    """Return the card of an export that will be loaded as `name`."""
+    """Return the card of an export that will be loaded as `name`, by the code `example`."""
     stage = result.settings.stage
     stored = flatten(result.stored_config)
     method = _METHODS.get(stage, result.settings.algorithm.name)
     base = _hub_id(result.base_name)
     dataset = _hub_id(stored.get("data.path", ""))
-    task = _pipeline_task(source)
     metadata = ModelCardData(
         base_model=base,
         datasets=dataset,
         library_name="peft" if is_adapter else "transformers",
-        pipeline_tag=task,
+        pipeline_tag=_pipeline_task(source),
         tags=["rlhf", method],
     )
 
@@ -47,9 +51,8 @@ def model_card(
         f"---\n{metadata.to_yaml()}\n---",
         f"# {_code(name)}",
         f"This is {kind} {origin}, after {result.step} steps of {_code(method)}. Its weights are "
-        f"in {str(dtype).removeprefix('torch.')}. The base model's licence applies.",
-        f"```python\nfrom transformers import pipeline\n\n"
-        f"model = pipeline({task!r}, model={name!r})\n```",
+        f"in {dtype_name}. {closeness} The base model's licence applies.",
+        f"```python\n{example}\n```",
     ]
     stage_keys = _RL_KEYS if stage == "rl" else ("supervised.batch_size",)
     keys = (*_PROMPT_KEYS, *stage_keys, *_COMMON_KEYS)
@@ -57,7 +60,7 @@ def model_card(
     sections += ["## Training settings", _listing(settings)]
     if result.evaluation:
         scores = {metric: f"{value:.4g}" for metric, value in result.evaluation.items()}
-        note = "Training logged these on held-out data at this step, before any rounding."
+        note = "Training logged these on held-out data at this step."
         sections += ["## Evaluation", note, _listing(scores)]
     return "\n\n".join(sections) + "\n"
 

@@ -2,27 +2,30 @@
 
 import json
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from transformers import GenerationConfig, PreTrainedTokenizerBase
+
+from rlhf.checkpoint.best import best_checkpoint
 from rlhf.checkpoint.formats import (
     Checkpoint,
-    checkpoint_path,
     is_checkpoint,
-    read_checkpoint,
     saved_steps,
     verify,
 )
 from rlhf.checkpoint.logs import METRICS, read_log
-from rlhf.checkpoint.run_folder import export_step, read_run_id, read_stored_config
+from rlhf.checkpoint.run_folder import export_config, export_step, read_run_id
 from rlhf.checkpoint.selection import latest_weights
 from rlhf.config.keys import flatten
 from rlhf.config.schema import Config
 from rlhf.config.stored import stored_settings
+from rlhf.data.template import stop_ids
 from rlhf.errors import UserError
 from rlhf.models.loading import LoadOptions, Pretrained
 from rlhf.models.trained import open_checkpoint, open_model
+from rlhf.models.usage import GENERATION_CONFIG
 
 logger = logging.getLogger(__name__)
 
@@ -37,11 +40,27 @@ _RECORDED_KEYS = (
     "model.kind",
     "model.processor_kwargs",
     "data.template",
+    "data.prompt_column",
     "data.system_prompt",
     "data.chat",
     "rollout.max_new_tokens",
     "rollout.stop",
+    "eval.max_new_tokens",
+    "eval.temperature",
+    "eval.top_",
 )
+_ANY_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "probe",
+        "description": "Looks a key up.",
+        "parameters": {
+            "type": "object",
+            "properties": {"key": {"type": "string", "description": "The key."}},
+            "required": ["key"],
+        },
+    },
+}
 
 
 @dataclass(frozen=True)
@@ -70,7 +89,9 @@ class StoredResult:
         """Return the trained model, with no weights loaded yet."""
         source: Pretrained
         if isinstance(self.weights, Path):
-            source = Pretrained(str(self.weights), "the result", self.trust_remote_code)
+            is_moved = self.base_name != self.settings.model.name
+            options = LoadOptions(base=self.base_name if is_moved else None)
+            source = Pretrained(str(self.weights), "the result", self.trust_remote_code, options)
         else:
             source = open_checkpoint(self.weights, "--base", self.trust_remote_code, self.base_name)
         source.processor_kwargs = self.settings.model.processor_kwargs
@@ -81,8 +102,22 @@ class StoredResult:
         revision = None if Path(self.base_name).exists() else self.settings.model.revision
         return open_model(self.base_name, "--base", self.trust_remote_code, LoadOptions(revision))
 
-    def record(self) -> dict[str, Any]:
-        """Return the content of an export's `rlhf.json`."""
+    def stop_ids(self, source: Pretrained, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
+        """Return the tokens at which the run's responses ended."""
+        known = set(source.eos_ids(tokenizer))
+        if isinstance(self.weights, Path) and (self.weights / GENERATION_CONFIG).exists():
+            listed = GenerationConfig.from_pretrained(self.weights).eos_token_id
+            known |= set(listed if isinstance(listed, list) else [listed]) - {None}
+        data = self.settings.data
+        environment = self.stored_config.get("env", {})
+        if environment.get("tools") or environment.get("factory"):
+            # How a template ends a call does not depend on the tool, whose code is not run here.
+            options = data.chat_template_kwargs | {"tools": [_ANY_TOOL]}
+            data = replace(data, chat_template_kwargs=options)
+        return stop_ids(tokenizer, data, frozenset(known))
+
+    def record(self, files: list[str]) -> dict[str, Any]:
+        """Return the content of the `rlhf.json` of an export that consists of `files`."""
         values = flatten(self.stored_config) | {"model.name": self.base_name}
         recorded = {key: value for key, value in values.items() if key.startswith(_RECORDED_KEYS)}
         recorded.pop("data.chat_template", None)  # The exported tokenizer has it.
@@ -91,6 +126,7 @@ class StoredResult:
             "step": self.step,
             "config": recorded,
             "evaluation": self.evaluation,
+            "files": files,
         }
 
 
@@ -119,7 +155,7 @@ def find_result(
     else:
         run = weights.absolute().parent
         step = export_step(run) or 0
-        stored_config = read_stored_config(run)
+        stored_config = export_config(run)
         evaluation = _logged_evaluation(run, step)
 
     settings = stored_settings(stored_config, _RECORDED_KEYS)
@@ -139,7 +175,7 @@ def find_result(
 def _find_weights(path: Path, best: bool) -> Checkpoint | Path:
     if read_run_id(path) is not None:
         if best:
-            return _best_checkpoint(path)
+            return best_checkpoint(path)
         if not saved_steps(path) and export_step(path) is None:
             raise UserError(f"The run in {path} has saved no weights yet. Train it first.")
         return latest_weights(path)
@@ -154,19 +190,6 @@ def _find_weights(path: Path, best: bool) -> Checkpoint | Path:
         f"{path} is not a run folder, a checkpoint, a run's final/ or an export "
         f"(looked from {Path.cwd()})."
     )
-
-
-def _best_checkpoint(run: Path) -> Checkpoint:
-    steps = saved_steps(run)
-    best_step = None
-    if steps:
-        best_step = read_checkpoint(checkpoint_path(run, steps[-1])).state["run"]["best_step"]
-    if best_step is None or best_step not in steps:
-        raise UserError(
-            f"The run in {run} has kept no best checkpoint. That takes checkpoint.every above 0, "
-            "and a checkpoint.best that names a logged metric. Leave out --best for the last step."
-        )
-    return verify(checkpoint_path(run, best_step))
 
 
 def _logged_evaluation(run: Path, step: int) -> dict[str, float]:

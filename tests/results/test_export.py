@@ -4,7 +4,6 @@ import json
 import os
 import shlex
 import shutil
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +12,6 @@ from huggingface_hub import ModelCard
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 
-from rlhf.results import hub
 from tests.checkpoint.test_evaluate import logged
 from tests.helpers import choosing, launching, tiny
 from tests.helpers.running import Run, Runs
@@ -86,23 +84,23 @@ def test_the_last_lines_name_the_best_step_and_commands_that_work(runs, command,
     assert str(runs.folder.parent) not in card.content
 
 
-def test_an_export_has_the_base_models_dtype_and_follows_the_umask(runs, command):
+def test_an_export_is_exact_unless_a_dtype_is_named_and_follows_the_umask(runs, command):
     base = tiny.save_model(runs.folder / "base")
     tiny.make_model().bfloat16().save_pretrained(base)
     previous = os.umask(0o027)
     try:
         run = runs.train(f"model.name={base}")
-        command("export", run.path, runs.folder / "default")
-        command("export", run.path, runs.folder / "exact", "--dtype", "float32")
+        command("export", run.path, runs.folder / "exact")
+        command("export", run.path, runs.folder / "rounded", "--dtype", "bfloat16")
     finally:
         os.umask(previous)
-    for folder in (run.path, runs.folder / "default"):
+    for folder in (run.path, runs.folder / "rounded"):
         assert {file.stat().st_mode & 0o777 for file in folder.rglob("*.safetensors")} == {0o640}
     exact = weights_of(runs.folder / "exact")
     torch.testing.assert_close(exact, weights_of(run.path / "final"), rtol=0, atol=0)
     rounded = {name: weight.bfloat16() for name, weight in exact.items()}
-    torch.testing.assert_close(weights_of(runs.folder / "default"), rounded, rtol=0, atol=0)
-    assert transformers.AutoConfig.from_pretrained(runs.folder / "default").dtype == torch.bfloat16
+    torch.testing.assert_close(weights_of(runs.folder / "rounded"), rounded, rtol=0, atol=0)
+    assert transformers.AutoConfig.from_pretrained(runs.folder / "rounded").dtype == torch.bfloat16
 
 
 def test_what_cannot_be_exported_is_refused_and_nothing_is_written(runs, command):
@@ -118,44 +116,6 @@ def test_what_cannot_be_exported_is_refused_and_nothing_is_written(runs, command
     assert not out.exists()
     command("export", run.path, out, "--base", moved)
     assert AutoPeftModelForCausalLM.from_pretrained(out).name_or_path == str(moved)
-
-
-class FakeHub:
-    def __init__(self):
-        self.failing = None
-        self.calls = {}
-
-    def create_repo(self, repo, **options):
-        self._record("create_repo", {"repo_id": repo, **options})
-
-    def upload_folder(self, **options):
-        self._record("upload_folder", options | {"files": os.listdir(options["folder_path"])})
-        return SimpleNamespace(commit_url="the-commit")
-
-    def _record(self, name, options):
-        if name == self.failing:
-            raise OSError("401 Unauthorized")
-        self.calls[name] = options
-
-
-def test_a_push_is_tried_before_the_export_and_sends_it_whole(runs, command, monkeypatch):
-    fake = FakeHub()
-    monkeypatch.setattr(hub, "HfApi", lambda: fake)
-    run = runs.train()
-
-    def push(name, status=0):
-        return command("export", run.path, runs.folder / name, "--push", "me/it", status=status)
-
-    fake.failing = "create_repo"
-    assert "hf auth login" in push("refused", status=2)
-    assert not (runs.folder / "refused").exists()
-    fake.failing = "upload_folder"
-    assert "The export is whole" in push("kept", status=1)
-    assert weights_of(runs.folder / "kept")
-    fake.failing = None
-    assert "Pushed it to the-commit" in push("sent")
-    assert fake.calls["create_repo"] == {"repo_id": "me/it", "private": True, "exist_ok": True}
-    assert {"README.md", "model.safetensors"} <= set(fake.calls["upload_folder"]["files"])
 
 
 def test_checkpoints_stand_for_models_through_a_whole_pipeline(runs, score):

@@ -1,6 +1,5 @@
 """Move a version of the policy to the servers, through a folder that they can read."""
 
-import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
@@ -10,6 +9,7 @@ import torch
 from rlhf.errors import RunError, UserError
 from rlhf.inference.vllm.client import Refused, Server
 from rlhf.models.export import Exporter
+from rlhf.utils.files import remove
 
 
 class WeightTransport(Protocol):
@@ -74,14 +74,17 @@ class FolderTransport:
     def discard_earlier(self, version_name: str) -> None:
         # While a thread samples ahead, later versions may be on offer already.
         while self._offered[0] != version_name:
-            shutil.rmtree(self._folder / self._offered.pop(0), ignore_errors=True)
+            earlier = self._offered.pop(0)
+            with suppress(OSError):
+                remove(self._folder, [earlier])
 
     def close(self, servers: list[Server]) -> None:
         for server in servers:
             server.seconds = min(server.seconds, 5)  # a server that hangs must not delay the exit
             with suppress(RunError):
                 _unload_adapters(server, self._adapter_names(server))
-        shutil.rmtree(self._folder, ignore_errors=True)
+        with suppress(OSError):
+            remove(self._folder, self._offered)
 
     def _load_full_weights(self, server: Server, version_name: str) -> None:
         arguments = {"weights_path": str(self._folder / version_name)}
