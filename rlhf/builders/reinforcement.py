@@ -133,7 +133,10 @@ class _RLBuilder:
                 self.critic = loader.load_critic(self.setup.critic)
                 self.checkpoints.expect({"critic.name": self.critic.fingerprint})
             if self.setup.teacher is not None:
-                self.teacher = load_teacher(self.setup.teacher, config, loader)
+                stop_ids = self.setup.rollout.stop.eos_ids
+                self.teacher = load_teacher(
+                    self.setup.teacher, self.setup.task, stop_ids, config, loader
+                )
         self.checkpoints.expect({"teacher.name": self.teacher.fingerprint if self.teacher else ""})
 
     def build(self) -> TrainingLoop:
@@ -364,8 +367,9 @@ def build_rl_evaluator(
         weights = ModelWeights(model.to(world.device))
         scorer = None
         if teacher is not None:
+            stop_ids = rollout.stop.eos_ids
             scorer = build_teacher_scorer(
-                teacher, model, capabilities, config, loader, world, progress
+                teacher, task, stop_ids, model, capabilities, config, loader, world, progress
             )
         if config.vllm.is_used:
             # At temperature 1 it does not matter whether vLLM reports tempered log-probabilities.

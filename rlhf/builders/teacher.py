@@ -21,7 +21,7 @@ from rlhf.models.capabilities import Capabilities
 from rlhf.models.image_probe import ban_media_tokens
 from rlhf.models.loading import LoadOptions, Pretrained
 from rlhf.models.longrope import score_as_sampled
-from rlhf.models.teacher import LocalTeacher
+from rlhf.models.teacher import Ends, LocalTeacher
 from rlhf.models.trained import open_model
 from rlhf.tracking.progress import Progress
 from rlhf.training.distillation import Teacher, TeacherScorer
@@ -66,21 +66,36 @@ def open_teacher(config: Config, task: TaskData, world: World) -> TeacherSource 
     return source
 
 
-def load_teacher(source: TeacherSource, config: Config, loader: ModelLoader) -> Teacher:
+def load_teacher(
+    source: TeacherSource,
+    task: TaskData,
+    stop_ids: frozenset[int],
+    config: Config,
+    loader: ModelLoader,
+) -> Teacher:
     """Put the teacher on the ranks, unless it is served. Every rank must call this."""
     if isinstance(source, ServedTeacher):
+        source.learn_ends(task.eos_ids, stop_ids)
         return source
+    tokenizer = source.tokenizer()
+    ends = Ends.between(task.eos_ids, stop_ids, source.eos_ids(tokenizer))
+    policy_ids = task.tokenizer.get_vocab().values()
+    num_ids = max(policy_ids) + 1 if len(tokenizer.get_vocab()) > len(policy_ids) else None
     model, fingerprint = loader.reader.load(source, source.policy_class, "causal language model")
     score_as_sampled(model)
     capabilities = loader.probe(model, "teacher")
     ban_media_tokens(model)
     network = Policy(model, capabilities, config.rollout.temperature, config.update.head_chunk_size)
     beta = config.teacher.beta if config.teacher.form == "full" else None
-    return LocalTeacher(network, fingerprint, beta, loader.parallel, loader.precision)
+    return LocalTeacher(
+        network, fingerprint, beta, loader.parallel, loader.precision, num_ids, ends
+    )
 
 
 def build_teacher_scorer(
     source: TeacherSource,
+    task: TaskData,
+    stop_ids: frozenset[int],
     model: PreTrainedModel,
     capabilities: Capabilities,
     config: Config,
@@ -92,7 +107,7 @@ def build_teacher_scorer(
     # Evaluation may have other ranks and devices than training had.
     changes = {"parallel.context": 1, "model.attention": "sdpa", "teacher.form": "sampled"}
     config = with_changes(config, changes)
-    teacher = load_teacher(source, config, loader)
+    teacher = load_teacher(source, task, stop_ids, config, loader)
     score_as_sampled(model)
     policy = Policy(model, capabilities, config.rollout.temperature, config.update.head_chunk_size)
     models = [capabilities]
@@ -126,12 +141,12 @@ def check_teacher_sees_images(teacher: TeacherSource, images: ImageStore, config
 def _check_vocabulary(
     name: str, tokenizer: PreTrainedTokenizerBase, policy_tokenizer: PreTrainedTokenizerBase
 ) -> None:
-    """Compare the tokenizers. The heads may differ in size, since they are often padded."""
+    """The teacher must read each of the policy's ids alike. It may have more."""
     tokens = {index: token for token, index in tokenizer.get_vocab().items()}
     policy_tokens = {index: token for token, index in policy_tokenizer.get_vocab().items()}
-    if tokens == policy_tokens:
+    if policy_tokens.items() <= tokens.items():
         return
-    index, _ = min(tokens.items() ^ policy_tokens.items())
+    index, _ = min(policy_tokens.items() - tokens.items())
     raise UserError(
         f"teacher.name={name} has another vocabulary than the policy, whose tokens it must score: "
         f"id {index} is {_quoted(tokens.get(index))} to it, and "

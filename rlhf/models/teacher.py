@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -21,8 +21,30 @@ from rlhf.models.microbatch import Microbatch, ModelOutputs
 from rlhf.models.precision import Precision
 from rlhf.models.sharded_loading import apply_precision
 
-# A policy whose head has more padding can sample an id that its teacher lacks.
-UNKNOWN_LOGPROB = -1e4
+
+@dataclass(frozen=True)
+class Ends:
+    """The tokens that end a response, for a policy and a teacher that declare different ones.
+
+    A teacher finds any end but its own unlikely, and would teach the policy not to stop. So the two
+    are compared on whether they stop, and not on the token that they stop with.
+
+    Attributes:
+        stops: The ids at which the policy's response ends.
+        either: Those, and the teacher's own.
+    """
+
+    stops: tuple[int, ...]
+    either: tuple[int, ...]
+
+    @classmethod
+    def between(
+        cls, policy_eos: frozenset[int], stop_ids: frozenset[int], teacher_eos: frozenset[int]
+    ) -> "Ends | None":
+        """Return None if both declare the same. `stop_ids` adds the chat template's ends."""
+        if policy_eos == teacher_eos or len(stop_ids | teacher_eos) == 1:
+            return None
+        return cls(tuple(sorted(stop_ids)), tuple(sorted(stop_ids | teacher_eos)))
 
 
 class LocalTeacher:
@@ -34,10 +56,13 @@ class LocalTeacher:
         beta: The divergence that `targets` is for, or None if that will not be called.
         parallel: Shards or offloads the model.
         precision: Says how it computes.
+        num_ids: The size of the policy's vocabulary, if the teacher's goes on beyond it.
+        ends: The tokens that end a response, if the two differ in those.
 
     Attributes:
         network: The model, placed.
         capabilities: The fast paths that the model can take.
+        num_ids: An id from here on is padding to the policy, or unknown to the teacher.
     """
 
     def __init__(
@@ -47,7 +72,10 @@ class LocalTeacher:
         beta: float | None,
         parallel: Parallelizer,
         precision: Precision,
+        num_ids: int | None = None,
+        ends: Ends | None = None,
     ) -> None:
+        self.ends = ends
         self.fingerprint = fingerprint
         self.capabilities = network.capabilities
         self.network = network.requires_grad_(False)
@@ -55,7 +83,12 @@ class LocalTeacher:
         self._parallel = parallel
         self._precision = precision
         model = network.model
-        self._num_ids = model.get_output_embeddings().weight.shape[0]
+        self._head_size = model.get_output_embeddings().weight.shape[0]
+        self.num_ids = min(num_ids or self._head_size, self._head_size)
+        self._end_ids = None
+        if ends is not None:
+            stops = torch.tensor(ends.stops, device=precision.device)
+            self._end_ids = stops, torch.tensor(ends.either, device=precision.device)
         apply_precision(model, precision)
 
         # Without a chunked head, what the network gives is its logits already.
@@ -76,10 +109,8 @@ class LocalTeacher:
         return self._parallel.on_device(self.network)
 
     def score(self, batch: Microbatch) -> ModelOutputs:
-        """Return the log-probability of each action."""
-        logprobs = self.network(self._with_known_ids(batch)).logprobs
-        is_unknown = batch.to_grid(batch.targets >= self._num_ids)
-        return ModelOutputs(logprobs.masked_fill(is_unknown, UNKNOWN_LOGPROB))
+        """Return the log-probability of each action. That of an unknown id means nothing."""
+        return ModelOutputs(self.network(self._with_known_ids(batch)).logprobs)
 
     @torch.no_grad()
     def targets(self, batch: Microbatch) -> TeacherTargets:
@@ -87,11 +118,11 @@ class LocalTeacher:
         assert self._beta is not None
         with self.on_device(), self._precision.autocast():
             states = self.network.head_inputs(self._with_known_ids(batch))
-        return TeacherTargets(states, self._head, self._beta)
+        return TeacherTargets(states, self._head, self._beta, self.num_ids, self._end_ids)
 
     def _with_known_ids(self, batch: Microbatch) -> Microbatch:
         """Put the teacher's last id in the place of those beyond it."""
-        last_id = self._num_ids - 1
+        last_id = self._head_size - 1
         known = copy.copy(batch)
         known.inputs = replace(batch.inputs, input_ids=batch.inputs.input_ids.clamp(max=last_id))
         known.targets = batch.targets.clamp(max=last_id)

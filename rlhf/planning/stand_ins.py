@@ -60,6 +60,7 @@ def stand_ins(config: Config, folder: Path, ledger: Ledger) -> Iterator[None]:
         patch.object(Progress, "phase", phase),
         patch.object(RewardModel, "score", score_one_batch),
         patch.object(ServedTeacher, "__init__", _without_server),
+        patch.object(ServedTeacher, "learn_ends", lambda *_: None),
         patch.object(ServedTeacher, "logprobs", _made_up_logprobs),
         patch.object(Parallelizer, "place_frozen", place_as_stored),
         patch("rlhf.builders.task.build_image_store", lambda *_: None),
@@ -76,6 +77,8 @@ def stand_ins(config: Config, folder: Path, ledger: Ledger) -> Iterator[None]:
 def _without_server(teacher: ServedTeacher, *_: Any) -> None:
     teacher.fingerprint = ""
     teacher.context = None
+    teacher.ends = None
+    teacher.num_ids = 2**31
 
 
 def _made_up_logprobs(_: ServedTeacher, episodes: list[Episode]) -> list[list[float]]:

@@ -96,6 +96,16 @@ class FakeVllm(ThreadingHTTPServer):
                 self.models["base"] = _load(body["kwargs"]["weights_path"])
             case "/detokenize":
                 return 200, {"prompt": self.tokenizer.decode(body["tokens"])}
+            case "/tokenize":
+                if not self.tokenizer.chat_template:
+                    return 400, {"error": "no chat template"}
+                chat = self.tokenizer.apply_chat_template(body["messages"], return_dict=True)
+                return 200, {"tokens": chat["input_ids"]}
+            case "/v1/completions" if "allowed_token_ids" in body:
+                eos = self.models[body["model"]].generation_config.eos_token_id
+                ends = {self.tokenizer.eos_token_id, *(eos if isinstance(eos, list) else [eos])}
+                stops = not body["ignore_eos"] and body["allowed_token_ids"][0] in ends
+                return 200, {"choices": [{"finish_reason": "stop" if stops else "length"}]}
             case "/v1/completions":
                 if body["model"] not in self.models:
                     return 404, {"error": "no such model"}

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -9,13 +10,15 @@ from transformers import PreTrainedTokenizerBase
 from rlhf.data.episode import Episode
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
-from rlhf.inference.vllm.client import PLAIN_SAMPLING, Server, Unavailable
+from rlhf.inference.vllm.client import PLAIN_SAMPLING, Refused, Server, Unavailable
 from rlhf.inference.vllm.recovery import ServerPool
-from rlhf.models.teacher import UNKNOWN_LOGPROB
+from rlhf.models.teacher import Ends
 
 _TOKENS_PER_REQUEST = 2**16
 _IDS_PER_DECODING = 4096
 _ROUNDING = 1e-3
+_EXCHANGE = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+_TURN_END_TOKENS = 3  # A template may put a line break or two after its end of turn.
 
 
 class ServedTeacher:
@@ -26,6 +29,8 @@ class ServedTeacher:
         context: The most tokens that it can score, if the server says.
         fingerprint: Tells the model by its name and the server's path for it. No server shows its
             weights.
+        num_ids: The size of the policy's vocabulary.
+        ends: The tokens that end a response, if `learn_ends` has found that the two differ.
     """
 
     def __init__(
@@ -39,7 +44,9 @@ class ServedTeacher:
         self.name = name
         self._server = server
         self._world = world
-        self._num_ids = max(tokenizer.get_vocab().values()) + 1
+        self.num_ids = max(tokenizer.get_vocab().values()) + 1
+        self.ends: Ends | None = None
+        self._special_ids = set(tokenizer.all_special_ids)
         self._pool = ServerPool([server], retries, lambda *_: self._check_unchanged(), world)
         try:
             self.fingerprint, self.context = self._describe()
@@ -47,6 +54,28 @@ class ServedTeacher:
             self._request([[0, 1, 2]])
         except Unavailable as error:
             raise UserError(f"{error}. Start vLLM first, or correct teacher.url.") from None
+
+    def learn_ends(self, policy_eos: frozenset[int], stop_ids: frozenset[int]) -> None:
+        """Find the teacher's EOS tokens. No route lists them, so it is made to write candidates."""
+        eos_ids: set[int] = set()
+        self._pool.on_each(lambda _: eos_ids.update(self._find_eos_ids(stop_ids)))
+        self.ends = Ends.between(policy_eos, stop_ids, frozenset(eos_ids))
+
+    def _find_eos_ids(self, stop_ids: frozenset[int]) -> Iterator[int]:
+        candidates = self._special_ids | stop_ids
+        body = {"model": self.name, "messages": _EXCHANGE, "add_generation_prompt": False}
+        try:
+            with suppress(Refused):  # A base model has no chat template.
+                tokens = self._server.call("/tokenize", body)["tokens"]
+                candidates.update(tokens[-_TURN_END_TOKENS:])
+            body = PLAIN_SAMPLING | {"model": self.name, "prompt": [[0]], "ignore_eos": False}
+            for token in sorted(candidates):
+                settings = {"allowed_token_ids": [token], "max_tokens": 2}
+                (choice,) = self._server.call("/v1/completions", body | settings)["choices"]
+                if choice["finish_reason"] == "stop":
+                    yield token
+        except (LookupError, TypeError, ValueError):
+            raise Unavailable(f"{self._server.url} did not show where its model stops") from None
 
     def logprobs(self, episodes: list[Episode]) -> list[list[float]]:
         """Return those of each of this rank's responses, with 0 where there is no action.
@@ -60,9 +89,9 @@ class ServedTeacher:
         return scored
 
     def _score(self, episodes: list[Episode]) -> list[list[float]]:
-        last_id = self._num_ids - 1
+        own_ends = self.ends.either if self.ends else ()
         sequences = [
-            [min(token, last_id) for token in sequence]
+            [token if token in own_ends else min(token, self.num_ids - 1) for token in sequence]
             for episode in episodes
             for sequence in episode.sequences
         ]
@@ -74,8 +103,7 @@ class ServedTeacher:
             for positions in episode.rows or [list(range(len(episode.tokens)))]:
                 for position, logprob in zip(positions[1:], answers.popleft(), strict=True):
                     if episode.actions[position]:
-                        is_known = episode.tokens[position] <= last_id
-                        logprobs[position] = logprob if is_known else UNKNOWN_LOGPROB
+                        logprobs[position] = logprob
             responses.append(logprobs[episode.start :])
         return responses
 
