@@ -4,7 +4,8 @@
   rlhf evaluate run.dir=RUN [key=value ...]
   rlhf evaluate run.resume=CHECKPOINT [key=value ...]
 
-Without +recipe, a run or a checkpoint is scored with its own config.
+Without +recipe, a run or a checkpoint is scored with its own config. With another data.path, it
+is scored on that data.
 """
 
 import json
@@ -18,9 +19,10 @@ from typing import TYPE_CHECKING, Any
 
 from rlhf import cli
 from rlhf.arguments import make_parser
+from rlhf.config.keys import with_changes
 from rlhf.config.schema import Config
-from rlhf.errors import RunError, UserError
-from rlhf.utils.files import write_text, writing
+from rlhf.errors import RunError
+from rlhf.utils.files import check_output_file, write_output
 
 if TYPE_CHECKING:
     from rlhf.distributed.world import World
@@ -32,7 +34,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     parser = make_parser("evaluate", __doc__)
     parser.add_argument(
-        "--output", type=Path, help="the file for the responses; default: under runs/evaluations/"
+        "--output",
+        type=Path,
+        help="a new file for each response or example, with its score; default: under "
+        "runs/evaluations/",
     )
     options = parser.parse_intermixed_args(arguments)
     typed = _typed_values(options.overrides)
@@ -55,35 +60,64 @@ def _evaluate(
     from rlhf.builders.settle import settle_evaluation
     from rlhf.tracking.rows import gather_sample_rows
 
-    if output is not None and world.on_main(output.exists):
-        raise UserError(f"--output {output} exists. Choose a new name.")
+    if output is not None:
+        world.on_main(lambda: check_output_file(output))
     config = settle_evaluation(config, typed_keys, world)
+    if config.run.resume == "auto":  # A checkpoint has been named with its step.
+        logger.info("Scoring %s", config.model.name)
+    with world.propagate_errors():
+        config = _following_new_data(config, typed_keys)
     with open_evaluator(config, world) as evaluator:
         metrics, episodes = evaluator.evaluate()
-    if rows := gather_sample_rows(episodes, 0, "eval", world):
-        _save_samples(rows, output)
+    # A supervised stage scores written examples, and samples only if it has a reward.
+    rows = gather_sample_rows(episodes, 0, "eval", world) or getattr(evaluator, "scores", [])
+    try:
+        world.on_main(lambda: _save_rows(rows, output))
+    except RunError as error:
+        if output is not None:
+            raise
+        logger.warning("The rows' scores are not saved. %s", error)
+    finally:  # A file that cannot be written does not cost the figures.
+        _print_metrics(metrics)
+
+
+def _following_new_data(config: Config, typed_keys: Collection[str]) -> Config:
+    """If a run is given another `data.path` than it trained on, score that and nothing else."""
+    from rlhf.builders.splits import is_same_data
+    from rlhf.checkpoint.selection import trained_config
+
+    path = config.data.path
+    if "data.path" not in typed_keys or "data.eval_path" in typed_keys:
+        return config
+    run = trained_config(config)
+    if run is None or is_same_data(path, run.data.path):
+        return config
+    changes: dict[str, Any] = {"data.eval_path": path}
+    if "data.eval_split" not in typed_keys:
+        changes["data.eval_split"] = config.data.split if "data.split" in typed_keys else None
+    if not any(key.startswith("data.eval_sets") for key in typed_keys):
+        changes["data.eval_sets"] = {}
+    return with_changes(config, changes)
+
+
+def _save_rows(rows: list[dict[str, Any]], output: Path | None) -> None:
+    """Write a line for each row. That of a response is as in a run's samples.jsonl."""
+    from rlhf.checkpoint.run_folder import new_run_path
+    from rlhf.tracking.rows import json_safe
+
+    default = new_run_path()
+    path = output or default.parent / "evaluations" / f"{default.name}.jsonl"
+    write_output(path, "".join(json.dumps(json_safe(row)) + "\n" for row in rows))
+    logger.info("The %s are in %s.", "responses" if "response" in rows[0] else "scores", path)
+
+
+def _print_metrics(metrics: Mapping[str, float]) -> None:
     for name, value in metrics.items():
         if f"{name}_stderr" in metrics:
             logger.info("%-24s %9.4f +- %.4f", name, value, metrics[f"{name}_stderr"])
         elif not name.endswith("_stderr"):
             logger.info("%-24s %9.4f", name, value)
     logger.info("%s", json.dumps(metrics))  # Scripts read this last line.
-
-
-def _save_samples(rows: list[dict[str, Any]], output: Path | None) -> None:
-    """Write the rows as in a run's samples.jsonl. A failure does not cost the scores."""
-    from rlhf.checkpoint.run_folder import new_run_path
-
-    default = new_run_path()
-    path = output or default.parent / "evaluations" / f"{default.name}.jsonl"
-    try:
-        with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
-    except RunError as error:
-        logger.warning("The responses are not saved. %s", error)
-    else:
-        logger.info("The responses are in %s.", path)
 
 
 def _typed_values(overrides: Sequence[str]) -> dict[str, str]:

@@ -56,6 +56,7 @@ def final_reward(arguments, staleness):
 def main(folder):
     data = tiny.write_rows(folder / "words.jsonl", [{"prompt": word} for word in tiny.WORDS[:5]])
     task = [*tiny.toy_arguments(folder), f"data.path={data}", f"data.eval_path={data}", *OPTIONS]
+    task.append("data.hold_out=rows")
     task, numbers = [*task, "reward.function=tests.staleness_table:repeats"], itertools.count()
     print(f"| Staleness | {' | '.join(map(str, STALENESS))} |\n|---|---|---|---|")
     for name, method in METHODS.items():

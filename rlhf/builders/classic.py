@@ -15,6 +15,7 @@ from rlhf.builders.algorithm import build_algorithm
 from rlhf.builders.models import LOADING_ADVICE, ModelLoader
 from rlhf.builders.run_context import RunContext
 from rlhf.builders.settle import settle_steps
+from rlhf.builders.splits import read_sources
 from rlhf.builders.training import build_optimizer, build_updater
 from rlhf.checkpoint.formats import is_checkpoint
 from rlhf.classic.actor import Actor
@@ -30,7 +31,6 @@ from rlhf.classic.storage import MLP, full_state_dict, is_saved_policy, save_pol
 from rlhf.config.keys import with_changes
 from rlhf.config.schema import Config
 from rlhf.data.sets import EncodedSet
-from rlhf.data.splits import load_sources
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
 from rlhf.models.actor_critic import Trainable, trained_parameters
@@ -74,7 +74,7 @@ class ChoiceSetup:
         self.episode_limit = 0
         with world.propagate_errors():
             if config.data.path or config.data.mixture:
-                self.labels = self._read_labels(config.eval.every > 0 or not for_training)
+                self.labels = self._read_labels(for_training)
             if config.env.name:
                 with closing(self.make_env(seed=0)) as env:
                     example, _ = env.reset()
@@ -134,13 +134,16 @@ class ChoiceSetup:
             actor, make_env, self._eval_labels, config.eval, config.run.seed, self._world, progress
         )
 
-    def _read_labels(self, needs_eval: bool) -> EncodedSet[LabelledChoice]:
-        train_sources, eval_sources = load_sources(self._config.data, needs_eval)
-        held_out: set[int] = set()
+    def _read_labels(self, for_training: bool) -> EncodedSet[LabelledChoice]:
+        """Read the evaluation sets, and return the training labels or else one of those sets."""
+        # A label's row shows all of its situation, whatever environment the run also plays in.
+        config = with_changes(self._config, {"env.name": None})
+        train_sources, eval_sources = read_sources(config, config.data, for_training)
         for name, sources in eval_sources.items():
             self._eval_labels[name] = EncodedSet(sources, encode_labels, "labels", None, "")
-            held_out |= self._eval_labels[name].prompt_hashes
-        return EncodedSet(train_sources, encode_labels, "labels", None, "", held_out)
+        if not for_training:
+            return next(iter(self._eval_labels.values()))
+        return EncodedSet(train_sources, encode_labels, "labels", None, "")
 
     def _check_policy_fits_actions(self, policy: ChoicePolicy) -> None:
         if self.bounds is None:

@@ -9,16 +9,31 @@ from transformers import PreTrainedTokenizerBase
 
 from rlhf.builders.environments import load_factories, load_tools
 from rlhf.builders.images import build_image_store
+from rlhf.builders.splits import read_sources
+from rlhf.checkpoint.changes import changes_since
 from rlhf.config.schema import Config, DataConfig
+from rlhf.data.audit import checked
 from rlhf.data.image_store import ImageStore
 from rlhf.data.schemas import Fields
 from rlhf.data.sets import EncodedSet, T
-from rlhf.data.splits import load_sources
 from rlhf.data.tables import check_available
 from rlhf.data.template import set_chat_template
 from rlhf.data.token_cache import TokenCache
 from rlhf.envs.tools import describe_tools
+from rlhf.errors import UserError
 from rlhf.models.trained import named_checkpoint, open_policy
+
+# These decide how a row is encoded, and whether it fits.
+_ENCODING_KEYS = (
+    "stage",
+    "data.",
+    "model.",
+    "env.",
+    "teacher.",
+    "supervised.max_tokens",
+    "rollout.max_new_tokens",
+    "eval.max_new_tokens",
+)
 
 
 class EncodedSplits(NamedTuple, Generic[T]):
@@ -58,11 +73,15 @@ class TaskData:
         if config.env.has_tools:
             template_kwargs = config.data.chat_template_kwargs | {"tools": self._tools(config)}
             self.data = replace(config.data, chat_template_kwargs=template_kwargs)
-        needs_eval = config.eval.every > 0 or not for_training
-        self._train_sources, self._eval_sources = load_sources(self.data, needs_eval)
-        # An environment or an agent hides the task behind the prompt, so equal prompts are no leak.
-        self._can_leak = config.run.steps > 0 and not config.is_interactive
+        self._train_sources, self._eval_sources = read_sources(config, self.data, for_training)
         self._stage = config.stage
+        # Rows are held out by their place, so in data that has changed they are other rows.
+        self._expected_fingerprint = None
+        holds_out = any(source.included for source in self._eval_sources.get("", ()))
+        if checkpoint is not None and holds_out and self._train_sources:
+            changes = changes_since(checkpoint, config)
+            if not any(key.startswith(_ENCODING_KEYS) for key in changes):
+                self._expected_fingerprint = checkpoint.fingerprints.get("data.path")
 
     @property
     def images(self) -> ImageStore | None:
@@ -88,6 +107,7 @@ class TaskData:
         # The stage and the noun, which is in each set's name, tell which function encodes.
         settings = [self._stage, sorted(self.eos_ids), self.image_store is None]
         cache = TokenCache(self.tokenizer, settings, has_images=lambda: self.images is not None)
+        encode_rows = checked(encode_rows, max_tokens)
         make_set = partial(
             EncodedSet, encode=encode_rows, max_tokens=max_tokens, advice=advice, cache=cache
         )
@@ -95,10 +115,15 @@ class TaskData:
             name: make_set(sources, name=f"{name or 'evaluation'} {noun}")
             for name, sources in self._eval_sources.items()
         }
-        if not for_training:
-            return EncodedSplits(None, eval_sets)
-        held_out: set[int] = set()
-        if self._can_leak:
-            held_out.update(*(rows.prompt_hashes for rows in eval_sets.values()))
-        train = make_set(self._train_sources, name=f"training {noun}", held_out=held_out)
-        return EncodedSplits(train, eval_sets)
+        if for_training:
+            return EncodedSplits(make_set(self._train_sources, name=f"training {noun}"), eval_sets)
+        # A supervised stage encodes its examples first, and then any prompts to sample from.
+        expected, self._expected_fingerprint = self._expected_fingerprint, None
+        if expected:
+            train = make_set(self._train_sources, name=f"training {noun}")
+            if train.fingerprint != expected:
+                raise UserError(
+                    "The training data has changed since the run, so the rows that it held out "
+                    "cannot be found again. Restore it, or name other rows in data.eval_path."
+                )
+        return EncodedSplits(None, eval_sets)

@@ -1,13 +1,23 @@
-"""Choose the weights that `run.dir` or `run.resume` stands for outside training."""
+"""Choose the weights that `run.dir` or `run.resume` stands for, and tell their training."""
 
 import logging
 import os
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import yaml
 
-from rlhf.checkpoint.formats import Checkpoint, read_checkpoint, saved_steps, verify
+from rlhf.checkpoint.formats import (
+    Checkpoint,
+    DamagedCheckpoint,
+    checkpoint_path,
+    is_checkpoint,
+    read_checkpoint,
+    saved_steps,
+    verify,
+)
 from rlhf.checkpoint.resume import (
     RESUME_KEYWORDS,
     check_names_checkpoint,
@@ -16,15 +26,28 @@ from rlhf.checkpoint.resume import (
 )
 from rlhf.checkpoint.run_folder import export_step, read_run_id, read_stored_config
 from rlhf.config.schema import Config
+from rlhf.config.stored import stored_settings
 from rlhf.errors import UserError
 
 logger = logging.getLogger(__name__)
+
+# These decide which rows a run trains on.
+_ROW_KEYS = ("data.", "eval.every", "run.steps", "env.name", "env.factory", "agent.function")
+# What a run did whose config has no such keys.
+_UNRECORDED_RULES = {"hold_out": "rows", "strict": False}
 
 
 def latest_weights(run: Path) -> Checkpoint | Path:
     """Return a run's newest whole checkpoint, or its `final/` if that is of a later step."""
     exported = export_step(run)
-    if exported is not None and exported > max(saved_steps(run), default=-1):
+    if exported is not None:
+        for step in reversed(saved_steps(run)):
+            if step < exported:
+                break
+            try:
+                return verify(checkpoint_path(run, step))
+            except DamagedCheckpoint as error:
+                logger.warning("%s It is passed over.", error)
         return run / "final"
     checkpoint = newest_checkpoint(run)
     if checkpoint is None:
@@ -69,7 +92,7 @@ def weights_to_evaluate(config: Config, typed_keys: Collection[str]) -> dict[str
     else:
         run = Path(config.run.dir)
         if is_model_typed and not _began_from(run, config.model.name):
-            logger.info("Scoring model.name, and not the run in %s.", run)
+            logger.info("The run in %s is passed over for model.name.", run)
             return model_alone
         if names_checkpoint and not is_repeated_resume(run, config):
             weights = verify(check_names_checkpoint(resume))
@@ -79,7 +102,6 @@ def weights_to_evaluate(config: Config, typed_keys: Collection[str]) -> dict[str
             weights = latest_weights(run)
 
     if isinstance(weights, Path):
-        logger.info("Scoring %s", weights)
         return {"model.name": str(weights), "run.resume": "auto"}
     _check_same_kind(weights, config)
     logger.info("Scoring step %d, from %s", weights.step, weights.path)
@@ -88,6 +110,40 @@ def weights_to_evaluate(config: Config, typed_keys: Collection[str]) -> dict[str
     if is_model_typed or "${" in base:
         base = config.model.name
     return {"model.name": base, "run.resume": str(weights.path)}
+
+
+def data_rules(config: Config) -> dict[str, Any]:
+    """Settle `data.hold_out` and `data.strict`, so that a stored run keeps the rows that it had."""
+    stored: dict[str, Any] = {}
+    if config.run.dir is not None and saved_steps(Path(config.run.dir)):
+        stored = read_stored_config(Path(config.run.dir))
+    if config.run.resume not in RESUME_KEYWORDS:
+        with suppress(UserError):  # Resuming says what is wrong with it.
+            stored = read_checkpoint(Path(config.run.resume)).config
+    earlier = _UNRECORDED_RULES | stored.get("data", {}) if stored else {"hold_out": "prompts"}
+    hold_out = config.data.hold_out
+    return {
+        "data.hold_out": earlier["hold_out"] if hold_out == "auto" else hold_out,
+        "data.strict": config.data.strict and earlier.get("strict", True),
+    }
+
+
+def trained_config(config: Config) -> Config | None:
+    """Return the keys that chose the training rows of the model to score, if a run made it."""
+    model = Path(config.model.name).resolve()
+    if config.run.resume not in RESUME_KEYWORDS:
+        stored = read_checkpoint(Path(config.run.resume)).config
+    elif is_checkpoint(model):
+        stored = read_checkpoint(model).config
+    elif model.name == "final" and read_run_id(model.parent) is not None:
+        stored = read_stored_config(model.parent)
+    else:
+        return None
+    data = _UNRECORDED_RULES | stored.get("data", {})
+    # These do not choose rows, and may need a variable that is not at hand.
+    for key in ("system_prompt", "chat_template", "chat_template_kwargs"):
+        data.pop(key, None)
+    return stored_settings(stored | {"data": data}, _ROW_KEYS)
 
 
 def _began_from(run: Path, model: str) -> bool:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ from rlhf.data.outcome import Outcome
 from rlhf.data.sets import EncodedSet
 from rlhf.distributed.world import World
 from rlhf.tracking.progress import Progress
-from rlhf.training.evaluator import set_prefix, summarize
+from rlhf.training.evaluator import mean_with_error, set_prefix, summarize
 from rlhf.utils.seeding import derive_seed
 
 _DEFAULT_EPISODES = 100
@@ -38,7 +39,11 @@ def calibration_error(confidences: Tensor, is_right: Tensor) -> float:
 
 @dataclass
 class ChoiceEvaluator:
-    """Plays episodes if there is an environment, and measures each set of held-out labels."""
+    """Plays episodes if there is an environment, and measures each set of held-out labels.
+
+    Attributes:
+        scores: The last evaluation's measures of each label, after its file and line.
+    """
 
     actor: Actor
     make_env: Callable[[int], Checked] | None
@@ -47,17 +52,26 @@ class ChoiceEvaluator:
     seed: int
     world: World
     progress: Progress
+    scores: list[dict[str, Any]] = field(default_factory=list)
 
     def evaluate(self) -> tuple[dict[str, float], list[Episode]]:
         """Return the metrics and this rank's episodes. Every rank must call this."""
         metrics: dict[str, float] = {}
         episodes: list[Episode] = []
+        self.scores = []
         with self.progress.phase("eval"):
             if self.make_env is not None:
                 episodes = self._play(self.make_env)
-                metrics |= summarize(list(map(Outcome.of, episodes)), 1, "eval/")
+                tasks = {episode.group: episode.group for episode in episodes}
+                metrics |= summarize(list(map(Outcome.of, episodes)), 1, "eval/", tasks)
+                metrics["eval/dropped"] = 0
             for name, labels in self.labels.items():
-                metrics |= self._measure(labels, set_prefix(name))
+                # Beside episodes, those are what `eval/prompts` and `eval/unscored` count.
+                prefix = set_prefix(name)
+                num_prompts = len(set(map(labels.prompt_key, labels.first(self.config.limit))))
+                metrics.setdefault(f"{prefix}prompts", num_prompts)
+                metrics.setdefault(f"{prefix}unscored", 0)
+                metrics |= self._measure(labels, name)
         return metrics, episodes[self.world.rank :: self.world.size]
 
     def _play(self, make_env: Callable[[int], Checked]) -> list[Episode]:
@@ -91,14 +105,25 @@ class ChoiceEvaluator:
             if fields is not None
         }
 
-    def _measure(self, examples: EncodedSet[LabelledChoice], prefix: str) -> dict[str, float]:
-        decisions = [examples[index].decision for index in examples.first(self.config.limit)]
+    def _measure(self, examples: EncodedSet[LabelledChoice], name: str) -> dict[str, float]:
+        indices = examples.first(self.config.limit)
+        decisions = [examples[index].decision for index in indices]
         logprobs, _ = self.actor.score([decision.situation for decision in decisions])
         labels = torch.tensor([decision.action for decision in decisions])
+        losses = -logprobs.gather(1, labels[:, None])[:, 0]
         top_logprobs, top_choices = logprobs.max(1)
         is_right = top_choices == labels
+        accuracies = is_right.float().tolist()
+        self.scores += [
+            {"set": name, "row": examples.where(index), "loss": loss, "accuracy": accuracy}
+            for index, loss, accuracy in zip(indices, losses.tolist(), accuracies, strict=True)
+        ]
+        prefix = set_prefix(name)
+        prompts = [examples.prompt_key(index) for index in indices]
         return {
-            f"{prefix}loss": -logprobs.gather(1, labels[:, None]).mean().item(),
-            f"{prefix}accuracy": is_right.float().mean().item(),
+            f"{prefix}examples": len(indices),
+            f"{prefix}dropped": len(examples.dropped),
+            f"{prefix}loss": losses.mean().item(),
+            **mean_with_error(f"{prefix}accuracy", accuracies, prompts),
             f"{prefix}calibration_error": calibration_error(top_logprobs.exp(), is_right),
         }

@@ -17,6 +17,7 @@ _SHARED_DATA_KEYS = (
     "eval_sets",
     "eval_path",
     "eval_split",
+    "hold_out",
     "chat_template",
     "max_prompt_tokens",
 )

@@ -8,22 +8,21 @@ import logging
 import time
 from array import array
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, Generic, Protocol, TypeVar
 
 from rlhf.config.schema import DataConfig
 from rlhf.data.image_files import is_image
 from rlhf.data.order import MixtureOrder, ShuffledOrder, StoredOrder
 from rlhf.data.schemas import Fields
-from rlhf.data.splits import Source
+from rlhf.data.splits import STREAM, STREAM_FINGERPRINT_ROWS, Source
 from rlhf.data.token_cache import Scan, TokenCache
 from rlhf.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-STREAM = "python:stream"
-# A longer run reads more of a stream, so only its first rows tell one stream from another.
-STREAM_FINGERPRINT_ROWS = 1000
 _ROWS_AT_ONCE = 256
 _SECONDS_BETWEEN_REPORTS = 20
 
@@ -41,7 +40,7 @@ class Encoded(Protocol):
 
     @property
     def identity(self) -> list[Any]:
-        """All that training sees of the row, with the prompt's tokens first."""
+        """All that training sees of the row."""
 
 
 T = TypeVar("T", bound=Encoded)
@@ -56,7 +55,6 @@ class EncodedSet(Generic[T]):
         name: What messages call the rows, such as "training prompts".
         max_tokens: Longer rows are dropped and counted.
         advice: What to tell the user if every row is too long.
-        held_out: For a training set, the `prompt_hashes` of the evaluation sets.
         cache: Keeps the encoded rows on disk. Without it, a row is encoded whenever it is read.
     """
 
@@ -67,7 +65,6 @@ class EncodedSet(Generic[T]):
         name: str,
         max_tokens: int | None,
         advice: str,
-        held_out: Collection[int] | None = None,
         cache: TokenCache | None = None,
     ) -> None:
         self._sources = sources
@@ -91,18 +88,12 @@ class EncodedSet(Generic[T]):
         for warning in scan.warnings:
             logger.warning("%s", warning)
 
-        hashes = array("q", scan.prompt_hashes)
-        self.prompt_hashes = set(hashes) if held_out is None else set()
-        if leaked := set(held_out or ()).intersection(hashes):
-            logger.warning("%d evaluation prompts also occur in the training data.", len(leaked))
-
     def __len__(self) -> int:
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> T:
-        source_index = bisect.bisect(self._starts, index) - 1
+        source_index, row_index = self._locate(index)
         source = self._sources[source_index]
-        row_index = self._kept[source_index][index - self._starts[source_index]]
         row = Fields(source.table[row_index], source.data)
         stored = self._stored.read(index, row) if self._stored else None
         return stored or self._encode([row], source.data)[0]
@@ -119,6 +110,33 @@ class EncodedSet(Generic[T]):
         interleaved = itertools.chain.from_iterable(itertools.zip_longest(*ranges))
         indices = (index for index in interleaved if index is not None)
         return list(itertools.islice(indices, limit))
+
+    def where(self, index: int) -> str:
+        """Return a row's file and line."""
+        source_index, row_index = self._locate(index)
+        return self._sources[source_index].table[row_index].where
+
+    def prompt_key(self, index: int) -> bytes:
+        """Return a digest that the rows of one prompt share."""
+        source_index, row_index = self._locate(index)
+        return self._prompt_keys[source_index][row_index]
+
+    @cached_property
+    def dropped(self) -> list[bytes]:
+        """The `prompt_key` of each row that is left out, as too long or as trained on."""
+        dropped = []
+        for keys, kept in zip(self._prompt_keys, map(set, self._kept), strict=True):
+            dropped += [key for index, key in keys.items() if index not in kept]
+        return dropped
+
+    @cached_property
+    def _prompt_keys(self) -> list[dict[int, bytes]]:
+        return [replace(source, trained=()).prompt_keys() for source in self._sources]
+
+    def _locate(self, index: int) -> tuple[int, int]:
+        """Return the number of a row's source, and the row's index in that source's table."""
+        source_index = bisect.bisect(self._starts, index) - 1
+        return source_index, self._kept[source_index][index - self._starts[source_index]]
 
 
 class _Scanner(Generic[T]):
@@ -139,7 +157,6 @@ class _Scanner(Generic[T]):
         self._keep = keep
         self._digest = hashlib.sha256()
         self._columns: set[str] = set()
-        self._prompt_hashes = array("q")
         self._warnings: list[str] = []
 
     def scan(self, sources: list[Source], mixture: MixtureOrder) -> Scan:
@@ -147,8 +164,7 @@ class _Scanner(Generic[T]):
         if len(sources) > 1:
             self._digest.update(str(mixture.counts).encode())
         fingerprint = self._digest.hexdigest()[:16]
-        hashes = self._prompt_hashes.tobytes()
-        return Scan(kept, fingerprint, list(self._columns), hashes, self._warnings)
+        return Scan(kept, fingerprint, list(self._columns), b"", self._warnings)
 
     def _scan_source(self, source: Source) -> "array[int]":
         """Encode every row of a source once, and return the indices of those that fit."""
@@ -190,12 +206,10 @@ class _Scanner(Generic[T]):
         return kept
 
     def _record(self, item: T, in_fingerprint: bool) -> None:
-        """Add a row to the columns, the fingerprint and the check for leaks."""
-        identity = item.identity
+        """Add a row to the columns and the fingerprint."""
         self._columns.update(item.columns)
         if in_fingerprint:
-            self._digest.update(json.dumps(identity, sort_keys=True, default=_spell).encode())
-        self._prompt_hashes.append(hash(tuple(identity[0])))
+            self._digest.update(json.dumps(item.identity, sort_keys=True, default=_spell).encode())
         self._keep(item)
 
 

@@ -1,115 +1,268 @@
 """Which rows a run trains on, and which it evaluates on."""
 
-import logging
+import hashlib
+import itertools
+import json
 import random
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from rlhf.config.entries import data_entries
 from rlhf.config.schema import DataConfig
+from rlhf.data.columns import plain_name
+from rlhf.data.image_files import is_image
+from rlhf.data.schemas import PLACEHOLDER, Fields
 from rlhf.data.tables import Row, Table, find_splits
 from rlhf.errors import UserError
 
-logger = logging.getLogger(__name__)
-
-EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
+VALIDATION_SPLITS = ("validation", "valid", "val", "dev", "eval")
+EVAL_SPLITS = (*VALIDATION_SPLITS, "test")
+STREAM = "python:stream"
+# A longer run reads more of a stream, so only its first rows are the same in every run.
+STREAM_FINGERPRINT_ROWS = 1000
 _MAX_HELD_OUT = 256
+# The model is shown these beside the prompt.
+_CONTEXT_COLUMNS = ("system", "history", "tools", "functions")
 
 
 @dataclass(frozen=True)
 class Source:
-    """A table or a part of it, with its share of a mixture."""
+    """A table or a part of it, with its share of a mixture.
+
+    Attributes:
+        table: All the rows.
+        data: Says how to read them.
+        weight: Its share of a mixture.
+        included: The indices of the rows that were held out of training for it. None means all
+            but `excluded`.
+        excluded: The indices of the rows that it lacks.
+        trained: The indices of the rows that evaluation drops, since their prompts are trained on.
+        split: The name of the table in `data.path`, if that has others.
+        is_interactive: Whether users' code sets the task, which any column may then decide.
+    """
 
     table: Table
-    data: DataConfig  # how to read its rows
+    data: DataConfig
     weight: float = 1.0
-    included: list[int] | None = None  # the indices of its rows; None means all but `excluded`
+    included: list[int] | None = None
     excluded: Collection[int] = ()
+    trained: Collection[int] = ()
+    split: str | None = None
+    is_interactive: bool = False
+
+    @property
+    def label(self) -> str:
+        """What messages call these rows."""
+        name = f"the {self.split} split of {self.data.path}" if self.split else self.data.path
+        if self.included is None:
+            return name
+        return f"{len(self.included)} held-out rows of the {len(self.table)} in {name}"
 
     def rows(self) -> Iterator[tuple[int, Row]]:
         """Yield each row after its index in the table."""
         if self.included is not None:
-            return ((index, self.table[index]) for index in self.included)
-        return ((index, row) for index, row in enumerate(self.table) if index not in self.excluded)
+            rows = ((index, self.table[index]) for index in self.included)
+        else:
+            rows = (pair for pair in enumerate(self.table) if pair[0] not in self.excluded)
+        return (pair for pair in rows if pair[0] not in self.trained)
+
+    def prompt_keys(self) -> dict[int, bytes]:
+        """Return for each row's index a digest, which the rows of one prompt share."""
+        keys = {index: self.prompt_key(row) for index, row in self.rows()}
+        if self.is_interactive and len(set(keys.values())) == 1:
+            # The rows say nothing, so the environment draws a task for each.
+            return {index: str(index).encode() for index in keys}
+        return keys
+
+    def prompt_key(self, row: Row) -> bytes:
+        """Return a digest of a row's prompt, which no stage, tokenizer or template changes."""
+        fields = Fields(row, self.data)
+        prompt = fields.values if self.is_interactive else _prompt_of(fields, self.data)
+        text = json.dumps(prompt, default=_spell)
+        return hashlib.blake2b(text.encode(), digest_size=8).digest()
+
+
+EvalSources = dict[str, list[Source]]
 
 
 def load_sources(
-    data: DataConfig, needs_eval: bool
-) -> tuple[list[Source], dict[str, list[Source]]]:
+    data: DataConfig, needs_eval: bool, for_training: bool = True, is_interactive: bool = False
+) -> tuple[list[Source], EvalSources]:
     """Return the training sources, and those of each evaluation set by its name.
 
     The set named "" comes from `data.eval_path`, or else from the training data's own splits.
+    Training chooses its best step by it, and so takes no test split that the user has not named.
     """
-    evaluation = _separate_eval_sets(data) if needs_eval else {}
+    spares_test = for_training and data.hold_out != "rows"
+    evaluation = _separate_eval_sets(data, spares_test) if needs_eval else {}
     needs_eval_split = needs_eval and data.eval_path is None
-    may_hold_out = needs_eval_split and not evaluation
+    has_named_sets = bool(evaluation)
+
+    if not for_training and data.eval_path == data.path:
+        return [], _of_kind(evaluation, is_interactive)  # It need have no training split.
 
     training = []
+    lacking_eval = []
     entries = data_entries(data, "mixture") or {"": (data, 1.0)}
     for name, (entry, weight) in entries.items():
         key = f"data.mixture.{name}" if name else "data.path"
-        splits = find_splits(entry, key)
-        source = Source(_read_split(splits, [entry.split or "train"], entry, key), entry, weight)
+        splits = _find_splits(entry, key)
+        source = _read_split(splits, [entry.split or "train"], entry, key)
+        training.append(replace(source, weight=weight, is_interactive=is_interactive))
+        if not needs_eval_split:
+            continue
+        present = [split for split in EVAL_SPLITS if split in splits and split != entry.split]
+        if data.eval_split or (present and not (spares_test and present == ["test"])):
+            names = [data.eval_split] if data.eval_split else present
+            evaluation.setdefault("", []).append(_read_split(splits, names, entry, key))
+        elif present or not has_named_sets:
+            lacking_eval.append(len(training) - 1)
 
-        eval_splits = [split for split in EVAL_SPLITS if split in splits and split != entry.split]
-        if data.eval_split:
-            eval_splits = [data.eval_split]
-        if needs_eval_split and eval_splits:
-            table = _read_split(splits, eval_splits, entry, key)
-            evaluation.setdefault("", []).append(Source(table, entry))
-        elif may_hold_out:
-            held_out = _hold_out(len(source.table), entry.path)
-            evaluation.setdefault("", []).append(replace(source, included=held_out))
-            source = replace(source, excluded=set(held_out))
-        training.append(source)
-    return training, evaluation
+    if lacking_eval:
+        training, held_out = _hold_out(training, lacking_eval, by_prompt=data.hold_out != "rows")
+        evaluation.setdefault("", []).extend(held_out)
+    return training, _of_kind(evaluation, is_interactive)
 
 
-def _separate_eval_sets(data: DataConfig) -> dict[str, list[Source]]:
+def _of_kind(evaluation: EvalSources, is_interactive: bool) -> EvalSources:
+    return {
+        name: [replace(source, is_interactive=is_interactive) for source in sources]
+        for name, sources in evaluation.items()
+    }
+
+
+def mark_trained_prompts(evaluation: EvalSources, training: list[Source]) -> EvalSources:
+    """Return the evaluation sets, with each row marked whose prompt occurs in `training`."""
+    keys = {name: [source.prompt_keys() for source in part] for name, part in evaluation.items()}
+    evaluated = {key for part in keys.values() for by_row in part for key in by_row.values()}
+    trained_keys = (source.prompt_key(row) for source in training for _, row in source.rows())
+    shared = evaluated.intersection(trained_keys)
+    return {
+        name: [
+            replace(source, trained={index for index, key in by_row.items() if key in shared})
+            for source, by_row in zip(sources, keys[name], strict=True)
+        ]
+        for name, sources in evaluation.items()
+    }
+
+
+def _hold_out(
+    training: list[Source], chosen: list[int], by_prompt: bool
+) -> tuple[list[Source], list[Source]]:
+    """Take a tenth of the prompts out of the `chosen` sources, the same ones for every seed.
+
+    Returns:
+        All the training sources without those prompts, and the rows taken from the chosen ones.
+    """
+    keys: list[dict[int, Any]] = [
+        source.prompt_keys() if by_prompt else {i: (number, i) for i in range(len(source.table))}
+        for number, source in enumerate(training)
+    ]
+    held = set()
+    for number in chosen:
+        path = training[number].data.path
+        num_rows = STREAM_FINGERPRINT_ROWS if path == STREAM and by_prompt else None
+        prompts = list(dict.fromkeys(itertools.islice(keys[number].values(), num_rows)))
+        if len(prompts) < 2:
+            advice = "data.hold_out=rows, " if len(keys[number]) > 1 else ""
+            raise UserError(
+                f"{path} has {len(keys[number])} rows and fewer than two prompts, too few to hold "
+                f"any out. Set data.eval_path, {advice}or eval.every=0."
+            )
+        count = min(max(len(prompts) // 10, 1), _MAX_HELD_OUT)
+        held.update(random.Random(0).sample(prompts, count))
+    rows = [[index for index, key in by_row.items() if key in held] for by_row in keys]
+    return (
+        [replace(source, excluded=set(part)) for source, part in zip(training, rows, strict=True)],
+        [replace(training[number], included=rows[number]) for number in chosen],
+    )
+
+
+def _prompt_of(row: Fields, data: DataConfig) -> Any:
+    """Return all of a row that the model is shown before it answers."""
+    try:
+        prompt = row.prompt()
+    except UserError:
+        # A plain text and a labelled choice have no prompt. Encoding reports a row that is faulty.
+        return [value for name, value in row.values.items() if plain_name(name) != "label"]
+    if isinstance(prompt, str):
+        if row.prompt_column is None:
+            # What two whole exchanges have in common may run on into their last replies.
+            prompt = prompt.rpartition("\n\nAssistant:")[0] or prompt
+        prompt = [{"role": "user", "content": prompt}]
+    turns = [[turn["role"], turn["content"].strip(), turn.get("tool_calls")] for turn in prompt]
+    images = [turn["images"] for turn in prompt if turn.get("images")]
+    if data.image_column is not None:
+        columns = ("image", "images") if data.image_column == "image" else (data.image_column,)
+        values = (row.side_column(plain_name(column)) for column in columns)
+        images += [value for value in values if value is not None]
+    # One relative path names different pictures in different folders.
+    pictures = [images, str(row.origin.folder.resolve())] if images else None
+    filled_in = set(map(plain_name, PLACEHOLDER.findall(data.template or "")))
+    filled_in -= {"prompt", plain_name(data.prompt_column)}
+    context = {
+        plain_name(name): value
+        for name, value in row.values.items()
+        if plain_name(name) in (*filled_in, *_CONTEXT_COLUMNS) and value is not None
+    }
+    return [turns, pictures, sorted(context.items(), key=lambda pair: pair[0])]
+
+
+def _spell(value: Any) -> str:
+    """Spell what JSON cannot, and an image or an array by its content."""
+    if is_image(value) or hasattr(value, "tobytes"):
+        value = value.tobytes()
+    return hashlib.sha256(value).hexdigest() if isinstance(value, bytes) else str(value)
+
+
+def _separate_eval_sets(data: DataConfig, spares_test: bool) -> EvalSources:
     """Return the evaluation sets that have a path of their own."""
     sets = {
-        name: [_eval_source(entry, f"data.eval_sets.{name}")]
+        name: [_eval_source(entry, f"data.eval_sets.{name}", spares_test=False)]
         for name, (entry, _) in data_entries(data, "eval_sets").items()
     }
     if data.eval_path is not None:
         subset = data.subset if data.eval_path == data.path else None
         entry = replace(data, path=data.eval_path, subset=subset, split=data.eval_split)
-        sets[""] = [_eval_source(entry, "data.eval_path")]
+        sets[""] = [_eval_source(entry, "data.eval_path", spares_test)]
     return sets
 
 
-def _eval_source(data: DataConfig, key: str) -> Source:
-    splits = find_splits(data, key)
+def _eval_source(data: DataConfig, key: str, spares_test: bool) -> Source:
+    splits = _find_splits(data, key)
     names = list(EVAL_SPLITS)
     if data.split:
         names = [data.split]
     elif len(splits) == 1:
         names += splits
-    return Source(_read_split(splits, names, data, key), data)
+    source = _read_split(splits, names, data, key)
+    if spares_test and source.split == "test" and not data.split:
+        raise UserError(
+            f"{key}={data.path} has no validation split, and a step that is chosen on its test "
+            "split would flatter the score there. Leave it out to hold prompts out of training, "
+            "or set data.eval_split=test."
+        )
+    return source
+
+
+def _find_splits(data: DataConfig, key: str) -> dict[str, Callable[[], Table]]:
+    splits = find_splits(data, key)
+    if data.path.startswith("builtin:") and "test" in splits:
+        # A generated task is no benchmark: it sets these rows aside for a run to watch.
+        return {"validation": splits["test"], **splits}
+    return splits
 
 
 def _read_split(
     splits: dict[str, Callable[[], Table]], names: list[str], data: DataConfig, key: str
-) -> Table:
+) -> Source:
     """Read the first of the splits `names` that exists."""
     for name in names:
         if name in splits:
-            return splits[name]()
+            return Source(splits[name](), data, split=name if len(splits) > 1 else None)
     listing = ", ".join(splits) or "no data files"
     raise UserError(
         f"{key}={data.path} has no {names[0]} split. It has: {listing}. "
         "data.split and data.eval_split choose among them."
     )
-
-
-def _hold_out(size: int, path: str) -> list[int]:
-    """Return the indices of a tenth of the rows, which are the same for every seed."""
-    if size < 2:
-        raise UserError(
-            f"{path} has {size} rows, too few to hold any out. Set data.eval_path, or eval.every=0."
-        )
-    count = min(max(size // 10, 1), _MAX_HELD_OUT)
-    logger.info(
-        "Holding %d of %d rows out for evaluation. data.eval_path names other rows.", count, size
-    )
-    return sorted(random.Random(0).sample(range(size), count))

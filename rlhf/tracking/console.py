@@ -90,12 +90,14 @@ def _columns(metrics: Row, formats: Mapping[str, str]) -> list[str]:
 
 
 def evaluation_line(metrics: Row) -> str:
-    """Return the evaluation's metrics on one line, without their standard errors."""
-    return "  ".join(
-        f"{name.removeprefix('eval/')} {value:.3f}"
-        for name, value in metrics.items()
-        if name.startswith("eval/") and not name.endswith("_stderr") and value is not None
-    )
+    """Return the evaluation's metrics on one line, without standard errors and empty counts."""
+    shown = []
+    for name, value in metrics.items():
+        if not name.startswith("eval/") or name.endswith("_stderr") or value is None:
+            continue
+        if value or not name.endswith(("unscored", "dropped")):
+            shown.append(f"{name.removeprefix('eval/')} {value:.3f}")
+    return "  ".join(shown)
 
 
 def before_and_after(first: Iterable[Row], last: Iterable[Row]) -> str:

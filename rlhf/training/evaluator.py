@@ -1,10 +1,11 @@
 """Held-out scores, with standard errors over prompts."""
 
 import itertools
+import logging
 import math
 from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import stdev
 from typing import Any
 
 from rlhf.config.schema import EvalConfig
@@ -18,6 +19,10 @@ from rlhf.tracking.progress import Progress
 from rlhf.tracking.rows import safe_mean, unreserved_name
 from rlhf.training.distillation import TeacherScorer
 from rlhf.utils.seeding import derive_seed
+
+logger = logging.getLogger(__name__)
+
+_COUNTS = ("prompts", "unscored", "unscored_responses", "dropped", "failures")
 
 
 def pass_at(k: int, samples: int, correct: int) -> float:
@@ -42,12 +47,14 @@ class Evaluator:
         limits = Limits(Truncation(config.top_p, config.top_k), config.max_new_tokens)
         group_numbers = itertools.count()
         episodes_by_set = {}
+        prompt_of_group = {}
         for name, prompts in sorted(self.sets.items()):
             # Every evaluation uses the same random streams, so a change is the policy's.
             groups = [
                 PromptGroup(prompts[i], i, next(group_numbers), derive_seed(self.seed, "eval", i))
                 for i in prompts.first(self.config.limit)
             ]
+            prompt_of_group |= {draw.group: prompts.prompt_key(draw.index) for draw in groups}
             with self.progress.phase("eval"):
                 episodes_by_set[name] = self.collector.collect(
                     groups, config.samples, config.temperature, limits
@@ -58,9 +65,21 @@ class Evaluator:
             name: self.collector.outcomes(episodes) for name, episodes in episodes_by_set.items()
         }
         all_outcomes = list(itertools.chain(*outcomes_by_set.values()))
+        # A run that learns from its teacher alone may have no reward.
+        has_reward = self.teacher is None or any(each.reward is not None for each in all_outcomes)
         metrics: dict[str, float] = {}
         for name, outcomes in ({"": all_outcomes} | outcomes_by_set).items():
-            metrics |= summarize(outcomes, self.config.samples, set_prefix(name))
+            prefix = set_prefix(name)
+            metrics |= summarize(outcomes, config.samples, prefix, prompt_of_group, has_reward)
+            sets = [self.sets[name]] if name in self.sets else self.sets.values()
+            metrics[f"{prefix}dropped"] = len({key for rows in sets for key in rows.dropped})
+        if unscored := has_reward and sum(outcome.reward is None for outcome in all_outcomes):
+            logger.warning(
+                "%d of %d evaluated responses have no reward. A mean that lacks them makes no step "
+                "the best. To count a response as wrong, give it a low reward.",
+                unscored,
+                len(all_outcomes),
+            )
         return metrics, list(itertools.chain(*episodes_by_set.values()))
 
 
@@ -69,33 +88,76 @@ def set_prefix(name: str) -> str:
     return f"eval/{name}/" if name else "eval/"
 
 
-def summarize(outcomes: list[Outcome], samples: int, prefix: str) -> dict[str, float]:
-    """Return each measure's mean over prompts, with its standard error."""
-    by_prompt: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+def covers_every_prompt(metric: str, metrics: Mapping[str, Any]) -> bool:
+    """Whether no response is missing from a metric for want of a reward, so that it can rank."""
+    prefix, _, name = metric.rpartition("/")
+    if f"{metric}_prompts" in metrics:
+        return False
+    if not metric.startswith("eval/") or name in ("loss", "length", "finished", "teacher_kl"):
+        return True
+    while f"{prefix}/unscored" not in metrics and "/" in prefix:  # a reward's own names may nest
+        prefix = prefix.rpartition("/")[0]
+    return not (metrics.get(f"{prefix}/unscored") or metrics.get(f"{prefix}/unscored_responses"))
+
+
+def mean_with_error(
+    name: str, values: Sequence[float], prompts: Sequence[Hashable]
+) -> dict[str, float]:
+    """Return the mean of some rows' values, and its standard error if they have several prompts.
+
+    The rows of one prompt are not independent, so their deviations are added before squaring.
+    """
+    mean = safe_mean(values)
+    deviations: dict[Hashable, float] = defaultdict(float)
+    for value, prompt in zip(values, prompts, strict=True):
+        deviations[prompt] += (value - mean) / len(values)
+    count = len(deviations)
+    if count < 2:
+        return {name: mean}
+    error = math.hypot(*deviations.values()) * math.sqrt(count / (count - 1))
+    return {name: mean, f"{name}_stderr": error}
+
+
+def summarize(
+    outcomes: list[Outcome],
+    samples: int,
+    prefix: str,
+    prompt_of_group: Mapping[int, Hashable],
+    has_reward: bool = True,
+) -> dict[str, float]:
+    """Return each measure's mean over rows with its standard error, and what those cover."""
+    by_row: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
     for outcome in outcomes:
         for name, value in _measures(outcome, samples).items():
             if isinstance(value, float) and math.isfinite(value):
-                by_prompt[name][outcome.group].append(value)
+                by_row[name][outcome.group].append(value)
     columns = {
-        name: [safe_mean(values) for values in groups.values()]
-        for name, groups in by_prompt.items()
+        name: {group: safe_mean(values) for group, values in groups.items()}
+        for name, groups in by_row.items()
     }
     # A reward that reports no accuracy counts as correct from a score of 1.
-    results = (by_prompt.get("accuracy") or by_prompt.get("reward", {})).values()
+    results = by_row.get("accuracy") or by_row.get("reward", {})
     for k in _pass_sizes(samples):
-        columns[f"pass@{k}"] = [
-            pass_at(k, len(scores), sum(score >= 1 for score in scores))
-            for scores in results
+        columns[f"pass@{k}"] = {
+            group: pass_at(k, len(scores), sum(score >= 1 for score in scores))
+            for group, scores in results.items()
             if len(scores) >= k
-        ]
-    metrics = {f"{prefix}prompts": float(len(outcomes) // samples)}
+        }
+
+    asked = {prompt_of_group[outcome.group] for outcome in outcomes}
+    rewards = by_row.get("reward", {})
+    scored = {prompt_of_group[group] for group in rewards} if has_reward else asked
+    metrics = {f"{prefix}prompts": float(len(scored)), f"{prefix}unscored": len(asked - scored)}
+    if has_reward and (missing := len(outcomes) - sum(map(len, rewards.values()))):
+        metrics[f"{prefix}unscored_responses"] = missing
     if failures := sum(outcome.failures for outcome in outcomes):
         metrics[f"{prefix}failures"] = failures
     for name, column in columns.items():
         if column:
-            metrics[prefix + name] = safe_mean(column)
-        if len(column) > 1:
-            metrics[f"{prefix}{name}_stderr"] = stdev(column) / math.sqrt(len(column))
+            prompts = [prompt_of_group[group] for group in column]
+            metrics |= mean_with_error(prefix + name, list(column.values()), prompts)
+            if len(set(prompts)) < len(scored):  # the reward has logged it for only some
+                metrics[f"{prefix}{name}_prompts"] = len(set(prompts))
     return metrics
 
 
@@ -107,7 +169,7 @@ def _measures(outcome: Outcome, samples: int) -> dict[str, Any]:
         "finished": float(outcome.finished),
     }
     averaged = [*measures, *(f"pass@{k}" for k in _pass_sizes(samples))]
-    reserved = {"prompts", "failures", *averaged, *(f"{name}_stderr" for name in averaged)}
+    reserved = {*_COUNTS, *averaged, *(f"{name}_stderr" for name in averaged)}
     for name, value in outcome.extras.items():
         measures[unreserved_name(name, reserved)] = value
     return measures

@@ -112,3 +112,59 @@ def test_two_ranks_score_the_checkpoint_of_a_sharded_run(runs):
     output, _ = launching.run_ranks(2, ["-m", "rlhf.evaluate", f"run.dir={path}"])
     metrics = next(line for line in output.splitlines() if line.startswith("{"))
     assert json.loads(metrics) == logged(Run(path), 2)
+
+
+def prompts_in(path):
+    return {json.loads(line)["prompt"] for line in path.read_text().splitlines()}
+
+
+@pytest.mark.slow
+def test_rows_that_a_run_trained_on_are_never_scored_as_held_out(runs, score):
+    run = runs.train("data.eval_path=null", "eval.every=0", "run.steps=1")
+    assert "held none out" in score(f"run.dir={run.path}", status=2)
+    as_model = [*runs.toy, "data.eval_path=null", f"model.name={run.path}/final"]
+    assert "held none out" in score(*as_model, status=2)
+    copy = tiny.write_rows(runs.folder / "copy.jsonl", tiny.toy_rows())
+    assert "none is held out" in score(f"run.dir={run.path}", f"data.path={copy}", status=2)
+
+
+@pytest.mark.slow
+def test_data_that_has_changed_no_longer_gives_the_held_out_rows(runs, score):
+    path = tiny.write_rows(runs.folder / "rows.jsonl", tiny.toy_rows())
+    run = runs.train(f"data.path={path}", "data.eval_path=null", "run.steps=1")
+    assert score(f"run.dir={run.path}")["eval/prompts"] == 2
+    tiny.write_rows(path, tiny.toy_rows(60))
+    assert "has changed since the run" in score(f"run.dir={run.path}", status=2)
+
+
+@pytest.mark.slow
+def test_a_new_data_path_is_scored_whole_and_named(runs, capsys):
+    run = runs.train("run.steps=1")
+    rows = tiny.toy_rows(60)[20:]
+    fresh = tiny.write_rows(runs.folder / "fresh.jsonl", rows)
+    output = runs.folder / "out.jsonl"
+    assert evaluate.main([f"run.dir={run.path}", f"data.path={fresh}", f"--output={output}"]) == 0
+    printed = capsys.readouterr().out
+    assert f"Evaluating on {fresh}." in printed
+    assert prompts_in(output) == {row["prompt"] for row in rows[4:]}
+    assert json.loads(printed.splitlines()[-1])["eval/dropped"] == 4
+
+
+@pytest.mark.slow
+def test_a_reward_models_output_holds_each_pairs_scores(runs, score):
+    run = runs.train(tiny.stage_of(runs.toy, "reward_model"), "run.steps=1")
+    output = runs.folder / "out.jsonl"
+    metrics = score(f"run.dir={run.path}", f"--output={output}")
+    rows = [json.loads(line) for line in output.read_text().splitlines()]
+    gaps = [row["chosen_score"] - row["rejected_score"] for row in rows]
+    assert sum(gaps) / metrics["eval/examples"] == pytest.approx(metrics["eval/gap"])
+    assert all("written.jsonl" in row["row"] for row in rows)
+
+
+def test_the_output_replaces_nothing(runs, score):
+    (kept := runs.folder / "kept.jsonl").write_text("mine")
+    (link := runs.folder / "link").symlink_to("nowhere")
+    for output in (kept, runs.folder, link, kept / "inside.jsonl"):
+        assert "rlhf: " in score(*runs.toy, f"--output={output}", status=2)
+    assert kept.read_text() == "mine"
+    assert link.is_symlink()

@@ -191,12 +191,12 @@ def test_rows_are_held_out_of_every_source_the_same_for_every_seed(runs, mixture
     assert held == again
     assert sorted(prompt[0] for prompt in held) == ["b", "b", "j"]
     assert not held & {s["prompt"] for run in seeds for s in run.samples if s["split"] == "train"}
-    assert "also occur" not in seeds[0].output
+    assert set(seeds[0].column("eval/dropped")) == {0}
 
 
 @pytest.mark.slow
-def test_named_evaluation_sets_are_reported_apart_and_a_leak_is_warned_of(runs, tmp_path):
-    seen = tiny.write_rows(tmp_path / "s.jsonl", tiny.toy_rows(3))
+def test_named_evaluation_sets_are_reported_apart(runs, tmp_path):
+    seen = tiny.write_rows(tmp_path / "s.jsonl", tiny.toy_rows(32)[23:24] + tiny.toy_rows(32)[29:])
     fresh = tiny.write_rows(tmp_path / "f.jsonl", [{"q": "j"}])
     sets = [
         f"data.eval_sets.seen={seen}",
@@ -205,7 +205,7 @@ def test_named_evaluation_sets_are_reported_apart_and_a_leak_is_warned_of(runs, 
     ]
     run = runs.train(*sets)
     assert [run.metrics[0][f"eval/{name}prompts"] for name in ("", "seen/", "new/")] == [5, 3, 1]
-    assert "3 evaluation prompts also occur in the training data" in run.output
+    assert [run.metrics[0][f"eval/{name}dropped"] for name in ("", "seen/", "new/")] == [0, 1, 0]
     pooled = runs.train(*sets, "data.eval_path=null").metrics[0]
     assert pooled["eval/reward"] == pytest.approx(
         (3 * pooled["eval/seen/reward"] + pooled["eval/new/reward"]) / 4

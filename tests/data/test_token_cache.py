@@ -47,7 +47,7 @@ def read(path, tokenizer=None, cached=True, pairs=False, max_tokens=None, images
     rows = EncodedSet(sources, encode, "rows", max_tokens, "", cache=cache)
     items = [rows[index] for index in range(len(rows))]
     num_encoded = sum(len(call.args[0]) for call in encode.call_args_list)
-    return (items, rows.fingerprint, rows.columns, rows.prompt_hashes), num_encoded
+    return (items, rows.fingerprint, rows.columns), num_encoded
 
 
 @pytest.mark.parametrize("pairs", [False, True])

@@ -32,7 +32,7 @@ def write_prompts(folder, **columns):
             parts.append(part)
         rows.append({"prompt": [message | {"content": parts}], **columns})
     path = tiny.write_rows(folder / "rows.jsonl", rows)
-    return f"data.path={path}", f"data.eval_path={path}"
+    return f"data.path={path}", f"data.eval_path={path}", "data.hold_out=rows"
 
 
 @pytest.mark.parametrize("family", VISION_FAMILIES)

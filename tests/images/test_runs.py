@@ -34,7 +34,7 @@ def data(tmp_path):
         replies = {"completion": f" c{seed}", "chosen": f" c{seed}", "rejected": " no"}
         rows.append({"prompt": "What is it?", "image": f"{seed}.png", **replies})
     path = tiny.write_rows(tmp_path / "rows.jsonl", rows)
-    return f"data.path={path}", f"data.eval_path={path}"
+    return f"data.path={path}", f"data.eval_path={path}", "data.hold_out=rows"
 
 
 @pytest.fixture
