@@ -65,7 +65,7 @@ def read_key(variable: str | None, key: str) -> str | None:
     secret = os.environ.get(variable, "").strip()
     if not re.fullmatch(r"[!-~]+", secret):
         raise UserError(f"The variable that {key} names is not set. Export the key in it.")
-    register_secret(secret, f"${{oc.env:{variable}}}")
+    register_secret(secret, f"${{oc.env:{variable}}}", is_credential=True)
     return secret
 
 

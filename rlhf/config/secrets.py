@@ -3,6 +3,9 @@
 A value that came from the environment is stored as the user wrote it, such as `${oc.env:KEY}`.
 A credential that was typed into the config is stored as `???`, OmegaConf's mark for a value that
 has yet to be given.
+
+An error's message hides whatever came from the environment. Results are changed only for a
+credential: a harmless value, such as a group's name, may well occur in a sample or a metric's name.
 """
 
 import functools
@@ -10,7 +13,7 @@ import hashlib
 import json
 import operator
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -31,27 +34,58 @@ _ADDRESS_WITH_CREDENTIAL = re.compile(
     r"\w+://([^/\s@:]*:[^/\s@]+@|\S*[?&][\w-]*(key|token|secret|password|sig|signature)=)",
     re.IGNORECASE,
 )
+_CREDENTIAL_VARIABLE = re.compile(
+    r"(^|_)(secret|pass|passphrase|pw|pwd|cookie|credentials?|login|dsn)$", re.IGNORECASE
+)
+# No word and no name of a model has such a run of characters.
+_RANDOM_TEXT = re.compile(r"(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{12}|[a-z\d]{24}", re.IGNORECASE)
+_VARIABLE = re.compile(r"\$\{oc\.env:(\w+)")
 
 # Replacing a shorter value, such as "1" or "true", would garble unrelated text.
 _SHORTEST_SECRET = 6
 
-# Each secret that this process has seen, and the text that is shown in its place.
+# Each possible secret that this process has seen, and the text that is shown in its place.
 _placeholders: dict[str, str] = {}
+# Those of them that are credentials, and the variables that the config has given as one.
+_credentials: set[str] = set()
+_credential_variables: set[str] = set()
 
 
-def register_secret(value: str, placeholder: str) -> None:
-    """Make `redact` show `placeholder` wherever `value` appears from now on."""
+def register_secret(value: str, placeholder: str, is_credential: bool = False) -> None:
+    """Make `redact` show `placeholder` wherever `value` appears from now on.
+
+    Results hide it too if it `is_credential`, or if its form or its variable's name says so.
+    """
     value = value.strip()
     if len(value) < _SHORTEST_SECRET:
         return
+    variable = _VARIABLE.match(placeholder)
     # An error message may quote the value as Python or JSON would write it.
-    for spelling in (value, repr(value)[1:-1], json.dumps(value)[1:-1]):
-        _placeholders[spelling] = placeholder
+    spellings = (value, repr(value)[1:-1], json.dumps(value)[1:-1])
+    _placeholders.update(dict.fromkeys(spellings, placeholder))
+    if is_credential or variable is None or _holds_credential(variable[1], value):
+        _credentials.update(spellings)
+
+
+def _holds_credential(variable: str, value: str) -> bool:
+    if variable in _credential_variables or _CREDENTIAL_VARIABLE.search(variable):
+        return True
+    is_one_word = not re.search(r"\s", value.removeprefix("Bearer "))
+    return _is_credential(variable, value) or (is_one_word and bool(_RANDOM_TEXT.search(value)))
 
 
 def redact(text: str) -> str:
-    """Return the text with a placeholder in place of each secret that this process has seen."""
-    for secret in sorted(_placeholders, key=len, reverse=True):
+    """Return a message with a placeholder in place of each possible secret."""
+    return _replace(text, _placeholders)
+
+
+def redact_credentials(text: str) -> str:
+    """Return a result, such as a sample, with a placeholder in place of each credential."""
+    return _replace(text, _placeholders.keys() & _credentials)
+
+
+def _replace(text: str, secrets: Iterable[str]) -> str:
+    for secret in sorted(secrets, key=len, reverse=True):
         text = text.replace(secret, _placeholders[secret])
     return text
 
@@ -124,6 +158,9 @@ def _may_hold_key(value: Any) -> bool:
 
 def register_typed_credentials(values: Mapping[str, Any]) -> list[str]:
     """Make `redact` hide the credentials that were typed into these values, and return them."""
+    for name, text in _texts(values):
+        if _CREDENTIAL_NAME.search(name):
+            _credential_variables.update(_VARIABLE.findall(text))
     credentials = list(typed_credentials(values))
     for credential in credentials:
         register_secret(credential, MISSING)
@@ -132,14 +169,19 @@ def register_typed_credentials(values: Mapping[str, Any]) -> list[str]:
 
 def typed_credentials(value: Any, name: str = "") -> Iterator[str]:
     """Yield each text, at any depth, that its name or its form marks as a credential."""
+    return (text for key, text in _texts(value, name) if _is_credential(key, text))
+
+
+def _texts(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
+    """Yield each text, at any depth, after the name that it has there."""
     if isinstance(value, Mapping):
         for inner_name, inner in value.items():
-            yield from typed_credentials(inner, str(inner_name))
+            yield from _texts(inner, str(inner_name))
     elif isinstance(value, list):
         for item in value:
-            yield from typed_credentials(item, name)
-    elif _is_credential(name, value):
-        yield value
+            yield from _texts(item, name)
+    elif isinstance(value, str):
+        yield name, value
 
 
 def _is_credential(name: str, value: Any) -> bool:

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from rlhf.config.secrets import redact
+from rlhf.config.secrets import redact_credentials
 from rlhf.data.prompts import Prompt
 
 # Each sample repeats its row, and a column of tests or documents may be of any size.
@@ -24,7 +24,8 @@ def _loggable(value: Any) -> Any:
     if not isinstance(value, str):
         text = json.dumps(value, ensure_ascii=False, skipkeys=True, default=_describe)
     if len(text) > _MAX_CHARACTERS:
-        return redact(text)[:_MAX_CHARACTERS] + "…"  # Half a secret could not be found later.
+        # Half a secret could not be found later.
+        return redact_credentials(text)[:_MAX_CHARACTERS] + "…"
     return value if isinstance(value, str) else json.loads(text)
 
 

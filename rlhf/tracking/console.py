@@ -8,7 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from rlhf.config.secrets import redact
+from rlhf.config.secrets import redact, redact_credentials
 
 Row = Mapping[str, Any]
 
@@ -29,11 +29,11 @@ _COMPARED_PROMPTS = 3
 
 
 def printable(text: str) -> str:
-    """Return the text without secrets, and with its control characters spelt out.
+    """Return the text without credentials, and with its control characters spelt out.
 
     No text from a user or a model can then move the cursor or retitle the window.
     """
-    return "".join(map(_spell_out, redact(text)))
+    return "".join(map(_spell_out, redact_credentials(text)))
 
 
 def _spell_out(character: str) -> str:
@@ -49,7 +49,7 @@ class Handler(logging.Handler):
         text = printable(record.getMessage())
         stream = sys.stdout
         if record.levelno >= logging.WARNING:
-            text = f"Warning: {text}"
+            text = f"Warning: {printable(redact(record.getMessage()))}"
             stream = sys.stderr
         encoding = stream.encoding or "utf-8"
         tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), stream)

@@ -8,7 +8,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 from rlhf.algorithms import Batch
-from rlhf.config.secrets import redact
+from rlhf.config.secrets import redact_credentials
 from rlhf.data.episode import Episode
 from rlhf.data.outcome import Outcome
 from rlhf.distributed.world import World
@@ -30,7 +30,7 @@ def json_safe(value: Any) -> Any:
     if isinstance(value, list):
         return [json_safe(item) for item in value]
     if isinstance(value, str):
-        return redact(value)
+        return redact_credentials(value)
     if isinstance(value, float) and not math.isfinite(value):
         return None
     return value
@@ -114,7 +114,7 @@ def trace_row(
 
     (row,) = sample_rows([episode], step, "trace")
     # A secret spans several tokens, so it cannot be replaced in them one by one.
-    has_secret = redact("".join(texts)) != "".join(texts)
+    has_secret = redact_credentials("".join(texts)) != "".join(texts)
     row["tokens"] = [] if has_secret else tokens
     row["kl"] = round(total_kl, 3) if has_reference else None
     return row

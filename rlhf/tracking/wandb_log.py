@@ -3,6 +3,7 @@
 import logging
 import os
 import queue
+import re
 import sys
 import threading
 from collections.abc import Iterator
@@ -31,10 +32,17 @@ _WAITING_TABLE_STEPS = 32
 _SAMPLE_COLUMNS = ["step", "prompt", "response", "reward", "kl", "length", "ending"]
 _DIAGNOSIS_COLUMNS = ["step", "name", "message"]
 _BEST_OF = {"reward": max, "accuracy": max, "loss": min}
+# The text under these keys is part of the prompts, or says what a response should be.
+_TEXT_KEYS = ("template", "system_prompt", "rubric", "stop", "kwargs")
+_PLACEHOLDER = re.compile(r"\?\?\?|\$\{oc\.env:\w+\}")
+_WITHHELD = "(withheld without wandb.samples=true)"
 
 
 class WandbLog:
-    """One W&B run. A failure of W&B is reported once, and never stops the training."""
+    """One W&B run. A failure of W&B is reported once, and never stops the training.
+
+    Without `wandb.samples` it is sent numbers, names and our own diagnoses, and no other text.
+    """
 
     def __init__(
         self, options: WandbConfig, mode: str, run_id: str, folder: Path, stored_config: Row
@@ -45,13 +53,16 @@ class WandbLog:
         self._wandb = wandb
         self._options = options
         self._folder = folder
+        self._chooses_best = stored_config["checkpoint"]["best"] is not None
+        if not options.samples:
+            stored_config = without_text(stored_config) | {"wandb": stored_config["wandb"]}
         self._diagnoses = list(read_log(folder / "diagnoses.jsonl"))
         self._has_warned = False
         self._run: Any = None
         self._waiting_tables: queue.Queue[Row | None] = queue.Queue()
         self._table_sender = threading.Thread(target=self._send_tables, daemon=True)
         self._table_sender.start()
-        with self._tolerating_failure(), _redacted_command_line():
+        with self._tolerating_failure(), _redacted_command_line(options.samples):
             try:
                 self._run = self._start(mode, run_id, stored_config)
             except wandb.Error as error:
@@ -84,6 +95,7 @@ class WandbLog:
             mode=mode,
             resume="allow" if mode == "online" else None,
             allow_val_change=True,
+            save_code=None if options.samples else False,  # a script or a notebook may hold rows
             settings=self._wandb.Settings(
                 init_timeout=START_TIMEOUT_SECONDS,
                 finish_timeout=finish_timeout,
@@ -109,16 +121,18 @@ class WandbLog:
 
     def conclude(self) -> None:
         """Add the first and best evaluation to the summary, and upload the model if asked to."""
-        scores: dict[str, list[float]] = {name: [] for name in _BEST_OF}
+        summary: dict[str, float] = {}
         for row in read_log(self._folder / "metrics.jsonl", containing=b'"eval/'):
-            for name, values in scores.items():
-                if row.get(f"eval/{name}") is not None:
-                    values.append(row[f"eval/{name}"])
+            for name, choose in _BEST_OF.items():
+                if (value := row.get(f"eval/{name}")) is None:
+                    continue
+                summary.setdefault(f"first/{name}", value)
+                is_partial = name != "loss" and row.get("eval/unscored_responses")
+                if self._chooses_best and not is_partial:
+                    summary[f"best/{name}"] = choose(value, summary.get(f"best/{name}", value))
         with self._tolerating_failure():
-            for name, values in scores.items():
-                if values:
-                    self._run.summary[f"first/{name}"] = values[0]
-                    self._run.summary[f"best/{name}"] = _BEST_OF[name](values)
+            for name, value in summary.items():
+                self._run.summary[name] = value
             if self._options.upload_model:
                 final = str(self._folder / "final")
                 self._run.log_artifact(final, name=f"model-{self._run.id}", type="model")
@@ -148,9 +162,9 @@ class WandbLog:
         trained = [row for row in record.samples if row["split"] == "train"]
         evaluated = [row for row in record.samples if row["split"] == "eval"]
         tables = {}
-        if trained and is_showcased(record.metrics["step"]):
+        if self._options.samples and trained and is_showcased(record.metrics["step"]):
             tables["samples/train"] = self._sample_table(record.traces or trained[:_TABLE_ROWS])
-        if evaluated:
+        if self._options.samples and evaluated:
             tables["samples/eval"] = self._sample_table(evaluated[:_TABLE_ROWS])
         if record.diagnoses:
             cells = [[row[column] for column in _DIAGNOSIS_COLUMNS] for row in self._diagnoses]
@@ -180,11 +194,25 @@ class WandbLog:
             self._has_warned = True
 
 
+def without_text(value: Any, is_text: bool = False) -> Any:
+    """Return a stored config with its numbers and names, and without its prose and free values."""
+    if isinstance(value, dict):
+        return {
+            key: without_text(inner, is_text or str(key).endswith(_TEXT_KEYS))
+            for key, inner in value.items()
+        }
+    if isinstance(value, list):
+        return [without_text(item, is_text) for item in value]
+    if not isinstance(value, str) or _PLACEHOLDER.fullmatch(value):
+        return value
+    return _WITHHELD if is_text or re.search(r"\s", value) else value
+
+
 @contextmanager
-def _redacted_command_line() -> Iterator[None]:
-    """Hide secrets in `sys.argv`, which wandb records in a run's metadata as the run starts."""
+def _redacted_command_line(may_hold_text: bool) -> Iterator[None]:
+    """Hide secrets and text in `sys.argv`, which wandb records as a run starts."""
     arguments = sys.argv
-    sys.argv = [redact(argument) for argument in arguments]
+    sys.argv = [redact(argument) for argument in (arguments if may_hold_text else arguments[:1])]
     try:
         yield
     finally:

@@ -83,10 +83,8 @@ def is_logged_in() -> bool:
 
 
 def project_name(options: WandbConfig) -> str:
-    """Return `wandb.project`, unless that is the default and wandb's settings name a project."""
-    if options.project != WandbConfig.project:
-        return options.project
-    return library_settings().project or options.project
+    """Return `wandb.project`, or else the project of wandb's own settings, or else ours."""
+    return options.project or library_settings().project or "rlhf"
 
 
 def _check_labels(options: WandbConfig) -> None:

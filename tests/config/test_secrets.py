@@ -8,10 +8,14 @@ import yaml
 
 import rlhf
 from rlhf import train
+from rlhf.config import secrets
 from rlhf.config.keys import with_changes
 from rlhf.config.loader import compose_config, load_config
+from rlhf.config.resolution import resolve
 from rlhf.config.secrets import changed_settings, hidden_value_digests, redact, stored_form
 from rlhf.errors import UserError
+from rlhf.tracking.console import printable
+from rlhf.tracking.rows import json_safe
 
 REFERENCE = "${oc.env:VALUE}"
 # Each puts the variable into the config in another way.
@@ -104,6 +108,33 @@ def test_a_typed_credential_is_left_out_and_must_be_given_again(tmp_path):
     with pytest.raises(UserError, match=r"env\.kwargs\.api_key has no value"):
         load_config([recipe])
     assert load_config([recipe, f"env.kwargs.api_key={typed}"]) == config
+
+
+@pytest.mark.parametrize(
+    ("key", "variable", "value", "is_hidden"),
+    [
+        ("wandb.group", "EXPERIMENT", "reward", False),
+        ("env.kwargs.end", "EOS_TOKEN", "</answer>", False),
+        ("env.kwargs.judge", "JUDGE", "Qwen/Qwen2.5-0.5B-Instruct", False),
+        ("data.system_prompt", "SYSTEM", "Answer in one line.", False),
+        ("env.kwargs.password", "CHOSEN", "opensesame", True),
+        ("env.kwargs.first", "DB_PASS", "correct horse", True),
+        ("env.kwargs.first", "SERVICE_API_KEY", "swordfish", True),
+        ("env.kwargs.first", "SOMETHING", "sk-a81Kq0zPx7Tn55Lw", True),
+        ("env.kwargs.first", "DATABASE", "postgres://me:mine@localhost/rows", True),
+    ],
+)
+def test_results_are_changed_for_a_credential_and_for_no_harmless_value(
+    monkeypatch, key, variable, value, is_hidden
+):
+    monkeypatch.setattr(secrets, "_placeholders", {})
+    monkeypatch.setenv(variable, value)
+    reference = f"${{oc.env:{variable}}}"
+    resolve({key: reference})
+    shown = reference if is_hidden else value
+    assert json_safe({f"eval/{value}": [f"a {value}"]}) == {f"eval/{shown}": [f"a {shown}"]}
+    assert printable(value) == shown
+    assert redact(value) == reference
 
 
 def test_folders_and_numbers_from_the_environment_stay_readable(monkeypatch, tmp_path):

@@ -1,10 +1,12 @@
 """What a run sends to W&B, read back from the files of an offline run."""
 
 import json
+import sys
 
 import pytest
 import wandb
 
+from tests.helpers import tiny
 from tests.helpers.wandb_files import wandb_records
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("wandb_server")]
@@ -22,6 +24,7 @@ def test_an_offline_run_holds_the_config_metrics_tables_and_model(runs):
         "rollout.max_new_tokens=1",
         "wandb.mode=offline",
         "wandb.upload_model=true",
+        "wandb.samples=true",
     )
     (folder,) = run.path.glob("wandb/offline-run-*")
     records = wandb_records(next(folder.glob("*.wandb")))
@@ -44,6 +47,39 @@ def test_an_offline_run_holds_the_config_metrics_tables_and_model(runs):
     summary = as_dict(item for record in records for item in record.summary.update)
     assert {"best/reward", "diagnosis/equal_rewards"} < set(summary)
     assert "model" in {record.artifact.type for record in records}
+
+
+def echo(completions, prompts, log_extra, note):
+    print(prompts)
+    log_extra("heard", prompts)
+    return [float(len(text)) for text in completions]
+
+
+def test_no_text_goes_to_wandb_unless_samples_are_asked_for(runs, monkeypatch):
+    model = tiny.save_model(runs.folder / "chat", tokenizer=tiny.make_tokenizer(chat=True))
+    rows = [{"prompt": f"PRIVATE {row['prompt']}"} for row in tiny.toy_rows()]
+    options = [
+        f"model.name={model}",
+        f"data.mixture.own.path={tiny.write_rows(runs.folder / 'rows.jsonl', rows)}",
+        "data.mixture.own.template='PRIVATE:{prompt}'",
+        "data.eval_path=null",
+        "data.system_prompt=PRIVATE",
+        f"reward.function={__name__}:echo",
+        "reward.kwargs.note=[PRIVATE]",
+        "wandb.mode=offline",
+        "wandb.project=rlhf",
+    ]
+    monkeypatch.setattr(sys, "argv", ["train.py", *options])
+    monkeypatch.setenv("WANDB_PROJECT", "elsewhere")
+    monkeypatch.setenv("WANDB_CONSOLE", "wrap")
+    run = runs.train(*options)
+    (folder,) = run.path.glob("wandb/offline-run-*")
+    records = wandb_records(next(folder.glob("*.wandb")))
+    assert {record.run.project for record in records if record.HasField("run")} == {"rlhf"}
+    assert "eval/reward" in str(records)
+    assert "PRIVATE" in run.samples[0]["prompt"]
+    assert "PRIVATE" not in str(records)
+    assert not [f for f in folder.rglob("*") if f.is_file() and b"PRIVATE" in f.read_bytes()]
 
 
 def test_training_goes_on_when_wandb_fails(runs, monkeypatch):

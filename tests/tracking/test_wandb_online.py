@@ -37,6 +37,7 @@ def test_a_resumed_run_goes_on_in_the_same_online_run_with_its_labels(runs, serv
         "wandb.group=seeds",
         "wandb.tags=[ppo,tiny]",
         "wandb.notes=A note.",
+        "wandb.samples=true",
     ]
     runs.train(*options, name="run")
     run = runs.train(*options, "run.steps=4", name="run")
@@ -108,6 +109,7 @@ def test_no_secret_reaches_wandb_the_run_folder_or_the_terminal(runs, server, mo
     monkeypatch.setenv("OTHER_KEY", SECRET[::-1])
     options = [
         "wandb.mode=online",
+        "wandb.samples=true",
         f"reward.function={__name__}:leaky",
         f"+reward.kwargs.password={SECRET}",
         "+reward.kwargs.other_key=${oc.env:OTHER_KEY}",
