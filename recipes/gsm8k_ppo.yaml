@@ -1,4 +1,5 @@
 # PPO on GSM8K: Qwen2.5-0.5B-Instruct with verl's published settings on a GPU, SmolLM2-135M-Instruct on a CPU.
+# It watches 256 problems that it holds out of training. `rlhf evaluate run.dir=RUN` scores the test split.
 data:
   path: openai/gsm8k
   subset: main

@@ -8,6 +8,8 @@ data:
   answer_column: answer
   template: "{prompt} Work through it step by step, then give the final number after \"####\"."
   max_prompt_tokens: 256
+  # This recipe reports on the test split, so it chooses no best step.
+  eval_split: test
 reward:
   function: rlhf.rewards.gsm8k:reward
   # The model seldom ends as it is asked to, so the strict reward alone would be sparse.
@@ -25,4 +27,4 @@ rollout: {prompts: 32, max_new_tokens: 256, temperature: 0.8}
 update: {minibatches: 2}
 optim: {lr: 3.0e-6, schedule: linear}
 eval: {every: 8, limit: 256}
-checkpoint: {every: 4}
+checkpoint: {every: 4, best: null}

@@ -30,10 +30,14 @@ def read_sources(
         labels = "; ".join(source.label for source in sources)
         logger.info("Evaluating%s on %s.", f" {name}" if name else "", labels)
 
+    as_read = {
+        name: [replace(source, by_row=keeps_trained_prompts) for source in sources]
+        for name, sources in evaluation.items()
+    }
     has_trained = bool(training) and (run or config).run.steps > 0
     # An environment or an agent hides the task behind the prompt, so equal prompts are no leak.
     if not evaluation or not has_trained or config.is_interactive:
-        return training, evaluation
+        return training, as_read
 
     marked = mark_trained_prompts(evaluation, training)
     for source in (source for sources in marked.values() for source in sources if source.trained):
@@ -52,7 +56,7 @@ def read_sources(
             source.label,
             verdict,
         )
-    return training, evaluation if keeps_trained_prompts else marked
+    return training, as_read if keeps_trained_prompts else marked
 
 
 def is_same_data(path: str, earlier_path: str) -> bool:

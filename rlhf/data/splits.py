@@ -40,6 +40,7 @@ class Source:
         trained: The indices of the rows that evaluation drops, since their prompts are trained on.
         split: The name of the table in `data.path`, if that has others.
         is_interactive: Whether users' code sets the task, which any column may then decide.
+        by_row: Whether each row counts as a prompt of its own.
     """
 
     table: Table
@@ -50,6 +51,7 @@ class Source:
     trained: Collection[int] = ()
     split: str | None = None
     is_interactive: bool = False
+    by_row: bool = False
 
     @property
     def label(self) -> str:
@@ -57,7 +59,7 @@ class Source:
         name = f"the {self.split} split of {self.data.path}" if self.split else self.data.path
         if self.included is None:
             return name
-        return f"{len(self.included)} held-out rows of the {len(self.table)} in {name}"
+        return f"the held-out part of {name} ({len(self.included)} of {len(self.table)} rows)"
 
     def rows(self) -> Iterator[tuple[int, Row]]:
         """Yield each row after its index in the table."""
@@ -70,9 +72,9 @@ class Source:
     def prompt_keys(self) -> dict[int, bytes]:
         """Return for each row's index a digest, which the rows of one prompt share."""
         keys = {index: self.prompt_key(row) for index, row in self.rows()}
-        if self.is_interactive and len(set(keys.values())) == 1:
-            # The rows say nothing, so the environment draws a task for each.
-            return {index: str(index).encode() for index in keys}
+        # If all the rows are equal, an environment draws a task for each.
+        if self.by_row or (self.is_interactive and len(set(keys.values())) == 1):
+            return {index: f"{index} {self.label}".encode() for index in keys}
         return keys
 
     def prompt_key(self, row: Row) -> bytes:
@@ -155,10 +157,7 @@ def _hold_out(
     Returns:
         All the training sources without those prompts, and the rows taken from the chosen ones.
     """
-    keys: list[dict[int, Any]] = [
-        source.prompt_keys() if by_prompt else {i: (number, i) for i in range(len(source.table))}
-        for number, source in enumerate(training)
-    ]
+    keys = [replace(source, by_row=not by_prompt).prompt_keys() for source in training]
     held = set()
     for number in chosen:
         path = training[number].data.path

@@ -75,8 +75,8 @@ class Evaluator:
             metrics[f"{prefix}dropped"] = len({key for rows in sets for key in rows.dropped})
         if unscored := has_reward and sum(outcome.reward is None for outcome in all_outcomes):
             logger.warning(
-                "%d of %d evaluated responses have no reward. A mean that lacks them makes no step "
-                "the best. To count a response as wrong, give it a low reward.",
+                "%d of %d evaluated responses have no reward, and the means leave them out. To "
+                "count a response as wrong, give it a low reward.",
                 unscored,
                 len(all_outcomes),
             )
@@ -86,18 +86,6 @@ class Evaluator:
 def set_prefix(name: str) -> str:
     """Return the prefix of a set's metrics. Without an unnamed set, `eval/` covers all sets."""
     return f"eval/{name}/" if name else "eval/"
-
-
-def covers_every_prompt(metric: str, metrics: Mapping[str, Any]) -> bool:
-    """Whether no response is missing from a metric for want of a reward, so that it can rank."""
-    prefix, _, name = metric.rpartition("/")
-    if f"{metric}_prompts" in metrics:
-        return False
-    if not metric.startswith("eval/") or name in ("loss", "length", "finished", "teacher_kl"):
-        return True
-    while f"{prefix}/unscored" not in metrics and "/" in prefix:  # a reward's own names may nest
-        prefix = prefix.rpartition("/")[0]
-    return not (metrics.get(f"{prefix}/unscored") or metrics.get(f"{prefix}/unscored_responses"))
 
 
 def mean_with_error(

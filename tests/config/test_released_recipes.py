@@ -35,4 +35,6 @@ def test_a_released_recipe_keeps_its_values(name):
     if recipe == "guess_number":
         check_same_settings(dict.fromkeys(RETUNED, "changed"), has_critic=False)
         expected |= RETUNED
+    if recipe == "gsm8k_ppo_350m":  # It has always been evaluated on the test split.
+        expected |= {"data.eval_split": "test", "checkpoint.best": None}
     assert released_values == expected

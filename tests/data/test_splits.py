@@ -8,6 +8,7 @@ from PIL import Image
 
 from rlhf.builders.splits import read_sources
 from rlhf.config.schema import Config, DataConfig, EnvConfig
+from rlhf.config.secrets import stored_form
 from rlhf.data.splits import load_sources
 from rlhf.errors import UserError
 from rlhf.utils import plugins
@@ -116,3 +117,23 @@ def test_a_generated_task_trains_on_all_of_its_training_rows():
     (training,), evaluation = load_sources(data, needs_eval=True)
     assert not training.excluded
     assert [len(source.table) for source in evaluation[""]] == [96]
+
+
+@pytest.mark.slow
+def test_a_run_that_predates_the_rule_resumes_with_the_rows_that_it_began_with(runs, monkeypatch):
+    (folder := runs.folder / "splits").mkdir()
+    tiny.write_rows(folder / "train.jsonl", tiny.toy_rows())
+    tiny.write_rows(folder / "test.jsonl", tiny.toy_rows(29)[24:])
+    options = [f"data.path={folder}", "data.eval_path=null"]
+
+    def without_the_rules(config):
+        stored = stored_form(config)
+        del stored["data"]["hold_out"], stored["data"]["strict"]
+        return stored
+
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("rlhf.checkpoint.manager.stored_form", without_the_rules)
+        runs.train(*options, "data.hold_out=rows", "run.steps=1", name="run")
+    runs.train(*options, name="run")
+    assert set(runs.train(*options, "run.steps=3", name="run").column("eval/prompts")) == {5}
+    assert set(runs.train(*options, "run.steps=1").column("eval/prompts")) == {2}

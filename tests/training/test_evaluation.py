@@ -8,7 +8,7 @@ import pytest
 
 from rlhf.data.episode import Episode
 from rlhf.data.outcome import Outcome
-from rlhf.training.evaluator import covers_every_prompt, mean_with_error, summarize
+from rlhf.training.evaluator import mean_with_error, summarize
 from tests.helpers import tiny
 
 
@@ -22,19 +22,14 @@ def summary(rewards_by_row):
     return summarize(outcomes, len(rewards_by_row[0]), "eval/", prompts)
 
 
-def test_unscored_prompts_are_counted_and_keep_a_step_from_being_the_best():
+def test_unscored_prompts_are_counted():
     metrics = summary([[1.0]] * 2 + [[None]] * 38)
     assert (metrics["eval/prompts"], metrics["eval/unscored"]) == (2, 38)
-    assert not covers_every_prompt("eval/reward", metrics)
-    assert not covers_every_prompt("eval/judge/score", metrics)
-    assert covers_every_prompt("eval/length", metrics)
-    assert covers_every_prompt("eval/reward", summary([[1.0], [0.0]]))
 
 
 def test_unscored_samples_of_a_scored_prompt_are_counted_too():
     metrics = summary([[1.0, None], [1.0, 0.0]])
     assert (metrics["eval/unscored"], metrics["eval/unscored_responses"]) == (0, 1)
-    assert not covers_every_prompt("eval/reward", metrics)
 
 
 def test_a_measure_that_is_logged_for_some_prompts_says_for_how_many():
@@ -44,7 +39,6 @@ def test_a_measure_that_is_logged_for_some_prompts_says_for_how_many():
     ]
     metrics = summarize(list(map(Outcome.of, episodes)), 1, "eval/", {0: 0, 1: 1, 2: 2})
     assert (metrics["eval/prompts"], metrics["eval/accuracy_prompts"]) == (3, 1)
-    assert not covers_every_prompt("eval/accuracy", metrics)
 
 
 @pytest.mark.parametrize("copies", [1, 32])
