@@ -54,7 +54,7 @@ class Scan(NamedTuple):
         kept: For each source, the indices of the rows that fit.
         fingerprint: A digest of all that training sees of those rows.
         columns: The names of their columns.
-        prompt_hashes: A hash of each one's prompt.
+        prompt_hashes: Unused. It has a place in format 1.
         warnings: What the user is told about the rows.
     """
 

@@ -9,8 +9,7 @@ import datasets
 import pyarrow
 
 from rlhf.config.schema import Config
-from rlhf.data.sets import STREAM_FINGERPRINT_ROWS
-from rlhf.data.splits import EVAL_SPLITS
+from rlhf.data.splits import EVAL_SPLITS, STREAM_FINGERPRINT_ROWS, VALIDATION_SPLITS
 from rlhf.errors import UserError, first_line
 
 logger = logging.getLogger(__name__)
@@ -32,7 +31,8 @@ def read_splits(dataset: Any, config: Config) -> dict[str, Any]:
     """Return each split as a list or a `datasets.Dataset`, with what is needed of a stream."""
     splits = as_splits(dataset)
     train_name = config.data.split or "train"
-    eval_names = [config.data.eval_split] if config.data.eval_split else EVAL_SPLITS
+    usual_names = EVAL_SPLITS if config.data.hold_out == "rows" else VALIDATION_SPLITS
+    eval_names = [config.data.eval_split] if config.data.eval_split else usual_names
     eval_name = next((name for name in eval_names if name in splits and name != train_name), None)
     num_eval_rows = config.eval.limit or _STREAMED_EVAL_ROWS
 
