@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 from torch import nn
 from transformers import PreTrainedTokenizerBase
@@ -11,7 +12,7 @@ from rlhf.builders.callbacks import build_callbacks
 from rlhf.builders.environments import named_factories
 from rlhf.builders.tracking import build_tracker, check_tracking
 from rlhf.checkpoint.best import BestRule
-from rlhf.checkpoint.code_digest import code_digest
+from rlhf.checkpoint.code_digest import code_digest, weights_digest
 from rlhf.checkpoint.manager import CheckpointManager
 from rlhf.config.entries import reward_entries
 from rlhf.config.schema import Config
@@ -44,10 +45,10 @@ class RunContext:
         with world.propagate_errors():
             self._callbacks = build_callbacks(config, world.is_main)
         self.progress = resources.enter_context(closing(Progress(world.is_main)))
-        reward_code = world.on_main(lambda: _reward_code_digest(config))
+        reward_digests = world.on_main(lambda: _reward_digests(config))
         self._stopping = StoppingRule(config.run, config.eval, world)
         self.checkpoints = CheckpointManager(
-            config, world, has_critic, reward_code, self._stopping.is_done
+            config, world, has_critic, reward_digests, self._stopping.is_done
         )
         resources.callback(self.checkpoints.close)
         logger.info("Run folder: %s", self.checkpoints.path)
@@ -99,13 +100,16 @@ class RunContext:
         )
 
 
-def _reward_code_digest(config: Config) -> str:
-    """Return a digest of the user's reward functions, by which a resume notices other code."""
+def _reward_digests(config: Config) -> dict[str, str]:
+    """Return digests of the reward's functions and local models, by which a resume sees others."""
     functions = []
+    models = ""
     for source, _ in reward_entries(config.reward).values():
+        if source.model:
+            models += weights_digest(Path(source.model))
         if source.function and not source.function.startswith("builtin:"):
             functions.append(load_function(source.function))
     if config.agent.function:
         functions.append(load_object(config.agent.function, "agent.function"))
     functions += named_factories(config.env).values()
-    return code_digest(functions)
+    return {"reward_code": code_digest(functions), "reward_models": models}

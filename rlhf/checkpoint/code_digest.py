@@ -1,16 +1,20 @@
-"""Tell one reward function from another, in this process or a later one.
+"""Tell one reward from another, in this process or a later one.
 
 Every object that is passed to `rlhf.fit` has the same name in the config, and a file keeps its name
-when it is edited, so the config alone does not show that the reward has changed.
+when it is edited, so the config alone does not show that the reward has changed. Nor does it
+when a reward model's run is extended, which puts other weights under the same name.
 """
 
 import hashlib
 from functools import partial
+from pathlib import Path
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 _CONSTANTS = (bool, int, float, str, bytes, type(None))
 _MAX_DEPTH = 8
+_SAMPLED_BLOCKS = 64
+_BLOCK_BYTES = 4096
 
 
 def code_digest(function: Any) -> str:
@@ -21,6 +25,18 @@ def code_digest(function: Any) -> str:
     """
     description = _describe(function, _MAX_DEPTH, seen=set())
     return hashlib.sha256(repr(description).encode()).hexdigest()[:16]
+
+
+def weights_digest(folder: Path) -> str:
+    """Return a digest of evenly spread blocks of a model's weights, which is quick at any size."""
+    digest = hashlib.sha256()
+    for path in sorted(folder.glob("*.safetensors")):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for offset in range(0, size, max(size // _SAMPLED_BLOCKS, _BLOCK_BYTES)):
+                file.seek(offset)
+                digest.update(file.read(_BLOCK_BYTES))
+    return digest.hexdigest()[:16]
 
 
 def _describe(value: Any, depth: int, seen: set[int]) -> Any:

@@ -73,7 +73,7 @@ class Checkpoint:
 
     @property
     def origin(self) -> dict[str, Any]:
-        """The run's `folder`, and digests of its `last_row` of metrics and its `reward_code`."""
+        """The run's `folder`, and digests of its `last_row` of metrics and of its reward."""
         return dict(self.state.get("origin", {}))
 
     @property

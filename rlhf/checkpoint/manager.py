@@ -77,7 +77,7 @@ class CheckpointManager:
         config: Config,
         world: World,
         has_critic: bool,
-        reward_code: str,
+        reward_digests: dict[str, str],
         is_done: Callable[[RunState], bool],
     ) -> None:
         """Lock the folder and find the checkpoint to resume from. Nothing stored changes yet.
@@ -87,7 +87,7 @@ class CheckpointManager:
         self.path = Path(str(config.run.dir)).absolute()  # Users' code may change directory.
         self._world = world
         self._config = config
-        self._reward_code = reward_code
+        self._reward_digests = reward_digests
         self._hidden_value_digests = hidden_value_digests(config)
         self._fingerprints: dict[str, str] = {}
         self._last_saved: tuple[int, bool, bool] | None = None
@@ -278,9 +278,10 @@ class CheckpointManager:
         if state.best_step is None:
             changed.pop("checkpoint.best", None)  # It has decided nothing yet.
         is_new_reward = any(key.startswith(changes.REWARD_KEYS) for key in changed)
-        if checkpoint.origin.get("reward_code", self._reward_code) != self._reward_code:
+        digests = self._reward_digests.items()
+        if any(checkpoint.origin.get(name, digest) != digest for name, digest in digests):
             is_new_reward = True
-            changed["reward"] = "the reward has changed in its code"
+            changed["reward"] = "the reward has changed in its code or its weights"
         if "kl.coef" in changed:
             state.kl_coef = config.kl.coef
         if changes.asks_for_more(changed, config):
@@ -328,7 +329,7 @@ class CheckpointManager:
             "format": formats.ORIGIN_VERSION,
             "folder": redact(str(self.path.resolve())),
             "last_row": logs.row_digest(self.path / logs.METRICS, logged_step),
-            "reward_code": self._reward_code,
+            **self._reward_digests,
         }
 
 

@@ -129,7 +129,8 @@ class RunFolder:
 
     def has_export_of(self, step: int) -> bool:
         """Whether `final/` is sure to hold this step. Older records give an upper bound."""
-        return export_step(self.path) == step and _export_record(self.path).get("is_exact", False)
+        is_recorded = export_step(self.path) == step and _export_record(self.path).get("is_exact")
+        return bool(is_recorded and files.contents(self.path / "final"))
 
     def begin_export(self, step: int, stored_config: Mapping[str, Any]) -> None:
         """Set aside any `final/`, and record the one that is about to be written."""
@@ -280,6 +281,8 @@ def _check_is_usable(path: Path) -> None:
             raise UserError(
                 f"run.dir={path} holds something else ({min(names)}). Choose a new or empty folder."
             )
+    if not path.exists():
+        files.check_output_folder(path)
     checkpoints = path / "checkpoints"
     if checkpoints.is_symlink() and not checkpoints.exists():
         raise UserError(

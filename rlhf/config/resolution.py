@@ -27,6 +27,7 @@ _PATH_KEYS = (
     "reward.model",
     "data.path",
     "data.eval_path",
+    "vllm.folder",
 )
 # Messages need the values of these keys in order to be of use.
 _PUBLIC_KEYS = (
@@ -37,7 +38,6 @@ _PUBLIC_KEYS = (
     "env.factory",
     "env.name",
     "reward.function",
-    "vllm.folder",
     "wandb.entity",
     "wandb.project",
 )

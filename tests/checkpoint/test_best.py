@@ -190,6 +190,17 @@ def test_the_best_starts_anew_when_the_reward_changes(runs, change):
 
 
 @pytest.mark.slow
+def test_a_reward_model_that_is_replaced_under_its_name_is_another_reward(runs):
+    stage = tiny.stage_of(runs.toy, "reward_model")
+    model = runs.train(stage, "run.steps=1", name="reward").path / "final"
+    options = ["reward.function=null", f"reward.model={model}"]
+    runs.train(*options, "run.steps=1", name="run")
+    assert "reward has changed" not in runs.train(*options, "run.steps=1", name="run").output
+    runs.train(stage, "run.steps=2", name="reward")
+    assert "chosen anew, since the reward has changed" in runs.train(*options, name="run").output
+
+
+@pytest.mark.slow
 def test_the_best_stands_when_only_a_comment_or_a_time_limit_changes(runs):
     file = runs.folder / "reward.py"
     file.write_text(REWARD.format(0))

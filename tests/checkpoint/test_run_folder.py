@@ -175,6 +175,11 @@ def test_a_run_folder_named_as_the_checkpoint_gets_the_checkpoints_path(runs):
     assert str(trunk.checkpoints[-1]) in runs.refusal(f"run.resume={trunk.path}")
 
 
+def test_a_run_folder_that_cannot_be_made_is_the_users_mistake(runs, tmp_path):
+    (tmp_path / "file").write_text("Mine")
+    assert "no folder that you may write in" in runs.refusal(name="file/run")
+
+
 def test_a_folder_that_holds_something_else_is_left_alone(runs, tmp_path):
     (tmp_path / "run").mkdir()
     (tmp_path / "run/thesis.tex").write_text("A thesis")

@@ -66,6 +66,7 @@ USERS_NAMES = [
     "tensors-old.safetensors",
     "step-1",
 ]
+WRITERS = ["report", "export", "evaluate"]
 choices = st.integers(0, 59)  # It is taken modulo the number of things to choose from.
 
 
@@ -236,6 +237,8 @@ class RunFolderMachine(RuleBasedStateMachine):
     @initialize()
     def start(self):
         self.train(self.command, 0)
+        # Hypothesis leaves rules out at random, and a few sequences must reach every command.
+        self.write_an_output(pick(WRITERS, self.tally["sequences"]), self.tally["sequences"])
 
     @rule(choice=choices)
     def repeat(self, choice):
@@ -247,7 +250,7 @@ class RunFolderMachine(RuleBasedStateMachine):
             assert self.stored_files() == before
 
     @precondition(lambda self: (self.folder / "final").exists())
-    @rule(name=st.sampled_from(["report", "export", "evaluate"]), choice=choices)
+    @rule(name=st.sampled_from(WRITERS), choice=choices)
     def write_an_output(self, name, choice):
         def run(name, output):
             self.tally[f"{name} commands"] += 1
@@ -262,7 +265,7 @@ class RunFolderMachine(RuleBasedStateMachine):
         link.symlink_to(self.folder)
         files = sorted(file for file in before if not file.name.startswith(("report", "folder-")))
         taken = [self.root, self.folder, self.folder / "final", link, pick(files, choice)]
-        for number, command in enumerate(["report", "export", "evaluate"]):
+        for number, command in enumerate(WRITERS):
             assert run(command, pick(taken, choice + number)) == 2
         assert run(name, pick(files, choice) / "below") == 2
         link.unlink()
@@ -370,5 +373,6 @@ def test_no_sequence_of_commands_loses_a_log_a_model_or_a_users_file(toy, tmp_pa
         suppress_health_check=list(HealthCheck),
     )
     run_state_machine_as_test(new_machine, settings=options)
+    assert all(tally[f"{name} commands"] for name in WRITERS)
     del tally["paths"]
     print(dict(tally))
