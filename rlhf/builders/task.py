@@ -79,7 +79,7 @@ class TaskData:
         self._expected_fingerprint = None
         holds_out = any(source.included for source in self._eval_sources.get("", ()))
         if checkpoint is not None and holds_out and self._train_sources:
-            changes = changes_since(checkpoint, config)
+            changes = changes_since(checkpoint, config).keys() - {"data.hold_out", "data.strict"}
             if not any(key.startswith(_ENCODING_KEYS) for key in changes):
                 self._expected_fingerprint = checkpoint.fingerprints.get("data.path")
 

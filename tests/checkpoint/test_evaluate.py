@@ -134,12 +134,15 @@ def test_data_that_has_changed_no_longer_gives_the_held_out_rows(runs, score):
     run = runs.train(f"data.path={path}", "data.eval_path=null", "run.steps=1")
     assert score(f"run.dir={run.path}")["eval/prompts"] == 2
     tiny.write_rows(path, tiny.toy_rows(60))
-    assert "has changed since the run" in score(f"run.dir={run.path}", status=2)
+    for recipe in ([], [*runs.toy, f"data.path={path}", "data.eval_path=null"]):
+        assert "has changed since the run" in score(*recipe, f"run.dir={run.path}", status=2)
 
 
 @pytest.mark.slow
-def test_a_new_data_path_is_scored_whole_and_named(runs, capsys):
-    run = runs.train("run.steps=1")
+@pytest.mark.parametrize("mixture", [False, True])
+def test_a_new_data_path_is_scored_whole_and_named(runs, capsys, mixture):
+    path = tiny.write_rows(runs.folder / "rows.jsonl", tiny.toy_rows())
+    run = runs.train("run.steps=1", f"data.{'mixture.own' if mixture else 'path'}={path}")
     rows = tiny.toy_rows(60)[20:]
     fresh = tiny.write_rows(runs.folder / "fresh.jsonl", rows)
     output = runs.folder / "out.jsonl"
