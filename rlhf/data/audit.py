@@ -115,7 +115,10 @@ def audit_options(options: dict[str, Any], template: str, text: str) -> Iterator
     for tool in options.get("tools") or []:
         function = tool.get("function") or tool
         if isinstance(function, dict) and not _is_shown(str(function.get("name", "")), text):
-            yield Loss(f"the chat template drops the description of a tool. {_FIX}")
+            yield Loss(
+                "the chat template drops the description of a tool. Describe the tool, and how to "
+                "call it, in a system message or data.system_prompt, or set data.chat_template."
+            )
     for name in options:
         if name not in _GENERAL_OPTIONS and name not in template:
             yield (

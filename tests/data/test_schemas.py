@@ -176,7 +176,7 @@ def test_a_mixture_follows_its_weights_and_resumes(runs, mixture):
     met = Counter(sample["prompt"] for sample in run.samples)
     assert sorted(met.values()) == [1] * 6 + [6] * 3
     assert "not what the run began with" in runs.refusal(
-        *options, "data.mixture.small.weight=1", name="run"
+        *options, "data.mixture.small.weight=1", "run.steps=3", name="run"
     )
     assert "Did you mean weight?" in runs.refusal(*options, "data.mixture.small.wieght=1")
 
