@@ -109,7 +109,8 @@ class Usage:
         has_stock_class = type(model.config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
         # transformers has no classifier for some families, and drops the bias of a head.
         applies_head = is_scorer and (has_bias or not has_stock_class)
-        if (folder / "adapter_config.json").exists():
+        is_adapter = (folder / "adapter_config.json").exists()
+        if is_adapter:
             imports.insert(0, "import peft")
             lines.append("adapter = peft.PeftConfig.from_pretrained(name)")
             options = f"revision=adapter.revision, dtype=torch.float32{trust}"
@@ -142,6 +143,9 @@ class Usage:
             lines += ["with torch.no_grad():", "    score = model(tokens).logits[0, 0].item()"]
         else:
             options = f"max_new_tokens={self.max_new_tokens}"
+            if is_adapter:  # Whoever loads the base in another way gets the base's stop tokens.
+                stop_ids = GenerationConfig.from_pretrained(folder).eos_token_id
+                options += f", eos_token_id={stop_ids!r}"
             if self.stop_strings:
                 options += f", stop_strings={list(self.stop_strings)!r}, tokenizer=tokenizer"
             lines += [
