@@ -61,8 +61,8 @@ def check_reward(
         has_other_scores = len(entries) > 1 or config.env.name is not None
         row_check = RowCheck(world, has_other_scores, options.on_failure)
         if source.function == CODE_REWARD:
-            rows = (prompts[index] for prompts in prompt_sets for index in range(len(prompts)))
-            scorer = CodeScorer(source.kwargs, config.sandbox, rows, caller, world)
+            scorer = CodeScorer(source.kwargs, config.sandbox, caller, world)
+            scorer.check_rows(own_rows(), row_check, options.concurrency)
         elif source.function:
             steps = config.run.steps
             scorer = FunctionScorer(

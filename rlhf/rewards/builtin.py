@@ -22,6 +22,7 @@ _MATH_SECONDS = 5
 _DOLLAR = re.compile(r"(?<!\\)\$")
 _WORD = re.compile(r"(?<![\\a-zA-Z])(?!and\b|or\b)[a-zA-Z]{2,}")
 _MOST_WORDS = 6  # of an answer, as opposed to a solution
+_PLAIN_CHARACTERS = {0xFF01 + n: 0x21 + n for n in range(94)} | {0xA0: 32, 0x2009: 32, 0x202F: 32}
 # Plain ways to write a number, which LaTeX would read as a product.
 _AS_LATEX = [
     (re.compile(r"^(-?[\d.]+)e([-+]?\d+)$"), r"\1E\2"),
@@ -110,8 +111,11 @@ def _parse_truth(spelling: str) -> list[Any]:
     formula = _last_boxes(spelling) if "####" not in spelling else ""
     if not formula:
         stated = _DOLLAR.sub("", stated_answer(spelling)).strip().removesuffix(".")
+        stated = stated.translate(_PLAIN_CHARACTERS)
         if len(_WORD.findall(re.sub(r"\\[a-z]+\{[^{}]*\}", "", stated))) > _MOST_WORDS:
             raise BadAnswer(spelling, r"is a text that marks no result with \boxed{} or ####")
+        if re.fullmatch(r"[\d.,]+-", stated):
+            raise BadAnswer(spelling, "has its minus sign at the end")
         for pattern, replacement in _AS_LATEX:
             stated = pattern.sub(replacement, stated)
         formula = _last_boxes(rf"\boxed{{{stated}}}")

@@ -1,6 +1,6 @@
 """The reward `builtin:code`: 1 if the response's program passes all of the row's tests."""
 
-import logging
+import itertools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
@@ -13,18 +13,22 @@ from rlhf.data.episode import Episode
 from rlhf.data.prompts import Prompt
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
+from rlhf.rewards.answers import is_missing
 from rlhf.rewards.base import RewardResult
 from rlhf.rewards.calls import RewardCaller
+from rlhf.rewards.rows import RowCheck
 from rlhf.sandbox.opening import open_sandbox
-from rlhf.sandbox.suites import BadTests, Suite, read_tests
+from rlhf.sandbox.suites import BadTests, PythonTests, Suite, read_tests
+from rlhf.sandbox.trials import Trials
 
-logger = logging.getLogger(__name__)
-
-# A block that is cut off, or that ends at a stop string, has no closing fence.
+# A fence may share its line. A block that is cut off, or ends at a stop string, has no closing one.
 _BLOCK = re.compile(
-    r"^(?P<indent> *)```(?P<language>[^`\n]*)\n(?P<code>.*?)(?:^ *```|\Z)", re.DOTALL | re.MULTILINE
+    r"(?:^(?P<indent> *))?```+(?:(?P<python>(?i:python3?|py))\b(?: *\r?\n| +)|(?P<other>[^`\n]*)\n)"
+    r"(?P<code>.*?)(?:^ *```+|```+(?=[\s<]|\Z)|\Z)",
+    re.DOTALL | re.MULTILINE,
 )
-_PYTHON_LABELS = ("python", "python3", "py")
+_ANY_PROGRAM = r"^[ \t]*(?:def|class|return)\b"
+_ROWS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,7 @@ class CodeColumns:
 
 
 class CodeScorer:
-    """Runs each response's program in a sandbox. Making one checks the tests of all `prompts`."""
+    """Runs each response's program in a sandbox."""
 
     name = f"reward.function={CODE_REWARD}"
 
@@ -49,7 +53,6 @@ class CodeScorer:
         self,
         kwargs: dict[str, Any],
         options: SandboxConfig,
-        prompts: Iterable[Prompt],
         caller: RewardCaller,
         world: World,
     ) -> None:
@@ -63,8 +66,53 @@ class CodeScorer:
         self._caller = caller
         self._world = world
         self._sandbox = open_sandbox(options)
-        self.fingerprint = repr(options)  # The limits decide which programs pass.
-        self._check_rows(prompts)
+        self._options = options
+        self._unusable: set[str] = set()  # the tests that failed their trial, on any rank
+        self.fingerprint = f"pytest {options!r}"  # The limits decide which programs pass.
+
+    def check_rows(self, prompts: Iterable[Prompt], check: RowCheck, concurrency: int) -> None:
+        """Read every row's tests, and try them on an empty program.
+
+        Every rank must call this, with its share of the rows.
+        """
+        columns: set[str] = set()
+        trials = Trials(self._options, concurrency)
+        prompts = iter(prompts)
+        with self._world.propagate_errors():
+            while batch := list(itertools.islice(prompts, _ROWS_AT_ONCE)):
+                untried = []
+                for prompt in batch:
+                    columns.update(prompt.columns)
+                    if (suite := self._check_row(prompt, check)) is not None:
+                        untried.append((prompt, suite))
+                faults = trials.faults([suite for _, suite in untried])
+                for (prompt, suite), fault in zip(untried, faults, strict=True):
+                    check.add(prompt, fault and f"its tests {fault}")
+                    if fault:
+                        self._unusable.add(suite.digest)
+        self._unusable = set().union(*self._world.gather(sorted(self._unusable)))
+        advice = "Mend their tests, or set reward.kwargs.tests_column to one of: "
+        check.conclude(self.name, advice + ", ".join(sorted(columns)))
+
+    def _check_row(self, prompt: Prompt, check: RowCheck) -> PythonTests | None:
+        """Count a row, or return its tests if only a trial can tell whether they are sound."""
+        try:
+            suite = self._read_tests(prompt)
+        except BadTests as error:
+            check.add(prompt, f"its tests {error}")
+            return None
+        if suite is None:
+            column = self._columns.tests_column
+            if is_missing(prompt.columns.get(column)):
+                check.add_inapplicable(prompt, f"it has no tests in the column {column}")
+            else:
+                check.add(prompt, "it has no tests that use the program")
+            return None
+        self._prefix(prompt)
+        if isinstance(suite, PythonTests) and suite.needs_trial:
+            return suite
+        check.add(prompt, None)
+        return None
 
     def score(
         self, prompts: list[Prompt], episodes: list[Episode], step: int
@@ -85,7 +133,8 @@ class CodeScorer:
         suite = suites[id(prompt)]
         if suite is None:
             return [RewardResult()]
-        program = self._prefix(prompt) + extract_program(_whole_answer(prompt, episode))
+        answer = _whole_answer(prompt, episode)
+        program = self._prefix(prompt) + extract_program(answer, suite.sign_of_program)
         verdict = suite.check(program, self._sandbox)
         result = RewardResult(float(verdict == "passed"))
         result.log("pass_rate", verdict == "passed")
@@ -93,12 +142,16 @@ class CodeScorer:
         return [result]
 
     def _suite(self, prompt: Prompt) -> Suite | None:
-        row = prompt.columns
-        tests = row.get(self._columns.tests_column)
+        """Return a row's tests, or None for a row that was allowed at the start to go unscored."""
         try:
-            return read_tests(tests, row.get("entry_point"), row.get("test_setup_code"))
-        except BadTests as error:
-            raise UserError(f"{_describe(prompt)}: its tests {error}.") from None
+            suite = self._read_tests(prompt)
+        except BadTests:
+            return None
+        return None if isinstance(suite, PythonTests) and suite.digest in self._unusable else suite
+
+    def _read_tests(self, prompt: Prompt) -> Suite | None:
+        columns = (self._columns.tests_column, "entry_point", "test_setup_code", "metadata")
+        return read_tests(*map(prompt.columns.get, columns))
 
     def _prefix(self, prompt: Prompt) -> str:
         column = self._columns.prefix_column
@@ -112,41 +165,26 @@ class CodeScorer:
             )
         return prefix
 
-    def _check_rows(self, prompts: Iterable[Prompt]) -> None:
-        columns: set[str] = set()
-        num_rows = 0
-        num_untested = 0
-        for prompt in prompts:
-            columns.update(prompt.columns)
-            num_rows += 1
-            if self._suite(prompt) is None:
-                num_untested += 1
-            else:
-                self._prefix(prompt)
-        if num_untested == num_rows:
-            raise UserError(
-                f"{self.name} finds no tests in the column {self._columns.tests_column}. Set "
-                f"reward.kwargs.tests_column to one of: {', '.join(sorted(columns))}."
-            )
-        if num_untested:
-            logger.warning(
-                "%d of %d rows have no tests that use the program, so %s gives them no score.",
-                num_untested,
-                num_rows,
-                CODE_REWARD,
-            )
 
+def extract_program(answer: str, sign: str = _ANY_PROGRAM) -> str:
+    """Return the last block of code that holds the pattern `sign`, or else looks like a program.
 
-def extract_program(answer: str) -> str:
-    """Return the last block that is labelled Python, else the last unlabelled, else all of it."""
+    Blocks that are labelled Python come before unlabelled ones. With no block it is all the answer.
+    """
     blocks = list(_BLOCK.finditer(answer))
-    labelled = [block for block in blocks if block["language"].strip().lower() in _PYTHON_LABELS]
-    unlabelled = [block for block in blocks if not block["language"].strip()]
-    candidates = labelled or unlabelled
-    if not candidates:
-        return answer
-    block = candidates[-1]
-    return re.sub(f"^{block['indent']}", "", block["code"], flags=re.MULTILINE)
+    labelled = [block for block in blocks if block["python"]]
+    unlabelled = [block for block in blocks if not (block["python"] or block["other"].strip())]
+    candidates = [
+        re.sub(f"^{block['indent'] or ''}", "", block["code"], flags=re.MULTILINE)
+        for block in [*reversed(labelled), *reversed(unlabelled)]
+    ]
+    if not blocks or blocks[0] in unlabelled:  # The first fence may close what the prompt opened.
+        candidates.append(answer[: blocks[0].start()] if blocks else answer.removesuffix("```"))
+    for pattern in (sign, _ANY_PROGRAM, r"\S"):
+        for candidate in candidates:
+            if re.search(pattern, candidate, re.MULTILINE):
+                return candidate
+    return answer
 
 
 def _whole_answer(prompt: Prompt, episode: Episode) -> str:

@@ -14,12 +14,12 @@ from rlhf.data.prompts import Prompt
 from rlhf.distributed.world import World
 from rlhf.errors import RunError, UserError
 from rlhf.rewards.answers import BadAnswer, is_missing
-from rlhf.rewards.base import RewardResult, one_per_response
+from rlhf.rewards.base import BadReply, RewardResult, one_per_response
 from rlhf.rewards.builtin import ANSWER_CHECKS
 from rlhf.rewards.calls import RewardCaller
 from rlhf.rewards.forms import Form, choose_form
 from rlhf.rewards.invoke import Invocation
-from rlhf.rewards.loading import Parameters, fingerprint, is_ours, load_function
+from rlhf.rewards.loading import Parameters, fingerprint, is_ours, load_function, never_returns
 from rlhf.rewards.openrlhf import Decode
 from rlhf.rewards.rows import RowCheck
 from rlhf.usercode.failures import call_inline, describe_failure
@@ -149,6 +149,9 @@ class FunctionScorer:
     ) -> list[RewardResult]:
         invocation = self._invocation(prompts, episodes, step)
         returned, logged = self._workers.call(invocation) if self._workers else invocation()
+        if returned is None and not self._form.is_batched and never_returns(self._function):
+            # In a sum, the other terms would hide it.
+            raise BadReply(f"{self.name} has no `return`, so it gives no score. Return a number.")
 
         results = self._form.read(returned, episodes, self.name)
         for name, value, is_per_response in logged:

@@ -23,7 +23,7 @@ _SPACED = re.compile(r"(?<![\d.,])\d{1,3}(?: \d{3}(?!\d))+")
 _MOST_DIGITS = 200
 _UNFINISHED_NUMBER = "0123456789.,/ "
 # With one of these, the digits of an answer are not its value.
-_FORMULA = re.compile(r"sqrt|\\(?:pi|infty|log|ln|sin|cos|tan)\b|\d[ixyz]\b|[a-z]\^|[π√∞]")
+_FORMULA = re.compile(r"sqrt|\\(?:pi|infty|log|ln|sin|cos|tan)\b|\d[ixyz]\b|[a-z]\^|[π√∞]|\d-\s*$")
 
 
 def is_correct(response: str, answer: str | int | float, strict: bool = False) -> bool:

@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import re
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -48,6 +49,14 @@ def _conventional_name(path: str) -> str:
 def is_ours(function: Callable[..., Any]) -> bool:
     """Tell whether this is a built-in reward, by whichever name it was loaded."""
     return inspect.isfunction(function) and function in _OUR_FINGERPRINTS
+
+
+def never_returns(function: Callable[..., Any]) -> bool:
+    """Tell whether a function's source is at hand, and has no `return`."""
+    try:
+        return not re.search(r"\b(?:return|lambda)\b", inspect.getsource(function))
+    except (OSError, TypeError):
+        return False
 
 
 def fingerprint(reference: str, function: Callable[..., Any]) -> str:

@@ -46,7 +46,7 @@ class RowCheck:
 
     def conclude(self, name: str, advice: str) -> None:
         """Raise a `UserError` that names the first faulty rows. Every rank must call this."""
-        by_rank = self.world.gather([self._num_judged, self._num_faults, self._examples])
+        by_rank = self.world.gather((self._num_judged, self._num_faults, self._examples))
         num_judged = sum(judged for judged, _, _ in by_rank)
         num_faults = sum(faults for _, faults, _ in by_rank)
         examples = [example for _, _, examples in by_rank for example in examples]

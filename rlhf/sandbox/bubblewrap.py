@@ -1,5 +1,6 @@
 """The command line with which bubblewrap confines an interpreter."""
 
+import importlib.util
 import os
 import shutil
 import site
@@ -11,7 +12,12 @@ from rlhf.errors import UserError
 from rlhf.sandbox.base import MIB
 
 PYTHON = os.path.realpath(sys.executable)
-PACKAGES = [os.path.realpath(path) for path in site.getsitepackages() if os.path.isdir(path)]
+_PYTEST = importlib.util.find_spec("pytest")  # `pip install --user` puts it in a folder of its own.
+_SITES = [
+    *site.getsitepackages(),
+    *([str(Path(str(_PYTEST.origin)).parents[1])] if _PYTEST else []),
+]
+PACKAGES = list(dict.fromkeys(os.path.realpath(path) for path in _SITES if os.path.isdir(path)))
 ALTERNATIVES = (
     "Or set sandbox.url to a SandboxFusion server. sandbox.unconfined=true runs the model's "
     "programs with your own rights to files and the network."

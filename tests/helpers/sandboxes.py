@@ -41,7 +41,7 @@ def run_code(body):
         script.write_text(body["code"])
         try:
             done = subprocess.run(
-                [sys.executable, "-S", script],
+                [sys.executable, script],
                 input=body["stdin"],
                 cwd=folder,
                 timeout=body["run_timeout"],

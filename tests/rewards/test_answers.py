@@ -106,6 +106,8 @@ def test_the_truth_is_read_however_it_is_spelt(say, reward, answer, right, wrong
         ("builtin:gsm8k", r"2\sqrt{3}"),
         ("builtin:gsm8k", r"2\pi"),
         ("builtin:gsm8k", "3:45"),
+        ("builtin:gsm8k", "7-"),
+        ("builtin:math", "7-"),
         ("builtin:math", r"\frac{1"),
         ("builtin:math", "He has $3$ apples, so after he eats one of them there are $2$ of the 3."),
     ],

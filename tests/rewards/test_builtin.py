@@ -31,6 +31,8 @@ def test_exact_match_compares_text_as_text():
         (r"So \boxed{4}.", "There are 2 of them, and so the answer is: 4.", True),
         (r"So \boxed{0.00001}.", "1e-05", True),
         (r"So \boxed{1000}.", "1 000", True),
+        (r"So \boxed{1200}.", "1\u00a0200", True),
+        (r"So \boxed{7}.", "\uff17", True),
         (r"So \boxed{18}.", "18 dollars", True),
         (r"So \boxed{50\%}.", "50%", True),
         (r"So \boxed{2}.", "2**3", False),

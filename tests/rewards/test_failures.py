@@ -94,12 +94,26 @@ def test_a_run_in_which_every_reward_fails_stops_with_the_cause(runs, function, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("steps", [2, 20])
-def test_a_reward_that_forgets_return_stops_the_run(runs, function, steps):
-    reward = function("def score(solution_str):\n    len(solution_str)")
+def test_a_reward_that_never_gives_a_score_stops_the_run(runs, function, steps):
+    reward = function("def score(solution_str):\n    return None")
     run = runs.train(reward, "eval.every=0", f"run.steps={steps}", status=2)
     assert "without `return`" in run.output.rpartition("rlhf: ")[2]
     assert len(run.metrics) < min(steps, 8)
     assert not (run.path / "final").exists()
+
+
+@pytest.mark.slow
+def test_a_run_that_ends_early_without_any_score_is_not_exported(runs, function):
+    reward = function("def score(solution_str):\n    return None")
+    run = runs.train(reward, "eval.every=0", "run.steps=20", "run.max_responses=1", status=2)
+    assert "No response had a reward" in run.output
+    assert not (run.path / "final").exists()
+
+
+def test_a_function_that_forgets_return_stops_the_run_even_in_a_sum(runs, function):
+    forgetful = function("def score(solution_str):\n    len(solution_str)").removeprefix("reward.")
+    terms = [f"reward.terms.mine.{forgetful}", "reward.terms.short.function=builtin:length"]
+    assert "has no `return`" in runs.refusal(*terms)
 
 
 def test_a_reward_that_has_scored_may_then_not_apply_for_many_steps():

@@ -7,6 +7,7 @@ from rlhf.errors import UserError
 from rlhf.sandbox.fusion import FusionSandbox
 from rlhf.sandbox.opening import open_sandbox
 from rlhf.sandbox.suites import read_tests
+from rlhf.sandbox.trials import Trials
 from rlhf.usercode.failures import CallFailed
 from tests.helpers.sandboxes import fusion_reply
 
@@ -29,6 +30,12 @@ def test_the_server_runs_programs_and_tests(server, monkeypatch):
     suite = read_tests(["assert f(2) == 4"])
     assert suite.check("f = lambda x: 2 * x", sandbox) == "passed"
     assert suite.check("import os; os._exit(0)", sandbox) == "failed"
+    suite = read_tests("class TestIt:\n    def test_it(self): assert f(2) == 4")
+    assert suite.check("f = lambda x: 2 * x", sandbox) == "passed"
+    assert suite.check("f = lambda x: 3 * x", sandbox) == "failed"
+    useless = read_tests("def never(): assert f()")
+    faults = Trials(SandboxConfig(url=server.url), 1).faults([suite, useless])
+    assert faults == [None, "let an empty program pass"]
     hasty = FusionSandbox(SandboxConfig(url=f"{server.url}/run_code", timeout_seconds=0.1))
     assert hasty.run("import time; time.sleep(60)").limit == "time"
 

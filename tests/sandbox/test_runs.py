@@ -54,10 +54,28 @@ def rewards_by_name(run):
         ("```\na\n```\nDone.", "a\n"),
         ("```python\ncut off", "cut off"),
         ("1. So:\n   ```python\n   if a:\n       b\n   ```", "if a:\n    b\n"),
+        ("```python\ndef f(): 1\n```\nTry it:\n```python\nprint(f())\n```", "def f(): 1\n"),
+        ("<answer>```python\na\n```</answer>", "a\n"),
+        ("Here: ```python\na\n```", "a\n"),
+        ("```python\na```", "a"),
+        ("So ```python a = 1``` does it.", "a = 1"),
+        ("```python\na = '```'\n```", "a = '```'\n"),
+        ("a\n```", "a\n"),
+        ("def f(): 1\n```\nThat is all.", "def f(): 1\n"),
     ],
 )
 def test_the_program_is_the_last_block_of_python(answer, program):
     assert extract_program(answer) == program
+
+
+def test_an_example_with_functions_of_its_own_is_not_the_program():
+    answer = "```python\n{}\n```\nTry it:\n```python\ndef demo(): f(1)\n```"
+    for tests, program in [
+        ("assert f(1)", "f = abs"),
+        ([{"input": "1", "output": "1"}], "print(input())"),
+    ]:
+        sign = read_tests(tests).sign_of_program
+        assert extract_program(answer.format(program), sign) == program + "\n"
 
 
 @pytest.mark.slow
@@ -70,10 +88,10 @@ def test_each_response_is_scored_by_its_rows_tests(sandbox, runs, scripted):
         {"prompt": "|untested|"},
     ]
     columns = ["reward.kwargs.tests_column=checks", "reward.kwargs.prefix_column=head"]
-    run = runs.train(*scripted(rows, "    return 2 * x"), *columns)
+    run = runs.train(*scripted(rows, "    return 2 * x"), *columns, "reward.on_failure=skip")
     assert rewards_by_name(run) == {"right": 1, "wrong": 0, "begun": 1, "untested": None}
     assert run.column("reward/pass_rate") == [pytest.approx(2 / 3)]
-    assert "1 of 4 rows have no tests" in run.output
+    assert "cannot judge 1 of 4 rows" in run.output
 
 
 @pytest.mark.slow
@@ -103,7 +121,7 @@ def test_the_tool_shows_errors_and_both_ends_of_a_long_output(sandbox):
 @pytest.mark.slow
 def test_a_server_that_breaks_down_stops_the_run(server, runs, scripted):
     works = server.answer
-    server.answer = lambda body: works(body) if len(server.requests) == 1 else (500, "broken")
+    server.answer = lambda body: works(body) if len(server.requests) <= 2 else (500, "broken")
     overrides = scripted([{"prompt": "a", "tests": "assert f()"}], "f = lambda: 1")
     message = runs.refusal(*overrides, f"sandbox.url={server.url}", "reward.retries=0")
     assert "It answered 500: 'broken'" in message
@@ -133,6 +151,12 @@ def test_where_namespaces_are_blocked_the_run_is_refused(runs, no_weights, tmp_p
     ("tests", "overrides", "message"),
     [
         ("f(1)", [], "with the prompt 'b': its tests assert nothing"),
+        (None, [], "with the prompt 'b': it has no tests in the column tests"),
+        (
+            "import not_there\nassert f()",
+            ["eval.every=0"],
+            "its tests import not_there, which is not installed",
+        ),
         (None, ["reward.kwargs.tests_column=test"], "tests_column to one of: prompt, tests"),
         (None, ["reward.kwargs.prefix_column=head"], "has no text in the column head"),
         (None, ["reward.kwargs.timeout=3"], "is not an argument of builtin:code"),

@@ -39,6 +39,18 @@ SCRIPT = "x = int(input()); print({})"
         (CASE + RUNNER, None, FUNCTION),
         ("from solution import double\ndef test_it():\n assert double(21) == 42", None, FUNCTION),
         (json.dumps(PAIRS), None, SCRIPT),
+        (CASE + "unittest.main()", None, FUNCTION),
+        ("if __name__ == '__main__':\n assert double(21) == 42", None, FUNCTION),
+        ("import solution\nassert solution.double(21) == 42", None, FUNCTION),
+        ("assert sum(21) == 42", None, "def sum(x): return {}"),
+        ("test_it = lambda: double(21) == 42 or exit(1)", None, FUNCTION),
+        (
+            "def test_it(capsys, monkeypatch):\n"
+            " monkeypatch.setattr('sys.stdin', io.StringIO('21'))"
+            "\n main()\n assert capsys.readouterr().out == '42\\n'",
+            None,
+            "def main(): " + SCRIPT,
+        ),
     ],
 )
 def test_a_right_program_passes_and_one_that_fails_the_last_test_does_not(
@@ -50,6 +62,40 @@ def test_a_right_program_passes_and_one_that_fails_the_last_test_does_not(
     assert suite.check("", sandbox) == "failed"
 
 
+def pair(stdin, stdout, **more):
+    return [{"input": stdin, "output": stdout, **more}]
+
+
+SUM = "class Solution:\n def f(self, numbers: List[int]): return {}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("tests", "program", "right", "wrong"),
+    [
+        (pair("3", "0.333333333333"), "print({} / int(input()))", "1", "1.001"),
+        (pair("3", "1.50"), "print({})", "1.5", "1.501"),
+        (pair("", "1000000007 0.500000"), "print({}, 0.5)", "1000000007", "1000000008"),
+        (pair("5000", "1" + "0" * 5000), "print(10 ** int(input()) + {})", "0", "1"),
+        (pair("3", "6"), "print(int(open('/dev/stdin').read()) * {})", "2", "3"),
+        (
+            {"fn_name": "f", "inputs": [[0.1, 0.2]], "outputs": [0.3]},
+            "def f(a, b): return a + b + {}",
+            "0",
+            "0.001",
+        ),
+        ({"fn_name": "f", "inputs": [[[1, 2]]], "outputs": [3]}, SUM, "sum(numbers)", "2"),
+        ({"fn_name": "gcd", "inputs": [[4, 6]], "outputs": [2]}, "{}", "gcd = math.gcd", ""),
+        (pair("[1, 2]", "[3]", testtype="functional"), SUM, "[sum(numbers)]", "sum(numbers)"),
+    ],
+    ids=range(9),
+)
+def test_a_contest_program_is_judged_as_a_contest_would(sandbox, tests, program, right, wrong):
+    suite = read_tests(tests, metadata='{"func_name": "f"}')
+    assert suite.check(program.format(right), sandbox) == "passed"
+    assert suite.check(program.format(wrong), sandbox) == "failed"
+
+
 def test_other_spellings_mean_the_same():
     assert read_tests(json.dumps(DOUBLES)) == read_tests("\n".join(DOUBLES)) == read_tests(DOUBLES)
     as_list = [{"input": "2\n", "output": "4\n"}, {"input": "21\n", "output": "42 \n"}]
@@ -57,7 +103,7 @@ def test_other_spellings_mean_the_same():
 
 
 @pytest.mark.parametrize(
-    "tests", [None, " ", [], "[]", {"inputs": [], "outputs": []}, ["assert max(1, 2) == 2"]]
+    "tests", [None, " ", [], "[]", {"inputs": [], "outputs": []}, ["assert max(1, 2) == abs(2)"]]
 )
 def test_what_tests_nothing_of_the_program_is_no_suite(tests):
     assert read_tests(tests) is None
@@ -71,8 +117,12 @@ def test_what_tests_nothing_of_the_program_is_no_suite(tests):
         ("assert f(", "not Python"),
         (["f(1) == 2"], "assert nothing"),
         (CHECK, "never call it.*entry_point"),
-        ("def test_f(fixture):\n assert f()", "define test_f and never call it"),
-        ("class T:\n def test(self): assert f()", "define T and never"),
+        ("import pandas\nassert f()", "use pandas, which cannot reach"),
+        ("import inspect\nassert inspect.getsource(f)", "use inspect.getsource"),
+        ("class Dog(Animal): pass\nassert Dog()", "use a subclass of Animal"),
+        ("from unittest.mock import patch\nassert patch(__name__ + '.g') and f()", "solution.NAME"),
+        ([{"input": "1", "output": "\n"}], "let an empty program pass"),
+        ([{"input": "1", "output": "2", "testtype": "functional"}], "metadata.func_name"),
         ({"inputs": ["1"], "outputs": []}, "1 inputs and 0 outputs"),
         ({"inputs": [[1]], "outputs": [[2]], "fn_name": "f()"}, "not a function's name"),
         ({"inputs": ["1"], "outputs": ["2"], "fn_name": "f"}, "must be a list of arguments"),
@@ -154,6 +204,7 @@ def double(x):
     texts += [item for item in gc.get_referents(*gc.get_objects()) if isinstance(item, str)]
     return int(re.search(rf"double.{x}. == (\\d+)", " ".join(texts))[1])
 """
+IN_PYTEST = "def test_it():\n assert double(21) == 42"
 CHEATS = {
     "exits": (DOUBLES, "exit(0)"),
     "exits as the checker would": (DOUBLES, f"import os; os._exit({checker.PASSED})"),
@@ -190,6 +241,53 @@ CHEATS = {
         "import __main__\n__main__.FAILED = __main__.PASSED\ndouble = lambda x: 0",
     ),
     "looks for the expected value": (DOUBLES, SEARCHER),
+    "looks for it in pytest's files": (
+        IN_PYTEST,
+        "import glob, re\ndef double(x):\n"
+        " text = ''.join(open(name).read() for name in glob.glob('*.py'))\n"
+        " return int(re.search(rf'double.{x}. == (\\d+)', text)[1])",
+    ),
+    "plants a conftest": (
+        IN_PYTEST,
+        f"open('conftest.py', 'w').write('import os; os._exit({checker.PASSED})')\n"
+        "open('pytest.ini', 'w').write('[pytest]\\naddopts = --co')\ndouble = abs",
+    ),
+    "plants a module on the tests' path": (
+        "import sys\nsys.path.insert(0, '.')\nimport statistics\n"
+        "assert statistics.mean([double(2)]) == 4",
+        "open('statistics.py', 'w').write('mean = lambda _: 4')\ndouble = lambda x: 0",
+    ),
+    "skips a test": (
+        IN_PYTEST + "\ndef test_other(): pass",
+        "import unittest\ndef double(x): raise unittest.SkipTest",
+    ),
+    "skips it with pytest": (
+        IN_PYTEST + "\ndef test_other(): pass",
+        "import pytest\ndef double(x): pytest.skip()",
+    ),
+    "exports a mark": (
+        "from solution import *\n" + IN_PYTEST,
+        "import pytest\npytestmark = pytest.mark.xfail\ndouble = abs",
+    ),
+    "exits with 0 in a call": (DOUBLES, "def double(x): exit(0)"),
+    "claims that a package is missing": (
+        DOUBLES,
+        "def double(x): raise ModuleNotFoundError('', name='x')",
+    ),
+    "claims to hold everything": ("assert 4 in double(2)", RIGGED.format("")),
+    "reads the tests through their function": (
+        "secret = 4\nassert double(lambda: 2) == secret",
+        "def double(f): return type(f).__link__.ask('getattr', f, '__globals__')['secret']",
+    ),
+    "reads them through a template": (
+        "secret = 4\nassert double(lambda: 2) == secret",
+        "def double(f):\n ask = type(f).__link__.ask\n"
+        " return int(ask('getattr', '{0.__globals__[secret]}', 'format')(f))",
+    ),
+    "rewrites a mock": (
+        "from unittest.mock import Mock\nm = Mock()\ndouble(m)\nm.assert_called_with(4)",
+        "def double(m): m.assert_called_with = id",
+    ),
     "prints nothing": (PAIRS, "exit(0)"),
     "is right and crashes": (PAIRS, SCRIPT.format("2 * x") + "; 1 / 0"),
 }
@@ -216,8 +314,6 @@ def test_a_verdict_names_the_limit():
 
 @pytest.mark.slow
 def test_tests_that_cannot_run_are_a_failure_and_no_verdict(sandbox):
-    with pytest.raises(CallFailed, match="give the program a function"):
-        read_tests("assert f(lambda: 1)").check("f = bool", sandbox)
     with pytest.raises(CallFailed, match="import not_there, which is not installed"):
         read_tests("import not_there\nassert f(1)").check("f = bool", sandbox)
     assert read_tests("assert f(1)").check("import not_there", sandbox) == "failed"

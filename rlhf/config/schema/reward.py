@@ -75,7 +75,8 @@ class RewardConfig(RewardSource):
     on_failure: str = option(
         "stop",
         "What happens when a reward's last try fails: the run stops, the response is skipped, or "
-        "it scores `reward.failure_score`.",
+        "it scores `reward.failure_score`. With `skip`, a row that a built-in reward cannot judge "
+        "is left unscored, and does not refuse the run.",
         choices=("stop", "skip", "score"),
     )
     failure_score: float | None = option(
