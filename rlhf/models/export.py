@@ -171,15 +171,14 @@ class Exporter:
 
     def _compare(self, folder: Path, samples: dict[str, bytes]) -> None:
         """Read a sample of each weight back by transformers' names, and load no whole model."""
+        stored: dict[str, Tensor] | StoredWeights
         if self.writes_adapter:
             stored = load_file(folder / ADAPTER_WEIGHTS)
-            read = stored.__getitem__
         else:
             files = map(str, folder.glob("*.safetensors"))
             stored = StoredWeights(self._weights.new_skeleton(), files)
-            read = stored.read
         for name, expected in samples.items():
-            if name not in stored or sample(read(name)) != expected:
+            if name not in stored or sample(stored[name]) != expected:
                 raise RunError(
                     f"{folder} does not give the trained {name} back. The checkpoints are not "
                     "affected. Check the disk, and write the model with rlhf export."

@@ -23,7 +23,7 @@ def fingerprint_of(model: PreTrainedModel, missing: Collection[str]) -> str:
 
 def fingerprint_of_files(files: Iterable[str]) -> str:
     """Digest a checkpoint as it is stored, whatever class loads it and however it is split."""
-    samples = {}
+    samples: dict[str, bytes] = {}
     for file in files:
         with safe_open(file, "pt") as tensors:
             samples |= {key: sample(tensors.get_tensor(key)) for key in tensors.keys()}  # noqa: SIM118

@@ -71,6 +71,9 @@ class StoredWeights:
     def __contains__(self, name: str) -> bool:
         return name in self._first_names
 
+    def __getitem__(self, name: str) -> Tensor:
+        return self.read(name)
+
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
         """Return rows of a weight, in its stored dtype. The result may be a view of the file."""
         first_name = self._first_names[name]
