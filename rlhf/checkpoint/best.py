@@ -67,7 +67,8 @@ class BestRule:
         if name is None or metrics.get(name) is None or self.is_shrunken(metrics):
             return False
         score = -metrics[name] if is_lower_better(name) else metrics[name]
-        prompts, _ = self._coverage(metrics)
+        # A reward may log a measure for only some of the prompts that it scores.
+        prompts = metrics.get(f"{name}_prompts", self._coverage(metrics)[0])
         stderr = metrics.get(f"{name}_stderr")
         if state.best_score is not None:
             # The one with fewer scores gives up all that the missing ones could have gained it.

@@ -145,6 +145,12 @@ def test_a_clear_gain_wins_although_a_score_is_missing():
     assert best_of(better, start) == 0
 
 
+def test_a_logged_measure_does_not_win_by_covering_fewer_prompts():
+    whole = {"eval/prompts": 40, "eval/right": 0.5, "eval/right_stderr": 0.08}
+    part = {"eval/prompts": 40, "eval/right": 0.9, "eval/right_prompts": 22}
+    assert best_of(whole, part, changes={"checkpoint.best": "eval/right"}) == 0
+
+
 def test_a_lower_calibration_error_is_better():
     errors = [{"eval/calibration_error": error} for error in (0.3, 0.1, 0.2)]
     assert best_of(*errors, changes={"checkpoint.best": "eval/calibration_error"}) == 1
