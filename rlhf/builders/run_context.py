@@ -32,11 +32,17 @@ logger = logging.getLogger(__name__)
 class RunContext:
     """An open run folder, and the means to build a training loop in it.
 
-    Every rank must make one and call its methods. `resources` closes whatever it opens.
+    Every rank must make one and call its methods. `resources` closes whatever it opens. A run that
+    `is_prelude` to another is repeated with that one's settings, whatever they have become.
     """
 
     def __init__(
-        self, config: Config, world: World, resources: ExitStack, has_critic: bool = False
+        self,
+        config: Config,
+        world: World,
+        resources: ExitStack,
+        has_critic: bool = False,
+        is_prelude: bool = False,
     ) -> None:
         self._config = config
         self._world = world
@@ -47,9 +53,8 @@ class RunContext:
         self.progress = resources.enter_context(closing(Progress(world.is_main)))
         reward_digests = world.on_main(lambda: _reward_digests(config))
         self._stopping = StoppingRule(config.run, config.eval, world)
-        self.checkpoints = CheckpointManager(
-            config, world, has_critic, reward_digests, self._stopping.is_done
-        )
+        is_done = None if is_prelude else self._stopping.is_done
+        self.checkpoints = CheckpointManager(config, world, has_critic, reward_digests, is_done)
         resources.callback(self.checkpoints.close)
         logger.info("Run folder: %s", self.checkpoints.path)
 

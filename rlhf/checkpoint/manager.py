@@ -78,11 +78,12 @@ class CheckpointManager:
         world: World,
         has_critic: bool,
         reward_digests: dict[str, str],
-        is_done: Callable[[RunState], bool],
+        is_done: Callable[[RunState], bool] | None,
     ) -> None:
         """Lock the folder and find the checkpoint to resume from. Nothing stored changes yet.
 
-        `is_done` says whether a run in a given state would take no further step.
+        `is_done` says whether a run in a given state would take no further step. Such a run
+        refuses other settings, unless `is_done` is None.
         """
         self.path = Path(str(config.run.dir)).absolute()  # Users' code may change directory.
         self._world = world
@@ -270,7 +271,7 @@ class CheckpointManager:
         checkpoint: Checkpoint,
         kept_steps: list[int],
         exported_step: int | None,
-        is_done: Callable[[RunState], bool],
+        is_done: Callable[[RunState], bool] | None,
     ) -> None:
         """Drop the part of the state that the command outdates, and say what has changed."""
         state, config = self.start, self._config
@@ -305,7 +306,7 @@ class CheckpointManager:
             former_bests.add(best_step)
         state.former_bests = sorted(former_bests & set(kept_steps))
 
-        if state.unreported is None and is_done(state):
+        if state.unreported is None and is_done is not None and is_done(state):
             changes.check_no_relabelling(changed, state.step, config)
         for key, phrase in changed.items():
             if key not in ("run.dir", "run.resume", "reward"):
