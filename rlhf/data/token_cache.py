@@ -36,7 +36,7 @@ from rlhf.data.splits import Source
 from rlhf.errors import RunError, UserError
 from rlhf.utils import wire
 from rlhf.utils.cache import cache_folder
-from rlhf.utils.files import new_file
+from rlhf.utils.files import new_file, remove
 
 logger = logging.getLogger(__name__)
 
@@ -127,7 +127,7 @@ class TokenCache:
             with FileLock(path.with_suffix(".lock")):
                 with suppress(OSError, zlib.error):
                     return StoredRows(path)
-                self._delete_unused()
+                self._delete_unused(path.with_suffix(".lock"))
                 self._write(path, scanner)
                 return StoredRows(path)
         except _NotCacheable:
@@ -177,12 +177,14 @@ class TokenCache:
             append((scan, ends.tobytes()))
             file.write(ends[-1].to_bytes(_FOOTER_BYTES, "little"))
 
-    def _delete_unused(self) -> None:
+    def _delete_unused(self, held_lock: Path) -> None:
+        unused = []
         for path in self._folder.iterdir():
             with suppress(OSError):
-                is_unused = path.stat().st_mtime < time.time() - _UNUSED_SECONDS
-                if is_unused and _OUR_NAME.fullmatch(path.name):
-                    path.unlink()
+                is_old = path.stat().st_mtime < time.time() - _UNUSED_SECONDS
+                if is_old and _OUR_NAME.fullmatch(path.name) and path != held_lock:
+                    unused.append(path.name)
+        remove(self._folder.resolve(), unused)  # The lock that is held keeps the folder in place.
 
 
 def _open_and_touch(path: Path) -> StoredRows:
