@@ -59,7 +59,7 @@ def label_pairs(root: Path, model: Path) -> Path:
                     "rejected": worse["response"],
                 }
             )
-    for split, rows in openings.items():
+    for split, rows in {"train": openings["train"], "validation": openings["test"]}.items():
         prompts_of_split = {row["prompt"] for row in rows}
         pairs_of_split = [pair for pair in pairs if pair["prompt"] in prompts_of_split]
         write_rows(root / "pairs" / f"{split}.jsonl", pairs_of_split)

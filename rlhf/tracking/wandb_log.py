@@ -121,10 +121,11 @@ class WandbLog:
 
     def conclude(self) -> None:
         """Add the first and best evaluation to the summary, and upload the model if asked to."""
-        summary: dict[str, float] = {}
+        summary: dict[str, Any] = {}
         for row in read_log(self._folder / "metrics.jsonl", containing=b'"eval/'):
             for name, choose in _BEST_OF.items():
-                if (value := row.get(f"eval/{name}")) is None:
+                value: Any = row.get(f"eval/{name}")
+                if value is None:
                     continue
                 summary.setdefault(f"first/{name}", value)
                 is_partial = name != "loss" and row.get("eval/unscored_responses")
