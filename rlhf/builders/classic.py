@@ -194,7 +194,7 @@ def _build_supervised(
     labels = setup.labels
     assert labels is not None
     config = settle_steps(config, len(labels))
-    context = RunContext(config, world, resources)
+    context = RunContext(config, world, resources, is_prelude=not plays)
     progress = context.progress
     context.checkpoints.expect({"data.path": labels.fingerprint})
     policy, fingerprint = setup.load_policy()
