@@ -7,7 +7,7 @@ import pytest
 
 from rlhf.checkpoint import saving
 from rlhf.config.recipes import algorithm_files
-from tests.helpers import tiny
+from tests.helpers import choosing, tiny
 from tests.helpers.running import ROOT
 from tests.helpers.wandb_files import wandb_records
 
@@ -197,3 +197,13 @@ def test_wandb_goes_on_in_the_same_run_on_our_step_axis(runs, crash_after, tmp_p
         )
     assert len(ids) == 1
     assert steps == [[1, 2, 3], [3, 4, 5]]
+
+
+@pytest.mark.slow
+def test_a_choice_run_is_extended_with_other_settings_than_its_supervised_start_had(runs, tmp_path):
+    options = choosing.shopping(tmp_path / "encoder")
+    run = runs.train(*options, "run.steps=1", name="run")
+    start = contents(run.path / "start/final")
+    extended = runs.train(*options, "kl.coef=0.3", "run.steps=2", name="run")
+    assert extended.column("step")[-1] == 2
+    assert contents(run.path / "start/final") == start
