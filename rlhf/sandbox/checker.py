@@ -43,7 +43,6 @@ _PYTEST_OPTIONS = ["-c", os.devnull, "--rootdir=.", "--noconftest"]
 _PYTEST_OPTIONS += ["--assert=plain", "--capture=sys", "--tb=no", "-q"]
 _PYTEST_OPTIONS += [f"-pno:{name}" for name in ("cacheprovider", "faulthandler", "doctest")]
 _INTERNALS = (types.FrameType, types.CodeType, types.ModuleType)
-_IDLE_PROGRAM = "def __getattr__(name): return lambda *args, **kwargs: None"
 _GENERATORS = {"random": ("getstate", "setstate"), "numpy.random": ("get_state", "set_state")}
 
 
@@ -518,11 +517,12 @@ def try_tests(job: dict[str, Any]) -> str | None:
     """Run a row's tests on two programs that must fail. Return why they are of no use, if so."""
     import tempfile
 
-    programs = {"": "an empty program", _IDLE_PROGRAM: "a program whose functions do nothing"}
-    for program, description in programs.items():
+    idle = "".join(f"def {name}(*args, **kwargs): pass\n" for name in job["wanted"])
+    programs = [("", "an empty program"), (idle, "a program whose functions do nothing")]
+    for program, description in programs:
         reader, writer = os.pipe()
         with tempfile.TemporaryDirectory(dir=".") as folder:
-            trial = job | {"program": program, "is_trial": True, "shadows": []}
+            trial = job | {"program": program, "is_trial": True}
             if (child := os.fork()) == 0:
                 os.chdir(folder)
                 tempfile.tempdir = None
@@ -532,7 +532,7 @@ def try_tests(job: dict[str, Any]) -> str | None:
         with open(reader) as report:
             if status == UNUSABLE:
                 return report.readline().strip()
-        if status in (PASSED, SKIPPED):
+        if status in (PASSED, SHADOWED, SKIPPED):
             return f"let {description} pass"
         if status != FAILED:
             return f"end their own process, with status {status}"

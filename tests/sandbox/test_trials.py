@@ -15,6 +15,7 @@ SAME = "def same(got, wanted):\n    assert got == wanted\n"
 TEST = "def test_it({}):\n    assert f(1) == 2\n"
 FAULTS = {
     SAME + "def never():\n    same(f(1), 2)": "let an empty program pass",
+    "import sys\nfrom solution import *\nf(1)\nsys.exit(0)": "whose functions do nothing pass",
     "assert max(1, 2) == 2": "let an empty program pass",
     "try: assert f(1) == 2\nexcept AssertionError: pass": "whose functions do nothing pass",
     "import pytest\n@pytest.mark.skip\n" + TEST.format(""): "let an empty program pass",
