@@ -15,7 +15,7 @@ from rlhf.config.loader import compose_config
 from rlhf.config.schema import Config
 from rlhf.config.secrets import redact
 from rlhf.errors import RunError, UserError
-from rlhf.provided.arguments import Provided
+from rlhf.run.given import Given
 from rlhf.utils.process_state import preserved_generators
 
 if TYPE_CHECKING:
@@ -128,7 +128,7 @@ def fit(
         ```
     """
     try:
-        provided = Provided(
+        given = Given(
             model,
             tokenizer,
             peft_config,
@@ -140,9 +140,9 @@ def fit(
             agent,
             callbacks,
         )
-        config = _compose(recipe, provided.values, overrides or {})
+        config = _compose(recipe, given.values, overrides or {})
         with preserved_generators():
-            config = cli.run(partial(_train, provided=provided, on_step=on_step), config)
+            config = cli.run(partial(_train, given=given, on_step=on_step), config)
     except RunError as error:
         message = redact(str(error))
         if message == str(error):
@@ -191,13 +191,13 @@ def _plain(value: Any) -> Any:
 def _train(
     config: Config,
     world: "World",
-    provided: Provided,
+    given: Given,
     on_step: Callable[[dict[str, Any]], object] | None,
 ) -> Config:
-    from rlhf.provided.settling import settled
+    from rlhf.run.given_model import settled
 
-    with settled(provided, config, world) as config:
-        return cli.train(config, world, on_step)
+    with settled(given, config, world) as (config, objects):
+        return cli.train(config, world, on_step, objects)
 
 
 def load_choice_policy(folder: str | Path, trust_remote_code: bool = False) -> "ChoicePolicy":

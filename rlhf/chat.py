@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from rlhf import cli
 from rlhf.arguments import add_result_arguments
 from rlhf.errors import UserError
-from rlhf.tracking.console import printable
+from rlhf.tracking.console import printable, show_messages
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -29,7 +29,7 @@ def _chat(options: argparse.Namespace) -> None:
         raise UserError("--temperature must be at least 0.")
     if options.max_new_tokens is not None and options.max_new_tokens < 1:
         raise UserError("--max-new-tokens must be at least 1.")
-    cli.set_up_logging()
+    show_messages()
     from rlhf.results.chat import open_conversations
     from rlhf.results.stored import find_result
 

@@ -7,7 +7,7 @@ import logging
 import signal
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -18,7 +18,7 @@ from rlhf.config.schema import Config
 from rlhf.config.secrets import redact
 from rlhf.distributed.launch import apply_launcher
 from rlhf.errors import RunError, UserError
-from rlhf.tracking.console import Handler, printable
+from rlhf.tracking.console import printable, show_messages
 from rlhf.usercode.failures import call_inline, describe_failure
 
 if TYPE_CHECKING:
@@ -43,25 +43,30 @@ def run_command(job: Callable[[Config, "World"], object], options: argparse.Name
 
 
 def train(
-    config: Config, world: "World", on_step: Callable[[dict[str, Any]], object] | None = None
+    config: Config,
+    world: "World",
+    on_step: Callable[[dict[str, Any]], object] | None = None,
+    objects: Mapping[str, Any] | None = None,
 ) -> Config:
-    """Train, or describe the run if it is a dry one. Return the config with its folder named."""
-    from rlhf.builders.callbacks import build_callbacks
-    from rlhf.builders.runs import open_trainer
-    from rlhf.builders.settle import settle_training
+    """Train, or describe the run if it is a dry one. Return the config with its folder named.
+
+    The config is settled already if it comes with the `objects` that `rlhf.fit` was given.
+    """
     from rlhf.results.closing import closing_lines
-    from rlhf.training.signals import deferred_signals
+    from rlhf.run.plan import build, prepare
+    from rlhf.run.settle import settle_training
+    from rlhf.usercode.signals import deferred_signals
 
     for warning in ignored_key_warnings(config):
         logger.warning("%s", warning)
+    if objects is None:
+        config = settle_training(config, world)
     if config.run.dry:
-        build_callbacks(config, world.is_main)  # A dry run builds them only to check them.
         from rlhf.planning.dry_run import run_dry
 
-        run_dry(config, world)
+        run_dry(config, world, objects or {})
         return config
-    config = settle_training(config, world)
-    with open_trainer(config, world) as trainer, deferred_signals(world):
+    with build(prepare(config, world, objects or {})) as trainer, deferred_signals(world):
         if on_step is not None:
             trainer.listeners.append(partial(call_inline, "on_step", on_step))
         trainer.run()
@@ -92,11 +97,11 @@ def run(job: Callable[[Config, "World"], T], config: Config) -> T:
     """Set up the libraries, the ranks and logging, and call `job`. Every rank must call this."""
     config = apply_launcher(config)
     _import_libraries()
-    from rlhf.builders.settle import join_ranks
+    from rlhf.run.settle import join_ranks
     from rlhf.utils.memory import OutOfMemory
 
     config, world = join_ranks(config)
-    set_up_logging(world.is_main)
+    show_messages(world.is_main)
     if not config.plan.is_set:
         _log_hardware(config, world)
     try:
@@ -115,20 +120,6 @@ def run(job: Callable[[Config, "World"], T], config: Config) -> T:
         raise
     world.close()
     return result
-
-
-def set_up_logging(is_main: bool = True) -> None:
-    """Print our messages on the main rank only, and quieten the libraries."""
-    import datasets
-    import transformers
-
-    # Our messages say what matters of theirs, such as missing weights.
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    datasets.disable_progress_bars()
-    logger.handlers = [Handler() if is_main else logging.NullHandler()]
-    logger.propagate = False
-    logger.setLevel(logging.INFO)
 
 
 def _log_hardware(config: Config, world: "World") -> None:
@@ -151,7 +142,7 @@ def _import_libraries() -> None:
     was_enabled = gc.isenabled()
     gc.disable()
     try:
-        importlib.import_module("rlhf.builders.runs")
+        importlib.import_module("rlhf.run.plan")
     finally:
         if was_enabled:
             gc.enable()

@@ -56,8 +56,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _evaluate(
     config: Config, world: "World", typed_keys: Collection[str], output: Path | None
 ) -> None:
-    from rlhf.builders.runs import open_evaluator
-    from rlhf.builders.settle import settle_evaluation
+    from rlhf.run.plan import open_evaluator
+    from rlhf.run.settle import settle_evaluation
     from rlhf.tracking.rows import gather_sample_rows
 
     if output is not None:
@@ -83,8 +83,8 @@ def _evaluate(
 
 def _following_new_data(config: Config, typed_keys: Collection[str]) -> Config:
     """If a run is given another `data.path` than it trained on, score that and nothing else."""
-    from rlhf.builders.splits import is_same_data
     from rlhf.checkpoint.selection import trained_config
+    from rlhf.run.task import is_same_data
 
     path = config.data.path
     if "data.path" not in typed_keys or "data.eval_path" in typed_keys:

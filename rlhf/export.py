@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rlhf import cli
 from rlhf.arguments import add_result_arguments
+from rlhf.tracking.console import show_messages
 
 _DTYPES = ("float32", "bfloat16", "float16")
 
@@ -28,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _export(options: argparse.Namespace) -> None:
-    cli.set_up_logging()
+    show_messages()
     from rlhf.results.export import export_result
     from rlhf.results.stored import find_result
 

@@ -14,11 +14,11 @@ from unittest.mock import patch
 import yaml
 
 import rlhf
-from rlhf.builders.runs import open_evaluator
-from rlhf.builders.settle import join_ranks
 from rlhf.checkpoint.formats import checkpoint_path
 from rlhf.checkpoint.logs import read_log
 from rlhf.config.loader import compose_config
+from rlhf.run.plan import open_evaluator
+from rlhf.run.settle import join_ranks
 
 SHARE_OF_GAIN = 0.8
 COMMON = {

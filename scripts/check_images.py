@@ -10,17 +10,17 @@ import sys
 import torch
 from transformers import AutoModelForImageTextToText
 
-from rlhf.builders.images import build_image_store
 from rlhf.config.loader import load_config
 from rlhf.data.episode import Episode
 from rlhf.data.prompts import encode_prompts
 from rlhf.data.schemas import Fields
 from rlhf.data.tables import Row
-from rlhf.models.actor_critic import Policy
+from rlhf.models.actor_critic import PolicyNetwork
 from rlhf.models.image_probe import enable_images
 from rlhf.models.microbatch import Microbatch
 from rlhf.models.packing import Pack
 from rlhf.models.padding import PaddedRows
+from rlhf.models.policy_files import PolicyFiles
 from rlhf.models.trained import open_policy
 from rlhf.tasks.shapes import shapes
 
@@ -31,14 +31,14 @@ _TOLERANCE = 1e-3
 def main(arguments: list[str]) -> int:
     config = load_config(arguments)
     source = open_policy(config.model, None)
-    tokenizer = source.tokenizer()
-    store = build_image_store(source, tokenizer)
+    files = PolicyFiles(source, config.data)
+    tokenizer, store = files.tokenizer, files.image_store
     assert store is not None, "The model must be a vision-language model."
     rows = shapes()["test"][:2]
     (reply, *_) = tokenizer.encode(" " + rows[0]["answer"], add_special_tokens=False)
 
     model = source.load(source.policy_class, "vision-language model").model
-    policy = Policy(model, enable_images(model, store, "policy"), 1.0, head_chunk_size=16)
+    policy = PolicyNetwork(model, enable_images(model, store, "policy"), 1.0, head_chunk_size=16)
     fields = [Fields(Row(row, "shapes"), config.data) for row in rows]
     episodes = [
         Episode([*prompt.tokens, reply], [False] * prompt.size + [True], [0.0])

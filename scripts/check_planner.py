@@ -13,12 +13,12 @@ import tempfile
 from torch import Tensor, nn
 from torch.autograd import profiler
 
-from rlhf.builders.dry_run import describe_run
-from rlhf.builders.runs import open_trainer
-from rlhf.builders.settle import join_ranks
 from rlhf.config.loader import load_config
 from rlhf.distributed.launch import apply_launcher
 from rlhf.planning.planner import plan_for_this_machine
+from rlhf.run.dry_run import describe_run
+from rlhf.run.plan import open_trainer, prepare
+from rlhf.run.settle import join_ranks
 
 
 def planned_and_real_bytes(overrides: list[str]) -> tuple[int, int]:
@@ -27,7 +27,7 @@ def planned_and_real_bytes(overrides: list[str]) -> tuple[int, int]:
         settings = [f"run.dir={folder}", "hardware=cpu", "eval.every=0", "checkpoint.every=0"]
         config = apply_launcher(load_config([*overrides, *settings, "wandb.mode=disabled"]))
         config, world = join_ranks(config)
-        lengths = describe_run(config, world)
+        lengths = describe_run(prepare(config, world))
         assert lengths is not None
         planned = plan_for_this_machine(config, world, lengths).footprint.peak
         held_before = _held_bytes()

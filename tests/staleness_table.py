@@ -48,8 +48,8 @@ def final_reward(arguments, staleness):
             trainer.step()
             assert trainer.state.unreported["metrics"]["rollout/staleness"] == min(step, staleness)
             if staleness:  # as with a sampler that is never the slower side
-                trainer.training_step.source.wait_until_full()
-        trainer.publish("eval")
+                trainer.source.wait_until_full()
+        trainer.begin("eval")
         return trainer.evaluator.evaluate()[0]["eval/reward"]
 
 

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from rlhf.algorithms.batch import Batch
-from rlhf.algorithms.masked import group_totals, select, whiten
-from rlhf.algorithms.parts import Advantage, require
+from rlhf.algorithms.masked import group_totals, select
+from rlhf.algorithms.parts import Advantage, WhitenedAdvantage, require
 from rlhf.algorithms.returns import discounted_returns, gae
-from rlhf.algorithms.returns import vector_gae as vector_gae  # It is public here too.
 
 
 def group_advantages(
@@ -70,7 +69,7 @@ def leave_one_out_advantages(
 
 
 @dataclass
-class GAE(Advantage):
+class GAE(WhitenedAdvantage):
     """PPO's advantage, which is generalised advantage estimation with a critic.
 
     The last two options are those of VAPO (arXiv 2504.05118), which sets them to 1 and 0.05.
@@ -98,6 +97,7 @@ class GAE(Advantage):
     critic_lam: float | None = None
     length_alpha: float | None = None
 
+    reads = "response"
     needs_critic = True
 
     def __post_init__(self) -> None:
@@ -109,26 +109,18 @@ class GAE(Advantage):
         if self.length_alpha is not None:
             require(self.length_alpha > 0, "length_alpha must be above 0, or null.")
 
-    def __call__(self, batch: Batch) -> Tensor:
+    def estimate(self, batch: Batch) -> Tensor:
         lam: float | Tensor = self.lam
         if self.length_alpha is not None:
             lengths = batch.mask.sum(-1).to(batch.rewards.dtype)
             lam = 1 - 1 / (self.length_alpha * lengths).clamp(min=1)
-        advantages, _ = self._estimate(batch, lam)
-        if self.whiten:
-            return whiten(advantages, batch.mask)
+        advantages, _ = gae(batch.rewards, batch.old_values, batch.mask, self.gamma, lam)
         return advantages
 
-    def returns(self, batch: Batch) -> Tensor:
+    def targets(self, batch: Batch) -> Tensor:
         lam = self.lam if self.critic_lam is None else self.critic_lam
-        _, returns = self._estimate(batch, lam)
+        _, returns = gae(batch.rewards, batch.old_values, batch.mask, self.gamma, lam)
         return returns
-
-    def _estimate(self, batch: Batch, lam: float | Tensor) -> tuple[Tensor, Tensor]:
-        rewards = batch.rewards
-        if self.whiten_rewards:
-            rewards = whiten(rewards, batch.mask, keep_mean=True)
-        return gae(rewards, batch.old_values, batch.mask, self.gamma, lam)
 
 
 @dataclass
@@ -147,6 +139,7 @@ class GroupRelative(Advantage):
 
     normalize: bool = True
 
+    reads = "totals"
     needs_groups = True
 
     def __call__(self, batch: Batch) -> Tensor:
@@ -166,6 +159,7 @@ class LeaveOneOut(Advantage):
         [[2.0], [-2.0]]
     """
 
+    reads = "totals"
     needs_groups = True
 
     def __call__(self, batch: Batch) -> Tensor:
@@ -175,7 +169,7 @@ class LeaveOneOut(Advantage):
 
 
 @dataclass
-class WhitenedReturn(Advantage):
+class WhitenedReturn(WhitenedAdvantage):
     """The advantage of REINFORCE++, which is the reward to come, whitened over the rollout.
 
     Args:
@@ -188,16 +182,17 @@ class WhitenedReturn(Advantage):
 
     gamma: float = 1.0
 
+    reads = "response"
+
     def __post_init__(self) -> None:
         require(0 <= self.gamma <= 1, "gamma must lie between 0 and 1.")
 
-    def __call__(self, batch: Batch) -> Tensor:
-        returns = discounted_returns(batch.rewards, batch.mask, self.gamma)
-        return whiten(returns, batch.mask)
+    def estimate(self, batch: Batch) -> Tensor:
+        return discounted_returns(batch.rewards, batch.mask, self.gamma)
 
 
 @dataclass
-class WhitenedGroup(Advantage):
+class WhitenedGroup(WhitenedAdvantage):
     """The advantage of REINFORCE++ with a baseline: the reward less its group's mean, whitened.
 
     Examples:
@@ -207,11 +202,11 @@ class WhitenedGroup(Advantage):
         [[-1.0], [0.0], [1.0]]
     """
 
+    reads = "totals"
     needs_groups = True
 
-    def __call__(self, batch: Batch) -> Tensor:
-        centred = GroupRelative(normalize=False)(batch)
-        return whiten(centred, batch.mask)
+    def estimate(self, batch: Batch) -> Tensor:
+        return GroupRelative(normalize=False)(batch)
 
 
 @dataclass
@@ -224,6 +219,7 @@ class GreedyBaseline(Advantage):
         tensor([[2., 2.]])
     """
 
+    reads = "response"
     needs_greedy_score = True
 
     def __call__(self, batch: Batch) -> Tensor:

@@ -1,6 +1,8 @@
 """The record that advantages and losses read."""
 
-from dataclasses import dataclass, field, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +12,7 @@ from torch import Tensor
 class Batch:
     """B responses padded to T positions, which are counted from each response's first token.
 
-    Nothing here carries a gradient. A field that the run has no use for holds zeros, as
+    Only `entropy` carries a gradient. A field that the run has no use for holds zeros, as
     `old_values` does without a critic.
 
     Attributes:
@@ -32,6 +34,10 @@ class Batch:
         term_scores: The score of each of the reward's K terms, if the advantage needs them,
             (B, 1, K). What an environment paid is a term too.
         term_weights: The weight of each term, which is 0 where it does not apply, (B, 1, K).
+        tokens: The ids of the responses' tokens, with any observations among them, (B, T).
+        entropy: The policy's entropy at each token, for a loss that `needs_entropy`, (B, T).
+        columns: Each column of the data by name, as a list of B values. Do not change them.
+        step: The step of the run, counted from 1.
 
     Examples:
         >>> batch = Batch.of(torch.ones(1, 2), rewards=torch.tensor([[0.0, 1.0]]))
@@ -55,16 +61,25 @@ class Batch:
     prepared: Tensor
     term_scores: Tensor = field(default_factory=lambda: torch.zeros(0))
     term_weights: Tensor = field(default_factory=lambda: torch.zeros(0))
+    tokens: Tensor = field(default_factory=lambda: torch.zeros(0))
+    entropy: Tensor = field(default_factory=lambda: torch.zeros(0))
+    columns: Mapping[str, list[Any]] = field(default_factory=dict)
+    step: int = 0
 
     def __post_init__(self) -> None:
         # Fields that may be left out must still have a row for each response.
-        for name in ("term_scores", "term_weights"):
+        no_terms = (len(self.mask), 1, 0)
+        for name, shape, dtype in [
+            ("term_scores", no_terms, torch.float32),
+            ("term_weights", no_terms, torch.float32),
+            ("tokens", self.mask.shape, torch.long),
+            ("entropy", self.mask.shape, torch.float32),
+        ]:
             if getattr(self, name).shape == (0,):
-                no_terms = torch.zeros(len(self.mask), 1, 0, device=self.mask.device)
-                object.__setattr__(self, name, no_terms)
+                object.__setattr__(self, name, self.mask.new_zeros(shape, dtype=dtype))
 
     @classmethod
-    def of(cls, mask: Tensor, **given: Tensor) -> "Batch":
+    def of(cls, mask: Tensor, **given: Any) -> "Batch":
         """Make a batch from only some of its fields.
 
         Args:
@@ -82,7 +97,7 @@ class Batch:
         size = len(mask)
         device = mask.device
         zeros = torch.zeros(mask.shape, device=device)
-        defaults = {entry.name: zeros for entry in fields(cls)}
+        defaults: dict[str, Any] = {entry.name: zeros for entry in fields(cls)}
         defaults.update(
             mask=mask.bool(),
             groups=torch.arange(size, device=device),
@@ -91,6 +106,9 @@ class Batch:
             baselines=torch.zeros(size, device=device),
             term_scores=torch.zeros(size, 1, 0, device=device),
             term_weights=torch.zeros(size, 1, 0, device=device),
+            tokens=torch.zeros(mask.shape, dtype=torch.long, device=device),
+            columns={},
+            step=0,
         )
         return cls(**(defaults | given))
 
@@ -109,11 +127,12 @@ class Batch:
             torch.Size([2, 4])
         """
         index = torch.tensor(rows, dtype=torch.long)
-        taken = {}
-        for name, tensor in vars(self).items():
-            is_per_token = tensor.ndim == 2
-            taken[name] = tensor[index, :width] if is_per_token else tensor[index]
-        return Batch(**taken)
+        taken: dict[str, Any] = {
+            name: tensor[index, :width] if tensor.ndim == 2 else tensor[index]
+            for name, tensor in self._tensors().items()
+        }
+        columns = {name: [values[row] for row in rows] for name, values in self.columns.items()}
+        return replace(self, columns=columns, **taken)
 
     def to(self, device: torch.device) -> "Batch":
         """Move the batch to a device.
@@ -129,8 +148,11 @@ class Batch:
             'cpu'
         """
         non_blocking = device.type != "cpu"
-        moved = {
+        moved: dict[str, Any] = {
             name: tensor.to(device, non_blocking=non_blocking)
-            for name, tensor in vars(self).items()
+            for name, tensor in self._tensors().items()
         }
-        return Batch(**moved)
+        return replace(self, **moved)
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}

@@ -19,6 +19,9 @@ class ZeroAdvantage(Advantage):
         tensor([[0., 0.]])
     """
 
+    reads = "response"
+    needs_reward = False
+
     def __call__(self, batch: Batch) -> Tensor:
         return torch.zeros_like(batch.rewards)
 

@@ -33,6 +33,8 @@ class DPPO(Loss):
     delta: float = 0.2
     max_ratio: float = 20.0
 
+    is_proportional = True
+
     def __post_init__(self) -> None:
         require(0 < self.delta <= 1, "delta must be above 0 and at most 1.")
         require(self.max_ratio >= 1, "max_ratio must be at least 1.")

@@ -38,6 +38,7 @@ class GDPO(Advantage):
                 [-0.7070]])
     """
 
+    reads = "totals"
     needs_groups = True
     needs_terms = True
 

@@ -197,6 +197,9 @@ class Clip(_RatioBounds):
     dual_clip: float | None = 3.0
     ratio_cap: float | None = None
 
+    reads = "tokens"
+    is_proportional = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.dual_clip is None or self.dual_clip > 1, "dual_clip must be above 1, or null.")
@@ -241,6 +244,8 @@ class GSPO(_RatioBounds):
     clip_low: float = 3e-4
     clip_high: float = 4e-4
 
+    is_proportional = True
+
     def __call__(self, logprobs: Tensor, batch: Batch) -> TokenLoss:
         ratio = sequence_ratio(logprobs, batch.old_logprobs, batch.mask)
         return clip_loss(ratio, batch.advantages, batch.mask, self.clip_low, self.clip_high)
@@ -261,6 +266,8 @@ class CISPO(_RatioBounds):
     """
 
     clip_low: float = 1.0
+
+    is_proportional = True
 
     def __call__(self, logprobs: Tensor, batch: Batch) -> TokenLoss:
         return cispo_loss(

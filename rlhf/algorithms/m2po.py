@@ -66,6 +66,8 @@ class M2PO(Loss):
 
     tau: float = 0.04
 
+    reads = "tokens"
+    is_proportional = True
     needs_correction = False
 
     def __post_init__(self) -> None:

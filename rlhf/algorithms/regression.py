@@ -67,6 +67,8 @@ class OptimalAdvantage(Advantage):
     filter_unsolved: bool = False
     solved_score: float = 1.0
 
+    reads = "totals"
+
     def __post_init__(self) -> None:
         require(
             self.beta > 0,
@@ -130,6 +132,7 @@ class REBEL(Loss):
 
     eta: float = 1.0
 
+    reads = "totals"
     needs_groups = True
     needs_correction = False
     aggregation = "seq_mean_token_mean"

@@ -31,6 +31,8 @@ class SAPO(Loss):
     tau_positive: float = 1.0
     tau_negative: float = 1.05
 
+    is_proportional = True
+
     def __post_init__(self) -> None:
         require(self.tau_positive > 0, "tau_positive must be above 0.")
         require(self.tau_negative > 0, "tau_negative must be above 0.")

@@ -20,6 +20,7 @@ _FIXED = (
     "algorithm.aggregation",
     "env.factory",
     "env.name",
+    "kl.controller",
     "model.kind",
     "model.lora.",
     "model.processor_kwargs.",
@@ -28,7 +29,7 @@ _FIXED = (
     "run.seed",
     "stage",
 )
-_FIXED_WITH_CRITIC = (*_FIXED, "critic.kind")
+_FIXED_WITH_CRITIC = (*_FIXED, "critic.kind", "critic.head")
 
 # These settings decide what a response earns.
 REWARD_KEYS = (

@@ -40,6 +40,7 @@ class RunState:
         best_stderr: Its standard error, if it has one.
         former_bests: Steps that an earlier command left as the best. They are never deleted.
         stop_reason: Why `StopTraining` ended the run, if it did.
+        parts: The state of a user's advantage, loss or KL controller.
         unreported: The last step's `metrics` and `samples`, until they are in the logs.
     """
 
@@ -56,6 +57,7 @@ class RunState:
     best_stderr: float | None = None
     former_bests: list[int] = field(default_factory=list)
     stop_reason: str | None = None
+    parts: dict[str, list[str]] = field(default_factory=dict)
     unreported: dict[str, Any] | None = None
 
 

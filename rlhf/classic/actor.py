@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from rlhf.classic.networks import ChoicePolicy
 from rlhf.classic.situation import Decision, Situation
+from rlhf.core.microbatches import MicrobatchRunner
 from rlhf.distributed.world import World
 from rlhf.errors import RunError
-from rlhf.training.microbatches import MicrobatchRunner
 
 
 @dataclass
@@ -50,7 +50,7 @@ class Actor:
         width = max(map(self.policy.distribution_size, situations))
         table = torch.zeros(len(situations), 1 + width)
         local_rows = self.runner.deal(decisions)
-        for rows, outputs in self.runner.forward(model or self.policy, decisions, local_rows):
+        for rows, outputs in self.runner.infer(model or self.policy, decisions, local_rows):
             assert outputs.choices is not None
             assert outputs.values is not None
             missing_choices = width - outputs.choices.shape[-1]

@@ -17,7 +17,7 @@ from rlhf.data.episode import Ending, Episode
 from rlhf.errors import RunError, UserError, first_line
 from rlhf.usercode.failures import CallFailed, call_inline, describe_failure
 from rlhf.usercode.runner import Runner
-from rlhf.utils.plugins import load_named
+from rlhf.utils.plugins import NO_OBJECTS, Objects, load_named
 from rlhf.utils.seeding import derive_seed
 
 logger = logging.getLogger(__name__)
@@ -29,12 +29,12 @@ _MOST_FAILURES_IN_A_ROW = 10
 
 
 def environment_maker(
-    options: EnvConfig, built_in: dict[str, Any]
+    options: EnvConfig, built_in: dict[str, Any], objects: Objects = NO_OBJECTS
 ) -> Callable[[], gymnasium.Env[Any, Any]]:
     """Return a function that makes the environment, from a class or from a Gymnasium id."""
     name = str(options.name)
     if ":" in name and name.rpartition(":")[2].isidentifier():
-        construct = load_named(name, "env.name", built_in)
+        construct = load_named(name, "env.name", built_in, objects)
     else:
         construct = partial(gymnasium.make, name, options.max_turns, disable_env_checker=True)
 

@@ -13,12 +13,11 @@ from rlhf.classic.environment import Checked
 from rlhf.classic.labels import LabelledChoice
 from rlhf.classic.situation import Situation
 from rlhf.config.schema import EvalConfig
+from rlhf.core.evaluator import mean_with_error, set_prefix, summarize
 from rlhf.data.episode import Episode
 from rlhf.data.outcome import Outcome
 from rlhf.data.sets import EncodedSet
 from rlhf.distributed.world import World
-from rlhf.tracking.progress import Progress
-from rlhf.training.evaluator import mean_with_error, set_prefix, summarize
 from rlhf.utils.seeding import derive_seed
 
 _DEFAULT_EPISODES = 100
@@ -51,7 +50,6 @@ class ChoiceEvaluator:
     config: EvalConfig
     seed: int
     world: World
-    progress: Progress
     scores: list[dict[str, Any]] = field(default_factory=list)
 
     def evaluate(self) -> tuple[dict[str, float], list[Episode]]:
@@ -59,7 +57,7 @@ class ChoiceEvaluator:
         metrics: dict[str, float] = {}
         episodes: list[Episode] = []
         self.scores = []
-        with self.progress.phase("eval"):
+        with self.world.phase("eval"):
             if self.make_env is not None:
                 episodes = self._play(self.make_env)
                 tasks = {episode.group: episode.group for episode in episodes}

@@ -9,11 +9,10 @@ from rlhf.classic.actor import Actor
 from rlhf.classic.environment import Checked
 from rlhf.classic.situation import Decision, Situation
 from rlhf.config.schema import EnvConfig
+from rlhf.core.rollout import Rollout
 from rlhf.data.episode import Episode
 from rlhf.data.outcome import Outcome
 from rlhf.distributed.world import World
-from rlhf.rollout.sources import Rollout
-from rlhf.tracking.progress import Progress
 from rlhf.utils.seeding import derive_seed
 
 
@@ -29,7 +28,7 @@ class _Transition(NamedTuple):
 
 
 class VectorSource:
-    """The rollout source and publisher of a choice policy. Every rank must call each method.
+    """The rollout source of a choice policy. Every rank must call each method.
 
     The ranks share the environments out, and each of them ends up with all the decisions.
 
@@ -46,14 +45,12 @@ class VectorSource:
         seed: int,
         bookmarks: list[Any],
         world: World,
-        progress: Progress,
     ) -> None:
         self._actor = actor
         self._config = config
         self._seed = seed
         self._world = world
-        self._progress = progress
-        self._policy_version = 0
+        self.policy_version = 0  # The actor runs the policy itself, so no weights move.
         self._envs: list[Checked] = []
         with world.propagate_errors():
             for index in range(world.rank, config.count, world.size):
@@ -63,15 +60,11 @@ class VectorSource:
         situations = world.gather_interleaved([env.situation for env in self._envs])
         self._situations = list(map(Situation.from_json, situations))
 
-    def publish(self, version: int, exclusive: bool) -> None:
-        """Note the version. The actor runs the policy itself, so no weights move."""
-        self._policy_version = version
-
     def collect(self, position: int) -> Rollout[Decision]:
         """Return decisions in time order, N at a time. `position` counts steps of time."""
         end = position + self._config.steps
         trajectories = _Trajectories(self._config.count)
-        with self._progress.phase("sample"):
+        with self._world.phase("sample"):
             for step in range(position, end):
                 decisions = self._actor.act(self._situations, derive_seed(self._seed, "act", step))
                 transitions = self._step_all(decisions)
@@ -86,8 +79,8 @@ class VectorSource:
             episodes=trajectories.episodes[self._world.rank :: self._world.size],
             outcomes=[Outcome.of(episode) for episode in trajectories.episodes],
             position=end,
-            policy_version=self._policy_version,
-            metrics={"rollout/env_steps": float(end * self._config.count)},
+            policy_version=self.policy_version,
+            source_metrics={"rollout/env_steps": float(end * self._config.count)},
             bookmarks=bookmarks,
         )
 

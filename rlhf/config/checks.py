@@ -1,13 +1,20 @@
 """Refuse values that are out of range, and keys that contradict each other."""
 
-import math
 import operator
 import re
-from typing import Any
+from collections.abc import Collection
 
 from rlhf.config.entries import data_entries, reward_entries
 from rlhf.config.keys import OPTIONS
-from rlhf.config.schema import Config, RewardSource
+from rlhf.config.schema import (
+    Config,
+    KLConfig,
+    ModelConfig,
+    ParallelConfig,
+    RewardConfig,
+    RewardSource,
+)
+from rlhf.config.schema.option import check_value
 from rlhf.config.teacher_checks import check_teacher
 from rlhf.errors import UserError, refuse_first
 from rlhf.utils.plugins import require_package
@@ -16,7 +23,6 @@ _CREDENTIAL_PARAMETER = re.compile(
     r"(key|token|secret|password|auth|sig|signature)=", re.IGNORECASE
 )
 _VARIABLE_NAME = r"[A-Za-z_]\w*"
-_EXACT_ESTIMATORS = ("reverse", "forward")
 # Keys that start with one of these apply to language models only.
 _LANGUAGE_ONLY_KEYS = (
     "agent.",
@@ -25,6 +31,7 @@ _LANGUAGE_ONLY_KEYS = (
     "vllm.",
     "critic.kind",
     "critic.name",
+    "critic.head",
     "model.lora.",
     "model.quantization",
     "model.revision",
@@ -49,33 +56,12 @@ _LANGUAGE_ONLY_KEYS = (
     "rollout.top_",
     "algorithm.resample_rounds",
 )
-_BOUNDS = (
-    ("least", "at least", operator.ge),
-    ("above", "above", operator.gt),
-    ("below", "below", operator.lt),
-)
 
 
 def check_ranges(config: Config) -> None:
     """Refuse a value that is outside its option's range or choices."""
     for key, option in OPTIONS.items():
-        value = operator.attrgetter(key)(config)
-        if value is None:
-            continue
-        if isinstance(value, float) and not math.isfinite(value):
-            raise UserError(f"{key} must be a finite number, not {value}.")
-        choices = option.metadata["choices"]
-        takes_number_or_word = option.type == int | str
-        if takes_number_or_word and isinstance(value, str):
-            if value in choices:
-                continue
-            raise UserError(f"{key}={value} must be a whole number or {' or '.join(choices)}.")
-        if choices and value not in choices and not takes_number_or_word:
-            raise UserError(f"{key}={value} is not one of: {', '.join(choices)}.")
-        for bound, words, holds in _BOUNDS:
-            limit = option.metadata[bound]
-            if limit is not None and not holds(value, limit):
-                raise UserError(f"{key} must be {words} {limit}, not {value}.")
+        check_value(key, option, operator.attrgetter(key)(config))
 
 
 def check_combinations(config: Config) -> None:
@@ -116,15 +102,6 @@ def check_combinations(config: Config) -> None:
             "use for a reward.",
         ),
         (
-            bool(reward.terms and (reward.function or reward.model or reward.url)),
-            "reward.terms replaces reward.function, reward.model and reward.url. Make that reward "
-            "a term too.",
-        ),
-        (
-            (reward.on_failure == "score") != (reward.failure_score is not None),
-            "reward.on_failure=score and reward.failure_score go together. Set both, or neither.",
-        ),
-        (
             config.update.minibatches > responses,
             f"update.minibatches={config.update.minibatches} is more than the {responses} "
             f"responses of a step ({factors}). Lower it, or sample more.",
@@ -147,20 +124,6 @@ def check_combinations(config: Config) -> None:
         (
             "" in rollout.stop,
             "rollout.stop holds an empty string, which would end every response at once.",
-        ),
-        (
-            kl.placement == "loss" and kl.estimator == "k1" and kl.coef > 0,
-            "kl.estimator=k1 has no gradient towards the reference, so in the loss it anchors "
-            "nothing. Set kl.estimator=k3 (or k2, k3_plus, k3_ratio), or kl.placement=reward.",
-        ),
-        (
-            kl.target is not None and kl.coef == 0,
-            "kl.target scales kl.coef, which is 0. Give kl.coef a start above 0.",
-        ),
-        (
-            kl.target is not None and responses >= 5 * kl.horizon,
-            f"kl.horizon={kl.horizon} is so short that a step of {responses} responses could make "
-            f"kl.coef negative. Set it to {responses} or more.",
         ),
         (
             config.eval.samples > 1 and config.eval.temperature == 0,
@@ -220,25 +183,72 @@ def check_combinations(config: Config) -> None:
             "vllm.key_variable is the name of an environment variable, not the key itself.",
         ),
         (
-            kl.estimator in _EXACT_ESTIMATORS and not is_choice_policy,
+            kl.is_exact and not is_choice_policy,
             f"kl.estimator={kl.estimator} sums over all choices, so it needs model.kind=choice. "
             "Set it to k1 or k3.",
         ),
     ]
     refuse_first(faults)
+    check_kl(kl)
+    check_kl_horizon(kl, responses)
+    check_reward(reward, config.unresolved)
+    check_model(config.model, config.parallel)
     if is_choice_policy:
         _check_choice_policy(config)
-    _check_adapter_and_quantization(config)
+    _check_optimizer_and_servers(config)
     check_teacher(config)
     for section in ("mixture", "eval_sets"):
         data_entries(config.data, section)
+
+
+def check_kl(kl: KLConfig) -> None:
+    """Refuse a KL penalty that would anchor nothing."""
+    refuse_first(
+        [
+            (
+                kl.placement == "loss" and kl.estimator == "k1" and kl.coef > 0,
+                "kl.estimator=k1 has no gradient towards the reference, so in the loss it anchors "
+                "nothing. Set kl.estimator=k3 (or k2, k3_plus, k3_ratio), or kl.placement=reward.",
+            ),
+            (
+                kl.target is not None and kl.coef == 0,
+                "kl.target scales kl.coef, which is 0. Give kl.coef a start above 0.",
+            ),
+        ]
+    )
+
+
+def check_kl_horizon(kl: KLConfig, responses: int) -> None:
+    """Refuse a horizon that a step of so many responses would overshoot."""
+    if kl.target is not None and responses >= 5 * kl.horizon:
+        raise UserError(
+            f"kl.horizon={kl.horizon} is so short that a step of {responses} responses could make "
+            f"kl.coef negative. Set it to {responses} or more."
+        )
+
+
+def check_reward(reward: RewardConfig, unresolved: Collection[str] = ()) -> None:
+    """Refuse keys of a reward that contradict each other."""
+    refuse_first(
+        [
+            (
+                bool(reward.terms and (reward.function or reward.model or reward.url)),
+                "reward.terms replaces reward.function, reward.model and reward.url. Make that "
+                "reward a term too.",
+            ),
+            (
+                (reward.on_failure == "score") != (reward.failure_score is not None),
+                "reward.on_failure=score and reward.failure_score go together. Set both or none.",
+            ),
+        ]
+    )
     for name, (source, _) in reward_entries(reward).items():
-        _check_source(source, f"reward.terms.{name}" if name else "reward", config.unresolved)
+        _check_source(source, f"reward.terms.{name}" if name else "reward", unresolved)
 
 
-def _check_adapter_and_quantization(config: Config) -> None:
-    lora = config.model.lora
-    is_8_bit = config.optim.name == "adamw_8bit"
+def check_model(model: ModelConfig, parallel: ParallelConfig) -> None:
+    """Refuse options of an adapter or of quantisation that cannot be followed."""
+    lora = model.lora
     refuse_first(
         [
             (
@@ -246,14 +256,23 @@ def _check_adapter_and_quantization(config: Config) -> None:
                 "model.lora.dora, rslora and modules_to_save need an adapter. Set model.lora.rank.",
             ),
             (
-                not lora.rank and config.model.quantization is not None,
+                not lora.rank and model.quantization is not None,
                 "model.quantization freezes the model, so only an adapter can learn. Set "
                 "model.lora.rank.",
             ),
             (
-                config.model.quantization is not None and config.parallel.mode == "fsdp2",
+                model.quantization is not None and parallel.mode == "fsdp2",
                 "model.quantization cannot be sharded. Set parallel.mode=ddp, or leave it out.",
             ),
+        ]
+    )
+
+
+def _check_optimizer_and_servers(config: Config) -> None:
+    lora = config.model.lora
+    is_8_bit = config.optim.name == "adamw_8bit"
+    refuse_first(
+        [
             (
                 bool(config.vllm.urls) and bool(lora.dora or lora.modules_to_save),
                 "vLLM cannot serve an adapter with model.lora.dora or modules_to_save. Leave them "
@@ -287,9 +306,7 @@ def _check_choice_policy(config: Config) -> None:
             "No labels to start from: set data.path, or supervised.start_epochs=0.",
         ),
         (
-            config.stage == "rl"
-            and (kl.coef > 0 or kl.measure)
-            and kl.estimator not in _EXACT_ESTIMATORS,
+            config.stage == "rl" and (kl.coef > 0 or kl.measure) and not kl.is_exact,
             "A choice policy's KL is exact. Name its direction with kl.estimator=reverse or "
             "forward, or set kl.coef=0.",
         ),
@@ -317,7 +334,7 @@ def _check_choice_policy(config: Config) -> None:
             raise UserError(f"{key} does not apply to model.kind=choice. Leave it out.")
 
 
-def _check_source(source: RewardSource, key: str, unresolved: dict[str, Any]) -> None:
+def _check_source(source: RewardSource, key: str, unresolved: Collection[str]) -> None:
     """Check one reward. The values of the `unresolved` keys are never saved, and may be secret."""
     typed_kwargs = [name for name in source.kwargs if f"{key}.kwargs.{name}" not in unresolved]
     chosen = [name for name in (source.function, source.model, source.url) if name]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
@@ -18,8 +19,6 @@ from rlhf.errors import UserError
 
 # Hydra applies these only to the jobs that it starts, and it does not start a single run.
 _SWEEP_ONLY_SETTINGS = ("hydra.callbacks", "hydra.job.env_set", "hydra.job.env_copy")
-# On a CPU a larger microbatch is no faster, whatever memory is free.
-_CPU_MICROBATCH_TOKENS = 1024
 
 
 def load_config(overrides: Sequence[str], config_dir: str | None = None) -> Config:
@@ -52,8 +51,8 @@ def resolve_for_hardware(loader: RecipeLoader, composition: Composition) -> Conf
         values = composition.values(hardware, check_deletions=True)
         if hardware != "cpu":
             config = resolve(without_section(values, "hydra"))
-    if hardware == "cpu" and config.update.is_auto:
-        config = with_changes(config, {"update.microbatch_tokens": _CPU_MICROBATCH_TOKENS})
+    if hardware == "cpu":
+        config = replace(config, update=config.update.on_cpu())
     return with_changes(config, {"hardware": hardware})
 
 

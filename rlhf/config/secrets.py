@@ -17,11 +17,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from omegaconf import MISSING
-
 from rlhf.config.keys import flatten
 from rlhf.config.schema import Config
 
+MISSING = "???"
 _CREDENTIAL_NAME = re.compile(
     r"((api|access|secret|private)[_-]?key|(api|access|auth|bearer|hf|hub)[_-]?token"
     r"|client[_-]?secret|password|passwd|authorization)$",

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from rlhf.config.keys import flatten
-from rlhf.config.resolution import resolve
 from rlhf.config.schema import Config
 
 
@@ -13,5 +12,7 @@ def stored_settings(stored: Mapping[str, Any], prefixes: tuple[str, ...]) -> Con
 
     Other keys may need a secret or a variable that is not at hand, so they are left unread.
     """
+    from rlhf.config.resolution import resolve  # A hand-written loop needs no OmegaConf.
+
     values = flatten(stored)
     return resolve({key: value for key, value in values.items() if key.startswith(prefixes)})

@@ -26,7 +26,6 @@ class Episode:
         logprobs: The sampler's log-probability of each action.
         ending: Why the episode ended.
         group: A number that the episodes which answer the same draw of a prompt share.
-        policy_version: The number of steps that the policy had taken when it sampled this.
         reward: The score, or None if the reward does not apply or failed.
         filter_score: What resampling compares. It is the reward, unless that names another score.
         terms: The weight and the score of each part of the reward: first what an environment
@@ -45,6 +44,7 @@ class Episode:
         transcript: In a conversation, all the messages after the prompt.
         turn_rewards: In a conversation, the reward of each turn with the position of the turn's
             last token, counted from `start`.
+        token_rewards: The part of the reward that was given token by token, from `start` on.
         kept_sets: Under top-p or top-k, the int32 ids that each action was sampled among.
         columns: The columns of its data row, in the form that the logs hold.
         rows: If an agent's calls do not form one sequence, the positions in `tokens` that each
@@ -60,7 +60,6 @@ class Episode:
     logprobs: list[float]
     ending: Ending = "eos"
     group: int = 0
-    policy_version: int = 0
     reward: float | None = None
     filter_score: float | None = None
     terms: list[tuple[float, float]] = field(default_factory=list)
@@ -74,6 +73,7 @@ class Episode:
     extras: dict[str, Any] = field(default_factory=dict)
     transcript: list[dict[str, Any]] = field(default_factory=list)
     turn_rewards: list[tuple[int, float]] = field(default_factory=list)
+    token_rewards: list[float] = field(default_factory=list)
     kept_sets: list[bytes] = field(default_factory=list)
     columns: dict[str, Any] = field(default_factory=dict)
     rows: list[list[int]] = field(default_factory=list)

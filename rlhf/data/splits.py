@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import logging
 import random
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
@@ -15,8 +16,11 @@ from rlhf.data.image_files import is_image
 from rlhf.data.schemas import PLACEHOLDER, Fields
 from rlhf.data.tables import Row, Table, find_splits
 from rlhf.errors import UserError
+from rlhf.utils.plugins import NO_OBJECTS, Objects
 
 VALIDATION_SPLITS = ("validation", "valid", "val", "dev", "eval")
+logger = logging.getLogger(__name__)
+
 EVAL_SPLITS = (*VALIDATION_SPLITS, "test")
 STREAM = "python:stream"
 # A longer run reads more of a stream, so only its first rows are the same in every run.
@@ -89,7 +93,11 @@ EvalSources = dict[str, list[Source]]
 
 
 def load_sources(
-    data: DataConfig, needs_eval: bool, for_training: bool = True, is_interactive: bool = False
+    data: DataConfig,
+    needs_eval: bool,
+    for_training: bool = True,
+    is_interactive: bool = False,
+    objects: Objects = NO_OBJECTS,
 ) -> tuple[list[Source], EvalSources]:
     """Return the training sources, and those of each evaluation set by its name.
 
@@ -97,7 +105,7 @@ def load_sources(
     Training chooses its best step by it, and so takes no test split that the user has not named.
     """
     spares_test = for_training and data.hold_out != "rows"
-    evaluation = _separate_eval_sets(data, spares_test) if needs_eval else {}
+    evaluation = _separate_eval_sets(data, spares_test, objects) if needs_eval else {}
     needs_eval_split = needs_eval and data.eval_path is None
     has_named_sets = bool(evaluation)
 
@@ -109,7 +117,7 @@ def load_sources(
     entries = data_entries(data, "mixture") or {"": (data, 1.0)}
     for name, (entry, weight) in entries.items():
         key = f"data.mixture.{name}" if name else "data.path"
-        splits = _find_splits(entry, key)
+        splits = _find_splits(entry, key, objects)
         source = _read_split(splits, [entry.split or "train"], entry, key)
         training.append(replace(source, weight=weight, is_interactive=is_interactive))
         if not needs_eval_split:
@@ -132,6 +140,37 @@ def _of_kind(evaluation: EvalSources, is_interactive: bool) -> EvalSources:
         name: [replace(source, is_interactive=is_interactive) for source in sources]
         for name, sources in evaluation.items()
     }
+
+
+def without_trained_prompts(
+    evaluation: EvalSources, training: list[Source], data: DataConfig
+) -> EvalSources:
+    """Return the evaluation sets without the prompts of `training`, unless `data` keeps them."""
+    keeps_trained_prompts = data.hold_out == "rows"
+    as_read = {
+        name: [replace(source, by_row=keeps_trained_prompts) for source in sources]
+        for name, sources in evaluation.items()
+    }
+    if not evaluation or not training:
+        return as_read
+    marked = mark_trained_prompts(evaluation, training)
+    for source in (source for sources in marked.values() for source in sources if source.trained):
+        if keeps_trained_prompts:
+            verdict = "With data.hold_out=rows they are scored all the same."
+        elif next(source.rows(), None) is not None:
+            verdict = "They are left out of the scores, and counted in eval/dropped."
+        else:
+            raise UserError(
+                f"Every prompt of {source.label} is in the training data, so none is held out. "
+                "Name other rows in data.eval_path, or set data.hold_out=rows to score these."
+            )
+        logger.warning(
+            "%d rows of %s have a prompt that is in the training data. %s",
+            len(source.trained),
+            source.label,
+            verdict,
+        )
+    return as_read if keeps_trained_prompts else marked
 
 
 def mark_trained_prompts(evaluation: EvalSources, training: list[Source]) -> EvalSources:
@@ -215,21 +254,21 @@ def _spell(value: Any) -> str:
     return hashlib.sha256(value).hexdigest() if isinstance(value, bytes) else str(value)
 
 
-def _separate_eval_sets(data: DataConfig, spares_test: bool) -> EvalSources:
+def _separate_eval_sets(data: DataConfig, spares_test: bool, objects: Objects) -> EvalSources:
     """Return the evaluation sets that have a path of their own."""
     sets = {
-        name: [_eval_source(entry, f"data.eval_sets.{name}", spares_test=False)]
+        name: [_eval_source(entry, f"data.eval_sets.{name}", False, objects)]
         for name, (entry, _) in data_entries(data, "eval_sets").items()
     }
     if data.eval_path is not None:
         subset = data.subset if data.eval_path == data.path else None
         entry = replace(data, path=data.eval_path, subset=subset, split=data.eval_split)
-        sets[""] = [_eval_source(entry, "data.eval_path", spares_test)]
+        sets[""] = [_eval_source(entry, "data.eval_path", spares_test, objects)]
     return sets
 
 
-def _eval_source(data: DataConfig, key: str, spares_test: bool) -> Source:
-    splits = _find_splits(data, key)
+def _eval_source(data: DataConfig, key: str, spares_test: bool, objects: Objects) -> Source:
+    splits = _find_splits(data, key, objects)
     names = list(EVAL_SPLITS)
     if data.split:
         names = [data.split]
@@ -245,8 +284,8 @@ def _eval_source(data: DataConfig, key: str, spares_test: bool) -> Source:
     return source
 
 
-def _find_splits(data: DataConfig, key: str) -> dict[str, Callable[[], Table]]:
-    splits = find_splits(data, key)
+def _find_splits(data: DataConfig, key: str, objects: Objects) -> dict[str, Callable[[], Table]]:
+    splits = find_splits(data, key, objects)
     if data.path.startswith("builtin:") and "test" in splits:
         # A generated task is no benchmark: it sets these rows aside for a run to watch.
         return {"validation": splits["test"], **splits}

@@ -24,7 +24,7 @@ from rlhf.data.text_files import DECOMPRESSORS, read_delimited, read_json, text_
 from rlhf.errors import UserError, first_line
 from rlhf.tasks.datasets import GENERATED
 from rlhf.utils.hub import is_local
-from rlhf.utils.plugins import load_named, provided_object
+from rlhf.utils.plugins import NO_OBJECTS, Objects, given_object, load_named
 
 _READERS = {
     ".jsonl": read_json,
@@ -134,7 +134,9 @@ def check_available(path: str, key: str) -> None:
     is_local(path, key, "dataset")
 
 
-def find_splits(data: DataConfig, key: str) -> dict[str, Callable[[], Table]]:
+def find_splits(
+    data: DataConfig, key: str, objects: Objects = NO_OBJECTS
+) -> dict[str, Callable[[], Table]]:
     """Return a function that reads each split of `data.path`. A single file is the split `train`.
 
     `key` is the config key that names the data, for messages.
@@ -145,7 +147,7 @@ def find_splits(data: DataConfig, key: str) -> dict[str, Callable[[], Table]]:
     if name.startswith("builtin:"):
         splits = load_named(name, key, GENERATED)()
     elif name.startswith("python:"):
-        splits = _provided_splits(name, key)
+        splits = _given_splits(given_object(name, key, objects))
     elif (path / "dataset_dict.json").exists() or (path / "state.json").exists():
         with _explain_read_errors(name, key):
             saved = datasets.load_from_disk(name)
@@ -174,9 +176,8 @@ def _explain_read_errors(name: str, key: str) -> Iterator[None]:
         raise UserError(f"Cannot read {key}={name}: {cause}") from error
 
 
-def _provided_splits(name: str, key: str) -> dict[str, Any]:
+def _given_splits(dataset: Any) -> dict[str, Any]:
     """Return the splits of the `dataset` that was passed to `rlhf.fit`."""
-    dataset = provided_object(name, key)
     splits = dataset if isinstance(dataset, dict) else {"train": dataset}
     for rows in splits.values():
         is_list = isinstance(rows, list | tuple) and all(isinstance(row, dict) for row in rows)

@@ -1,9 +1,9 @@
 """Read what the launcher asked for, and refuse by name what is not supported."""
 
 import os
+from dataclasses import replace
 
-from rlhf.config.keys import with_changes
-from rlhf.config.schema import Config
+from rlhf.config.schema import Config, ModelConfig, ParallelConfig
 from rlhf.errors import UserError
 
 _UNSUPPORTED = {
@@ -20,8 +20,8 @@ def _is_set(variable: str) -> bool:
     return os.environ.get(variable, "").lower() in ("1", "true")
 
 
-def apply_launcher(config: Config) -> Config:
-    """Settle the config's `auto` choices that a launcher has a say in."""
+def check_launcher() -> None:
+    """Refuse what a launcher may ask for, and is not supported."""
     for variable, name in _UNSUPPORTED.items():
         if _is_set(variable):
             raise UserError(
@@ -36,24 +36,36 @@ def apply_launcher(config: Config) -> Config:
     if _is_set("FSDP_CPU_RAM_EFFICIENT_LOADING"):
         os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
 
-    sharded = _is_set("ACCELERATE_USE_FSDP")
-    if sharded and os.environ.get("FSDP_VERSION") != "2":
+    if _is_set("ACCELERATE_USE_FSDP") and os.environ.get("FSDP_VERSION") != "2":
         raise UserError("FSDP1 is not supported. Set fsdp_version: 2 in the launch config.")
-    if sharded and config.parallel.mode == "ddp":
-        raise UserError(
-            "The launcher asks for FSDP2, but parallel.mode=ddp. Remove one of the two."
-        )
-    if config.parallel.mode == "auto":
-        config = with_changes(config, {"parallel.mode": "fsdp2" if sharded else "ddp"})
-    if _is_set("FSDP_ACTIVATION_CHECKPOINTING"):
-        config = with_changes(config, {"model.activation_checkpointing": True})
-
     precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
     if precision not in ("no", "bf16"):
         raise UserError(f"mixed_precision={precision} is not supported. Launch with bf16 or no.")
-    if precision == "bf16" and config.model.precision == "auto":
-        config = with_changes(config, {"model.precision": "bf16"})
-    return config
+
+
+def follow_launcher(
+    model: ModelConfig, parallel: ParallelConfig
+) -> tuple[ModelConfig, ParallelConfig]:
+    """Settle the `auto` choices that a launcher has a say in."""
+    check_launcher()
+    sharded = _is_set("ACCELERATE_USE_FSDP")
+    if sharded and parallel.mode == "ddp":
+        raise UserError(
+            "The launcher asks for FSDP2, but parallel.mode=ddp. Remove one of the two."
+        )
+    if parallel.mode == "auto":
+        parallel = replace(parallel, mode="fsdp2" if sharded else "ddp")
+    if _is_set("FSDP_ACTIVATION_CHECKPOINTING"):
+        model = replace(model, activation_checkpointing=True)
+    if os.environ.get("ACCELERATE_MIXED_PRECISION") == "bf16" and model.precision == "auto":
+        model = replace(model, precision="bf16")
+    return model, parallel
+
+
+def apply_launcher(config: Config) -> Config:
+    """Return the config as `follow_launcher` settles it."""
+    model, parallel = follow_launcher(config.model, config.parallel)
+    return replace(config, model=model, parallel=parallel)
 
 
 def _refuse_lone_process() -> None:

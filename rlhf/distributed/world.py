@@ -4,7 +4,7 @@ import atexit
 import json
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -16,10 +16,12 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import patch_environment
 from torch import Tensor
 
+from rlhf.distributed.launch import check_launcher
 from rlhf.distributed.network import choose_gloo_interface
 from rlhf.errors import Interrupted, RunError, UserError, first_line
 from rlhf.utils import wire
-from rlhf.utils.cards import check_card_computes, require_card
+from rlhf.utils.cards import check_card_computes, has_usable_card, require_card
+from rlhf.utils.progress import Progress
 
 T = TypeVar("T")
 
@@ -30,15 +32,31 @@ class World:
     The methods that exchange data are collectives: every rank must call them, in the same order.
     They work on the host, on a group of their own, so agreeing on a flag never waits for the GPU.
 
+    Args:
+        hardware: `cpu`, `gpu`, or `auto` for a GPU if the machine has one.
+        timeout_seconds: How long a rank waits for the others.
+
     Attributes:
         rank: This process's index, counted from 0.
         size: The number of ranks.
         device: Where this rank's models run.
         stop_signal: The number of a signal that asked this rank to stop, or 0.
+        progress: The clocks of a step's phases, and the status line.
+
+    Example:
+        ```python
+        world = rlhf.World()  # one process, or torchrun's ranks
+        if world.is_main:
+            print(world.size, world.device)
+        world.close()
+        ```
     """
 
-    def __init__(self, hardware: str = "cpu", timeout_seconds: float = 3600) -> None:
-        on_gpu = hardware == "gpu"
+    def __init__(self, hardware: str = "auto", timeout_seconds: float = 3600) -> None:
+        if hardware not in ("auto", "cpu", "gpu"):
+            raise UserError(f"hardware={hardware} is not one of: auto, cpu, gpu.")
+        check_launcher()
+        on_gpu = has_usable_card() if hardware == "auto" else hardware == "gpu"
         if on_gpu:
             require_card()
         self._timeout = timedelta(seconds=timeout_seconds)
@@ -55,6 +73,7 @@ class World:
             # cuDNN plans each new shape of attention for about half a second, and we have many.
             torch.backends.cuda.enable_cudnn_sdp(False)
         self.stop_signal = 0
+        self.progress = Progress()
         self._host_groups: list[Any] = []
         self._thread_state = threading.local()
         self._add_host_group()
@@ -63,6 +82,10 @@ class World:
     def is_main(self) -> bool:
         """Whether this is rank 0, which writes the run's files and talks to the user."""
         return self.rank == 0
+
+    def phase(self, name: str) -> AbstractContextManager[None]:
+        """Time a block of work, as the metric `perf/NAME_seconds`."""
+        return self.progress.phase(name)
 
     def close(self) -> None:
         """Leave this run's groups now, and the launcher's when the process exits.

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from rlhf.errors import UserError
 from rlhf.models.capabilities import Capabilities
 from rlhf.models.divergence import TeacherTargets, chunked_divergence
 from rlhf.models.head import Entropy, chunked_logprobs, output_logits, output_logprobs
@@ -18,6 +19,8 @@ from rlhf.models.microbatch import Microbatch, ModelOutputs
 
 # Inside the context that it returns, the module gives the outputs of the policy at step 0.
 Reference = Callable[[], AbstractContextManager[nn.Module]]
+# Makes a critic's head from the hidden size.
+HeadClass = Callable[[int], nn.Module]
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,25 @@ class ValueHead(nn.Linear):
             return super().forward(hidden.to(self.weight.dtype))[:, 0]
 
 
-class Policy(nn.Module):
+class OwnHead(nn.Module):
+    """Runs a user's head in float32, from states (N, hidden) to values (N,)."""
+
+    def __init__(self, head: nn.Module) -> None:
+        super().__init__()
+        self.head = head.float().eval()
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        with torch.autocast(hidden.device.type, enabled=False):
+            values = self.head(hidden.float())
+        if values.shape not in ((len(hidden),), (len(hidden), 1)):
+            raise UserError(
+                f"{type(self.head).__name__} gave a tensor of shape {tuple(values.shape)} for "
+                f"{len(hidden)} states. A critic's head must give one value for each."
+            )
+        return values.view(-1)
+
+
+class PolicyNetwork(nn.Module):
     """A causal language model, with the critic's head if the critic shares its trunk.
 
     Args:
@@ -64,7 +85,7 @@ class Policy(nn.Module):
         capabilities: Capabilities,
         temperature: float,
         head_chunk_size: int,
-        value_head: ValueHead | None = None,
+        value_head: nn.Module | None = None,
         critic_trains_trunk: bool = False,
     ) -> None:
         super().__init__()
@@ -148,7 +169,7 @@ class Critic(nn.Module):
     """A trunk of its own under a value head. A reward model is trained in this form too."""
 
     def __init__(
-        self, model: PreTrainedModel, capabilities: Capabilities, value_head: ValueHead
+        self, model: PreTrainedModel, capabilities: Capabilities, value_head: nn.Module
     ) -> None:
         super().__init__()
         self.model = model

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from rlhf.distributed.deferred import read_deferred
 from rlhf.distributed.parallelize import Parallelizer
-from rlhf.models.actor_critic import Policy
+from rlhf.models.actor_critic import PolicyNetwork
 from rlhf.models.divergence import TeacherTargets
 from rlhf.models.head import banned_tokens, output_logits
 from rlhf.models.layers import transformer_layers
@@ -67,7 +67,7 @@ class LocalTeacher:
 
     def __init__(
         self,
-        network: Policy,
+        network: PolicyNetwork,
         fingerprint: str,
         beta: float | None,
         parallel: Parallelizer,

@@ -13,16 +13,16 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from rlhf.builders.dry_run import Lengths
 from rlhf.config.keys import with_changes
 from rlhf.config.schema import Config
+from rlhf.core.sizing import USABLE_SHARE
 from rlhf.distributed.world import World
 from rlhf.errors import RunError, UserError, first_line
 from rlhf.models.trained import open_policy
 from rlhf.planning.rehearsal import Footprint, rehearse
 from rlhf.planning.remedies import Remedy, smallest_remedy
 from rlhf.planning.workload import Workload
-from rlhf.training.sizing import USABLE_SHARE
+from rlhf.run.dry_run import Lengths
 
 logger = logging.getLogger(__name__)
 

@@ -12,6 +12,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from rlhf.distributed.world import World
 from rlhf.models.actor_critic import trained_parameters
+from rlhf.utils.progress import Progress
 
 T = TypeVar("T")
 
@@ -24,6 +25,7 @@ class MirroredWorld(World):
         self.size = size
         self.device = device
         self.stop_signal = 0
+        self.progress = Progress()
 
     def close(self) -> None:
         pass

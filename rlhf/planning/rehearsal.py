@@ -12,8 +12,9 @@ from unittest.mock import patch
 
 import torch
 
-from rlhf.builders.runs import open_trainer
 from rlhf.config.keys import with_changes
+from rlhf.core.loop import TrainingLoop
+from rlhf.core.sizing import TrialPasses
 from rlhf.distributed.tensors import local_shard
 from rlhf.models.actor_critic import trained_parameters
 from rlhf.models.head import Entropy
@@ -30,10 +31,10 @@ from rlhf.planning.ledger import (
     Ledger,
 )
 from rlhf.planning.ranks import fake_ranks
-from rlhf.planning.stand_ins import stand_ins
+from rlhf.planning.stand_ins import NoServers, stand_ins
 from rlhf.planning.workload import LongestResponses, Workload
-from rlhf.training.loop import TrainingLoop
-from rlhf.training.sizing import TrialPasses
+from rlhf.run.plan import build, prepare
+from rlhf.run.settle import settle_training
 from rlhf.utils.devices import PLANNED_CPU, PLANNED_GPU
 
 
@@ -81,7 +82,12 @@ def rehearse(workload: Workload, capacity: int) -> Footprint:
         config = workload.stand_in_config(folder)
         if config.hardware == "cpu":  # the host is the device, so offloading saves nothing
             config = with_changes(config, {"parallel.offload": False})
-        loop = stack.enter_context(open_trainer(config, world))
+        samplers: dict[str, Any] = {}
+        if config.vllm.urls:
+            samplers["open_sampler"] = lambda stop: (None, NoServers())
+        loop = stack.enter_context(
+            build(prepare(settle_training(config, world), world), **samplers)
+        )
         return _Rehearsal(loop, workload, ledger).run()
 
 
@@ -92,19 +98,20 @@ class _Rehearsal:
         self._loop = loop
         self._workload = workload
         self._ledger = ledger
-        self._step = cast(Any, loop.training_step)
+        self._step = cast(Any, loop)
         self._sampler = None
         self._teacher_in_loss = None
         # For each phase, how many times its passes go into those of a whole step.
         self._scales: dict[str, float] = {}
         if workload.config.stage == "rl":
             updater = self._step.updater
-            updater.config = replace(updater.config, epochs=1, minibatches=1, target_kl=None)
+            updater.options = replace(updater.options, epochs=1, minibatches=1, target_kl=None)
             updater.skips_idle_rows = False  # in the worst case, every row has an advantage
-            self._runner = updater.runner
-            self._trainables = [network for network in (updater.policy, updater.critic) if network]
+            policy = updater.policy
+            self._runner = policy.runner
+            self._trainables = [network for network in (policy.actor, policy.critic) if network]
             self._entropy = updater.objective.entropy
-            self._teacher_in_loss = updater.teacher
+            self._teacher_in_loss = policy.teacher_in_loss
         else:
             learner = self._step.learner
             self._runner = learner.runner
@@ -133,7 +140,7 @@ class _Rehearsal:
             self._replace_sampler()
         microbatches = self._first_microbatches(self._runner.microbatches)
         with patch.object(self._runner, "microbatches", microbatches):
-            self._step.run(2, self._loop.state)
+            self._loop.take_step(2)
         saved = [tensor for _, tensor in optimizer.tensors()]
         phases = self._phases()
         return Footprint(
@@ -161,16 +168,16 @@ class _Rehearsal:
     def _teacher_weights(self) -> list[torch.nn.Parameter]:
         if self._workload.config.stage != "rl":
             return []
-        scorer = self._step.experience_builder.teacher
-        teacher = scorer.teacher if scorer else self._teacher_in_loss
+        scorer = self._step.policy.teacher
+        teacher = scorer and scorer.teacher
         return list(teacher.network.parameters()) if isinstance(teacher, LocalTeacher) else []
 
     def _replace_sampler(self) -> None:
-        collector = getattr(self._step.publisher, "collector", self._step.publisher)
-        self._sampler = collector.sampler
-        collector.sampler = LongestResponses(self._sampler, self._workload)
-        if self._sampler is not None:
-            collector.publish(1)
+        generator = self._step.generator
+        self._sampler = generator.sampler
+        generator.sampler = LongestResponses(self._sampler, self._workload)
+        generator.policy.version = 1
+        generator.publish()
 
     def _first_microbatches(self, microbatches: Any) -> Any:
         """Keep each phase's first microbatch. In the update, a full one then adds to it."""

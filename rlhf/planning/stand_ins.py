@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,6 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
-from rlhf.builders import reinforcement
 from rlhf.config.schema import Config
 from rlhf.data.episode import Episode
 from rlhf.distributed.parallelize import Parallelizer
@@ -21,7 +20,7 @@ from rlhf.models.loading import Pretrained
 from rlhf.models.reward_model import RewardModel
 from rlhf.planning.ledger import Ledger
 from rlhf.planning.workload import EOS_ID, stand_in_tokenizer
-from rlhf.tracking.progress import Progress
+from rlhf.utils.progress import Progress
 
 
 @contextmanager
@@ -31,7 +30,6 @@ def stand_ins(config: Config, folder: Path, ledger: Ledger) -> Iterator[None]:
     enter_phase = Progress.phase
     score = RewardModel.score
     place_frozen = Parallelizer.place_frozen
-    build_collector = reinforcement._RLBuilder._collector
 
     @contextmanager
     def phase(progress: Progress, name: str) -> Iterator[None]:
@@ -47,11 +45,6 @@ def stand_ins(config: Config, folder: Path, ledger: Ledger) -> Iterator[None]:
             _keep_published_dtype(model, config.model.trust_remote_code)
         place_frozen(parallel, model, layers)
 
-    def collector_without_servers(builder: Any, *args: Any) -> Any:
-        if config.vllm.urls:
-            return builder.setup.rollout.build_collector(None, None, builder.progress)
-        return build_collector(builder, *args)
-
     replacements: list[AbstractContextManager[Any]] = [
         patch.dict(os.environ, RLHF_CACHE_DIR=str(folder / "cache")),
         patch.object(logging.getLogger("rlhf"), "handlers", [logging.NullHandler()]),
@@ -63,10 +56,9 @@ def stand_ins(config: Config, folder: Path, ledger: Ledger) -> Iterator[None]:
         patch.object(ServedTeacher, "learn_ends", lambda *_: None),
         patch.object(ServedTeacher, "logprobs", _made_up_logprobs),
         patch.object(Parallelizer, "place_frozen", place_as_stored),
-        patch("rlhf.builders.task.build_image_store", lambda *_: None),
+        patch("rlhf.models.policy_files.ImageStore", lambda *_: None),
         patch("rlhf.kernels.cpu.fused._tied_embedding", _lookup_without_gradient),
-        patch.object(reinforcement._RLBuilder, "_collector", collector_without_servers),
-        patch.object(reinforcement, "Prefetcher", _InTurn),
+        patch("rlhf.core.trainer.Prefetcher", _InTurn),
     ]
     with ExitStack() as stack:
         for replacement in replacements:
@@ -105,9 +97,15 @@ def _keep_published_dtype(frozen: nn.Module, trust_remote_code: bool) -> None:
 class _InTurn:
     """Stands in for the thread that samples ahead. The phases' peaks are added up afterwards."""
 
-    def __init__(self, source: Any, collector: Any, *_: Any) -> None:
+    def __init__(self, source: Any, *_: Any) -> None:
         self.collect = source.collect
-        self.collector = collector
 
     def close(self) -> None:
         pass
+
+
+class NoServers:
+    """Stands in for the way in which weights reach vLLM servers."""
+
+    def capture(self, version: int) -> Callable[[], None]:
+        return lambda: None

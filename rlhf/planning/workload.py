@@ -11,8 +11,8 @@ from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from rlhf.config.entries import reward_entries
 from rlhf.config.keys import with_changes
 from rlhf.config.schema import AgentConfig, Config, DataConfig, EnvConfig, RewardConfig
+from rlhf.core.sizing import MOST_TOKENS
 from rlhf.inference.sampling import NO_LIMITS, FollowUps, Limits, OnProgress, Response, Sampler
-from rlhf.training.sizing import MOST_TOKENS
 
 EOS_ID = 0
 _BASE = 16  # a sequence is told from the others by its first tokens, which are its number's digits
@@ -96,6 +96,7 @@ class Workload:
         changes = {
             "run.dir": str(folder / "run"),
             "run.dry": False,
+            "run.callbacks": [],
             "run.resume": "auto",
             "run.tensorboard": False,
             "wandb.mode": "disabled",

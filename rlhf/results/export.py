@@ -10,7 +10,6 @@ from peft import LoraConfig
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from rlhf.builders.reward_training import choose_pad_token
 from rlhf.data.examples import ExampleEncoder
 from rlhf.data.schemas import Fields
 from rlhf.data.tables import Row
@@ -24,6 +23,7 @@ from rlhf.models.weights import ModelWeights
 from rlhf.results.hub import check_can_push, push_folder
 from rlhf.results.model_card import model_card
 from rlhf.results.stored import RECORD, StoredResult
+from rlhf.supervised.reward_model import choose_pad_token
 from rlhf.utils.files import check_output_folder, new_folder
 
 logger = logging.getLogger(__name__)

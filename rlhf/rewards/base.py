@@ -18,6 +18,7 @@ class RewardResult:
     extras: dict[str, Any] = field(default_factory=dict)
     filter_score: float | None = None  # what resampling compares, if not `score`
     failure: str | None = None  # why there is no score, after all tries
+    token_scores: list[float] | None = None  # if given, `score` is their sum
 
     def log(self, name: str, value: Any) -> None:
         """Keep a value for the logs, as a float or else as text. None is left out."""
@@ -56,6 +57,20 @@ def one_per_response(values: Any, count: int, origin: str) -> list[Any]:
     raise BadReply(
         f"{origin} {description} for {count} completions. It must be a list of the same length."
     )
+
+
+def as_result(value: Any, episode: Episode, origin: str) -> RewardResult:
+    """Read what a function gave a response: a score, None, or a number for each of its tokens."""
+    value = _to_python(value)
+    if not isinstance(value, list | tuple):
+        return RewardResult(as_score(value, episode, origin))
+    if len(value) != episode.response_width:
+        raise BadReply(
+            f"{origin} returned {len(value)} numbers for a completion of {episode.response_width} "
+            "tokens. Return one number, or one for each of its completion_ids."
+        )
+    token_scores = [as_score(score, episode, origin) or 0.0 for score in value]
+    return RewardResult(sum(token_scores), token_scores=token_scores)
 
 
 def as_score(value: Any, episode: Episode, origin: str) -> float | None:

@@ -12,7 +12,7 @@ from rlhf.data.episode import Episode
 from rlhf.data.prompts import Prompt
 from rlhf.errors import UserError
 from rlhf.rewards import openrlhf
-from rlhf.rewards.base import BadReply, RewardResult, as_score, one_per_response
+from rlhf.rewards.base import BadReply, RewardResult, as_result, as_score, one_per_response
 from rlhf.rewards.loading import Parameters
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # by position, and by keyword
@@ -124,7 +124,7 @@ class TrlForm:
     def read(self, returned: Any, episodes: list[Episode], origin: str) -> list[RewardResult]:
         scores = one_per_response(returned, len(episodes), f"{origin} returned")
         return [
-            RewardResult(as_score(score, episode, origin))
+            as_result(score, episode, origin)
             for score, episode in zip(scores, episodes, strict=True)
         ]
 

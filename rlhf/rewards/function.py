@@ -2,7 +2,7 @@
 
 import inspect
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -19,7 +19,7 @@ from rlhf.rewards.builtin import ANSWER_CHECKS
 from rlhf.rewards.calls import RewardCaller
 from rlhf.rewards.forms import Form, choose_form
 from rlhf.rewards.invoke import Invocation
-from rlhf.rewards.loading import Parameters, fingerprint, is_ours, load_function, never_returns
+from rlhf.rewards.loading import Parameters, fingerprint, is_ours, never_returns
 from rlhf.rewards.openrlhf import Decode
 from rlhf.rewards.rows import RowCheck
 from rlhf.usercode.failures import call_inline, describe_failure
@@ -27,10 +27,11 @@ from rlhf.usercode.workers import WorkerPool
 
 
 class FunctionScorer:
-    """Loads a function, checks its parameters against the data, and calls it in its own form."""
+    """Checks a function's parameters against the data, and calls it in its own form."""
 
     def __init__(
         self,
+        function: Callable[..., Any],
         source: RewardSource,
         options: RewardConfig,
         columns: set[str],
@@ -44,7 +45,7 @@ class FunctionScorer:
         self.name = f"reward.function={reference}"
         self._caller = caller
         self._world = world
-        self._function = load_function(reference)
+        self._function = function
         self._kwargs = source.kwargs
         self.fingerprint = fingerprint(reference, self._function)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from rlhf.errors import UserError
 from rlhf.rewards import builtin, gsm8k
-from rlhf.utils.plugins import load_module, load_named, load_object
+from rlhf.utils.plugins import NO_OBJECTS, Objects, load_module, load_named, load_object
 
 _KEY = "reward.function"
 # Stored V* caches are keyed by these. Change one when its function's scores change, and only then.
@@ -24,14 +24,14 @@ _OUR_FINGERPRINTS = {
 }
 
 
-def load_function(reference: str) -> Callable[..., Any]:
+def load_function(reference: str, objects: Objects = NO_OBJECTS) -> Callable[..., Any]:
     """Load `builtin:NAME`, `FILE.py`, `FILE.py:NAME`, `package.module:NAME` or `python:NAME`."""
     if reference.startswith("builtin:"):
         # `builtin:code` is no function and never comes here, but a misspelt name is told of it.
         return load_named(reference, _KEY, builtin.BUILT_IN | {"code": None})()
     if reference.endswith(".py"):
         reference = f"{reference}:{_conventional_name(reference)}"
-    return load_object(reference, _KEY)
+    return load_object(reference, _KEY, objects)
 
 
 def _conventional_name(path: str) -> str:

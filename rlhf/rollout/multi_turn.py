@@ -3,7 +3,7 @@
 import logging
 import queue
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from functools import partial
@@ -46,12 +46,24 @@ class MultiTurnSettings:
     prompt_limit: int | None
     is_stopping: Callable[[], bool]
     row_of: Callable[[Prompt], dict[str, Any]]  # what an environment's `reset` is told
+    fingerprints: Sequence[str] = ()
+    longest_prompt = None
 
     def __post_init__(self) -> None:
         seconds = self.env_runner.seconds
         self.runner = Runner("env", seconds, self.options.concurrency, self.is_stopping)
         # An environment is closed even when the run is stopping.
         self.closing_runner = Runner("env", seconds, self.options.concurrency)
+
+    @property
+    def has_instances(self) -> bool:
+        return self.options.factory is not None
+
+    def episodes(self, max_new_tokens: int | None) -> "Conversations":
+        return Conversations(self, max_new_tokens)
+
+    def open_calls(self, num_episodes: int) -> None:
+        return None
 
 
 @dataclass(eq=False)

@@ -1,19 +1,9 @@
-"""Where the samplers' token ids meet text: the strings that stop a response, and its reply."""
+"""Where the samplers' token ids meet text: a response becomes a reply, or an episode."""
 
-from transformers import PreTrainedTokenizerBase
-
-from rlhf.config.schema import RolloutConfig
 from rlhf.data.episode import Episode
 from rlhf.data.thoughts import Reply, ReplyReader
 from rlhf.errors import RunError
-from rlhf.inference.sampling import Response, StopRule
-
-
-def make_stop_rule(
-    options: RolloutConfig, tokenizer: PreTrainedTokenizerBase, eos_ids: frozenset[int]
-) -> StopRule:
-    """Return the rule that ends a response at an EOS, at a `rollout.stop` string or by length."""
-    return StopRule(options.max_new_tokens, eos_ids, options.stop, tokenizer.decode)
+from rlhf.inference.sampling import Response
 
 
 def decode_response(response: Response, reader: ReplyReader) -> Reply:

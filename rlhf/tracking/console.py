@@ -125,3 +125,18 @@ def _first_of_each_prompt(samples: Iterable[Row]) -> dict[str, str]:
 
 def _labelled(label: str, text: str) -> str:
     return f"{label:>9}: {textwrap.shorten(text, 300, placeholder=' ...')}"
+
+
+def show_messages(is_main: bool = True) -> None:
+    """Print our messages on the main rank only, and quieten the libraries."""
+    import datasets
+    import transformers
+
+    # Our messages say what matters of theirs, such as missing weights.
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    datasets.disable_progress_bars()
+    logger = logging.getLogger("rlhf")
+    logger.handlers = [Handler() if is_main else logging.NullHandler()]
+    logger.propagate = False
+    logger.setLevel(logging.INFO)

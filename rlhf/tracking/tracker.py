@@ -12,11 +12,11 @@ from rlhf.errors import RunError
 from rlhf.tracking import console
 from rlhf.tracking.diagnosis import Diagnostician
 from rlhf.tracking.html_report import render_report
-from rlhf.tracking.progress import Progress
 from rlhf.tracking.record import Dashboard, StepRecord
 from rlhf.tracking.rows import json_safe, reward_metric
 from rlhf.tracking.run_summary import RunSummary, read_run, read_samples
 from rlhf.utils.files import write_text
+from rlhf.utils.progress import Progress
 
 logger = logging.getLogger(__name__)
 

@@ -2,39 +2,29 @@
 
 import importlib
 import importlib.util
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from types import ModuleType
+from types import MappingProxyType, ModuleType
 from typing import Any
 
 from rlhf.errors import UserError
 from rlhf.utils.process_state import call_keeping_settings
 from rlhf.utils.user_files import import_file
 
-_PROVIDED: dict[str, Any] = {}
+# What was passed to `rlhf.fit`, by the `python:NAME` with which the stored config names it.
+Objects = Mapping[str, Any]
+NO_OBJECTS: Objects = MappingProxyType({})
 
 
-@contextmanager
-def provided(objects: dict[str, Any]) -> Iterator[None]:
-    """Let a config name each of the objects as `python:NAME`, for the length of the block."""
-    _PROVIDED.update(objects)
-    try:
-        yield
-    finally:
-        _PROVIDED.clear()
-
-
-def provided_object(reference: str, key: str) -> Any:
+def given_object(reference: str, key: str, objects: Objects) -> Any:
     """Return the object that `python:NAME` stands for."""
-    name = reference.removeprefix("python:")
-    if name not in _PROVIDED:
+    if reference not in objects:
         raise UserError(
             f"{key}={reference} stands for an object that was passed to rlhf.fit. "
             f"Pass it again, or set {key}."
         )
-    return _PROVIDED[name]
+    return objects[reference]
 
 
 def load_module(location: str, key: str) -> ModuleType:
@@ -61,11 +51,16 @@ def load_module(location: str, key: str) -> ModuleType:
         ) from error
 
 
-def load_object(reference: str, key: str, is_usable: Callable[[Any], bool] = callable) -> Any:
+def load_object(
+    reference: str,
+    key: str,
+    objects: Objects = NO_OBJECTS,
+    is_usable: Callable[[Any], bool] = callable,
+) -> Any:
     """Import the function or class that `reference` names. `key` is the config key that gave it."""
     location, _, name = reference.rpartition(":")
     if location == "python":
-        return provided_object(reference, key)
+        return given_object(reference, key, objects)
     if not location or not name.isidentifier():
         raise UserError(
             f"{key}={reference} must have the form FILE.py:NAME or package.module:NAME."
@@ -83,10 +78,12 @@ def load_object(reference: str, key: str, is_usable: Callable[[Any], bool] = cal
     return getattr(module, name)
 
 
-def load_named(reference: str, key: str, built_in: dict[str, Any]) -> Any:
+def load_named(
+    reference: str, key: str, built_in: dict[str, Any], objects: Objects = NO_OBJECTS
+) -> Any:
     """Do as `load_object` does, and also look up `builtin:NAME` in `built_in`."""
     if not reference.startswith("builtin:"):
-        return load_object(reference, key)
+        return load_object(reference, key, objects)
     name = reference.removeprefix("builtin:")
     if name not in built_in:
         choices = ", ".join(f"builtin:{choice}" for choice in built_in)

@@ -11,12 +11,12 @@ from unittest.mock import patch
 
 from transformers import AutoTokenizer
 
-from rlhf.builders.runs import open_trainer
-from rlhf.builders.settle import join_ranks
 from rlhf.config.loader import load_config
 from rlhf.data.order import ShuffledOrder
 from rlhf.distributed.launch import apply_launcher
 from rlhf.inference.sampling import Response
+from rlhf.run.plan import open_trainer
+from rlhf.run.settle import join_ranks
 from scripts.benchmark.workload import Recorder, Result, Workload, run_worker
 
 _PHASES = {
@@ -75,8 +75,8 @@ def least_flops(trainer: Any, workload: Workload, step: int, response_tokens: in
 
     A backward pass counts as two forward ones.
     """
-    updater = trainer.training_step.updater
-    model = updater.policy.module.model
+    updater = trainer.updater
+    model = updater.policy.model
     head = model.get_output_embeddings().weight.numel()
     trunk = sum(weight.numel() for weight in model.base_model.parameters()) - head
     prompts = workload.prompt_ids(AutoTokenizer.from_pretrained(workload.model), step)
@@ -98,7 +98,7 @@ def warm_up(trainer: Any, workload: Workload) -> None:
         workload.prompt_ids(AutoTokenizer.from_pretrained(workload.model), 0) * workload.samples
     )
     looks = itertools.count()
-    trainer.training_step.publisher.sampler.sample(
+    trainer.generator.sampler.sample(
         [Response(ids[::-1], 0) for ids in prompts], 1.0, lambda _: next(looks) < 8
     )
 
@@ -112,9 +112,7 @@ def measure(workload: Workload) -> Result:
         )
         for step in range(workload.steps):
             if workload.name == "sampling":
-                episodes = trainer.training_step.source.collect(
-                    step * workload.prompts_per_step
-                ).episodes
+                episodes = trainer.source.collect(step * workload.prompts_per_step).episodes
                 recorder.add_tokens(sum(episode.length for episode in episodes))
             else:
                 trainer.step()

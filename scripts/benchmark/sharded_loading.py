@@ -19,15 +19,15 @@ _MODULE = ["-m", "scripts.benchmark.sharded_loading"]
 
 def load(model: str, mode: str) -> None:
     """Load the policy as a run does, and print its fingerprint and each rank's peak."""
-    from rlhf.builders.models import ModelLoader
-    from rlhf.builders.settle import join_ranks
     from rlhf.config.loader import load_config
+    from rlhf.models.loader import ModelLoader
     from rlhf.models.loading import Pretrained
+    from rlhf.run.settle import join_ranks
 
     overrides = [f"model.name={model}", "model.lora.rank=16", f"parallel.mode={mode}"]
     config, world = join_ranks(load_config(["+recipe=quickstart", "hardware=cpu", *overrides]))
-    policy = ModelLoader(config, world).load_policy(
-        Pretrained(model, "model.name"), 1.0, with_reference=True, with_value_head=False
+    policy = ModelLoader.of(config, world).load_policy(
+        Pretrained(model, "model.name"), 1.0, with_reference=True
     )
     peaks = world.gather(peak_resident_bytes(os.getpid()))
     if world.is_main:

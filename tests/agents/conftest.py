@@ -2,10 +2,10 @@ from functools import partial
 
 import pytest
 
-from rlhf.utils import plugins
 from tests.agents.toy import CLIENT
 from tests.helpers import tiny
 from tests.helpers.byte_models import byte_tokenizer, save_byte_model
+from tests.helpers.running import provided
 
 AGENT = ["agent.function=python:agent", "reward.function=null", "eval.every=0"]
 
@@ -34,7 +34,7 @@ def play(runs, chat_model):
 
     def play(agent, *options):
         options = [*AGENT, chat_model, "rollout.prompts=1", *options]
-        with plugins.provided({"agent": agent}), runs.trainer(*options) as trainer:
-            return trainer.training_step.source.collect(0).samples
+        with provided({"agent": agent}), runs.trainer(*options) as trainer:
+            return trainer.source.collect(0).samples
 
     return play

@@ -13,13 +13,19 @@ import rlhf
 from rlhf import evaluate, report
 from rlhf.algorithms import Advantage
 from rlhf.inference.engine import DecodeEngine
-from rlhf.utils import plugins
 from tests.agents import toy as task
 from tests.agents.conftest import AGENT, chat
 from tests.helpers import launching, tiny
 from tests.helpers.byte_models import assistant, user
 from tests.helpers.fake_vllm import FakeVllm
-from tests.helpers.running import Run, experience_of, record_gradients, relative_error
+from tests.helpers.running import (
+    Run,
+    experience_from,
+    experience_of,
+    provided,
+    record_gradients,
+    relative_error,
+)
 
 HERE = "tests.agents.test_training"
 FORKING = [
@@ -86,11 +92,10 @@ def test_a_forked_episode_counts_once_in_its_group_and_in_the_loss(runs, tmp_pat
     folder = tiny.save_model(tmp_path / "model", family, tiny.make_tokenizer(chat=True))
     options = ["algorithm=grpo", "algorithm.aggregation=seq_mean_token_mean", "kl.coef=0"]
     with runs.trainer(*FORKING, f"model.name={folder}", *options) as trainer:
-        step = trainer.training_step
         episodes, _ = experience_of(trainer)
         gradients = record_gradients(trainer)
-        experience = step.experience_builder.build(episodes, 0.0, None)
-        assert step.updater.update(experience, 1, 0.0)["policy/logprob_gap"] < 1e-4
+        experience = experience_from(trainer, episodes, 0.0)
+        assert trainer.updater.update(experience)["policy/logprob_gap"] < 1e-4
     assert {len(episode.rows) for episode in episodes} == {2, 3}
 
     model = tiny.make_model(family).double()
@@ -108,7 +113,7 @@ def test_returns_run_through_the_calls_in_their_order_with_the_kl_of_each(runs, 
         episodes, _ = experience_of(trainer)
         for episode in episodes:
             episode.logprobs = [logprob + 1 for logprob in episode.logprobs]  # a KL of 1 a token
-        batch = trainer.training_step.experience_builder.build(episodes, 0.5, None).batch
+        batch = experience_from(trainer, episodes, 0.5).batch
     batch = batch.gather_padded()
     for row, episode in enumerate(episodes):
         expected = episode.reward - 0.5 * torch.arange(episode.length, 0, -1)
@@ -224,7 +229,7 @@ def test_a_failed_agent_follows_env_on_failure(runs, chat_model, fault, words):
         return fault(ask) if seed % 2 else len(ask(user("b")))
 
     options = [*AGENT, chat_model, "run.steps=1", "env.timeout_seconds=0.5"]
-    with plugins.provided({"agent": agent}):
+    with provided({"agent": agent}):
         output = runs.refusal(*options)
         run = runs.train(*options, "env.on_failure=skip")
     assert f"agent.function=python:agent {words}" in output
@@ -289,7 +294,7 @@ def returns(value):
     ],
 )
 def test_a_mistake_is_named(runs, agent, option, words):
-    with plugins.provided({"agent": agent}):
+    with provided({"agent": agent}):
         assert words in runs.refusal(*AGENT, "rollout.prompts=1", option)
 
 

@@ -10,11 +10,10 @@ import torch
 from rlhf.algorithms import Batch, aggregate
 from rlhf.algorithms.gdpo import GDPO
 from rlhf.algorithms.losses import Clip
-from rlhf.algorithms.shaping import Moments
 from tests.algorithms.test_properties import Case
 from tests.helpers import slow_math, tiny
 from tests.helpers.rank_worker import roughen_sampler
-from tests.helpers.running import experience_of
+from tests.helpers.running import experience_from, experience_of
 from tests.training.test_algorithm_runs import LEARN
 
 GROUPS = ["algorithm=gdpo", "rollout.samples=4", "eval.every=0"]
@@ -76,8 +75,8 @@ def test_a_runs_terms_replaced_scores_penalties_and_kl_reach_the_advantage(runs)
     ]
     with runs.trainer(*GROUPS, *options) as trainer:
         roughen_sampler(trainer)  # so that the KL is not 0
-        episodes = trainer.training_step.source.collect(0).samples
-        experience = trainer.training_step.experience_builder.build(episodes, 0.3, Moments())
+        episodes = trainer.source.collect(0).samples
+        experience = experience_from(trainer, episodes, 0.3)
         batch = experience.batch.gather_padded()
     responses = [episode.tokens[episode.start :] for episode in episodes]
     varied_scores = tiny.varied(responses)

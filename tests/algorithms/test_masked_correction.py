@@ -4,16 +4,15 @@ import pytest
 import torch
 
 from rlhf.algorithms.correction import masked_importance_weights
-from rlhf.builders.algorithm import build_algorithm
 from rlhf.config.loader import load_config
+from rlhf.core.objective import LossWeights
 from rlhf.distributed.metrics import MetricAccumulator
 from rlhf.distributed.world import World
 from rlhf.models.microbatch import ModelOutputs
-from rlhf.training.objective import LossWeights
 from tests.algorithms.test_properties import Case
 from tests.helpers import slow_math
 from tests.helpers.rank_worker import roughen_sampler
-from tests.helpers.running import Run
+from tests.helpers.running import Run, objective_of
 from tests.training.test_algorithm_runs import LEARN, assert_learns
 
 LEVELS = ["token", "product", "geometric"]
@@ -23,14 +22,14 @@ BOUNDS = ["algorithm.correction_floor=0.8", "algorithm.correction_cap=2.0"]
 @pytest.mark.parametrize("level", LEVELS)
 def test_the_masked_loss_and_its_gradient_match_the_definition(toy, level):
     config = load_config([*toy, f"algorithm.correction=mask_{level}", *BOUNDS])
-    objective = build_algorithm(config).objective
+    objective = objective_of(config)
     for seed in range(4):
         case = Case(seed)
         count = sum(case.lengths)
         row_weights = LossWeights(torch.full((12,), 1 / count, dtype=torch.float64), count)
         outputs = ModelOutputs(case.logprobs, entropy=torch.zeros(case.mask.shape))
         metrics = MetricAccumulator()
-        actual = objective(outputs, case.batch, row_weights, 0.0, metrics)
+        actual = objective(outputs, case.batch, row_weights, metrics)
 
         expected = 0
         dropped = 0
@@ -42,7 +41,7 @@ def test_the_masked_loss_and_its_gradient_match_the_definition(toy, level):
                 expected += weight * loss / count
         case.assert_loss(actual, expected)
         assert 0 < dropped < count
-        logged = metrics.means(World())["policy/masked_fraction"]
+        logged = metrics.means(World("cpu"))["policy/masked_fraction"]
         assert logged == pytest.approx(dropped / count)
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from rlhf.training.loop import TrainingLoop
+from rlhf.core.loop import TrainingLoop
 
 
 class Crash(BaseException):

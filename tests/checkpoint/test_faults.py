@@ -7,10 +7,10 @@ import pytest
 import torch
 import transformers
 
+from rlhf.core.optimizer import Optimizer
 from rlhf.inference import engine
-from rlhf.models.actor_critic import Policy
+from rlhf.models.actor_critic import PolicyNetwork
 from rlhf.models.model_files import ModelFiles
-from rlhf.training.optimizer import Optimizer
 
 
 @pytest.fixture
@@ -98,7 +98,10 @@ def test_a_full_disk_during_the_export_keeps_the_last_export(runs, monkeypatch, 
 
 @pytest.mark.parametrize(
     ("owner", "name", "key"),
-    [(Policy, "forward", "update.microbatch_tokens"), (engine, "CpuCache", "rollout.max_rows")],
+    [
+        (PolicyNetwork, "forward", "update.microbatch_tokens"),
+        (engine, "CpuCache", "rollout.max_rows"),
+    ],
 )
 def test_out_of_memory_names_the_key_to_lower(runs, monkeypatch, owner, name, key):
     monkeypatch.setattr(owner, name, lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))

@@ -9,12 +9,12 @@ from transformers import AutoModel
 import rlhf
 from rlhf import evaluate
 from rlhf.algorithms import aggregation_weights, exact_entropy, exact_kl, vector_gae
-from rlhf.algorithms.shaping import Moments
 from rlhf.classic.evaluator import calibration_error
 from tests.helpers import choosing
 from tests.helpers.choosing import CARTPOLE
 from tests.helpers.running import (
     Runs,
+    experience_from,
     experience_of,
     policy_of,
     record_gradients,
@@ -87,7 +87,7 @@ def test_a_rollout_has_no_reset_step_and_bootstraps_from_the_true_successor(runs
     with runs.trainer(
         *COUNTER, f"env.kwargs.end={end}", "algorithm.advantage.whiten=false"
     ) as trainer:
-        rollout = trainer.training_step.source.collect(0)
+        rollout = trainer.source.collect(0)
         _, batch = experience_of(trainer, samples=rollout.samples)
         value = policy_of(trainer).value_head(torch.arange(4.0)[:, None])[:, 0].tolist()
     states = [0, 1, 2, 0, 1, 2, 0]
@@ -116,7 +116,7 @@ def test_an_updates_gradient_is_that_of_a_plain_loop(runs, shopping, direction):
     ) as trainer:
         trainer.step()
         policy = policy_of(trainer)
-        decisions, batch = experience_of(trainer, trainer.training_step.source.collect(4).samples)
+        decisions, batch = experience_of(trainer, trainer.source.collect(4).samples)
         start = rlhf.load_choice_policy(trainer.checkpoints.path / "start/final")
 
         def first_token(*texts):
@@ -153,8 +153,9 @@ def test_an_updates_gradient_is_that_of_a_plain_loop(runs, shopping, direction):
         expected = {name: weight.grad.clone() for name, weight in named.items()}
         trainer.optimizer.discard_gradients()
         recorded = record_gradients(trainer)
-        experience = trainer.training_step.experience_builder.build(decisions, 0.0, Moments())
-        trainer.training_step.updater.update(experience, 2, 0.2)
+        experience = experience_from(trainer, decisions, 0.0)
+        trainer.kl.coef = 0.2
+        trainer.updater.update(experience)
     assert relative_error(recorded[0], expected) < 1e-4
 
 

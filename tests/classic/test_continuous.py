@@ -10,10 +10,16 @@ import torch
 
 import rlhf
 from rlhf import evaluate
-from rlhf.algorithms.shaping import Moments
 from tests.helpers import slow_math
 from tests.helpers.choosing import CARTPOLE, PENDULUM, Levers
-from tests.helpers.running import Runs, experience_of, policy_of, record_gradients, relative_error
+from tests.helpers.running import (
+    Runs,
+    experience_from,
+    experience_of,
+    policy_of,
+    record_gradients,
+    relative_error,
+)
 
 LEVERS = ["env.name=tests.helpers.choosing:Levers", "env.max_turns=3"]
 CENTERS = torch.tensor([0, 200, 0, 0], dtype=torch.float64)
@@ -49,14 +55,14 @@ def test_an_updates_gradient_is_that_of_a_float64_loop(runs, direction):
         "optim.lr=0.02",
     ]
     with runs.trainer(*LEVERS, *options) as trainer:
-        step = trainer.training_step
         reference = copy.deepcopy(policy_of(trainer)).double().requires_grad_(False)
         trainer.step()
         policy = copy.deepcopy(policy_of(trainer)).double()
-        decisions, batch = experience_of(trainer, step.source.collect(12).samples)
+        decisions, batch = experience_of(trainer, trainer.source.collect(12).samples)
         recorded = record_gradients(trainer)
-        experience = step.experience_builder.build(decisions, 0.0, Moments())
-        metrics = step.updater.update(experience, 2, 0.3)
+        experience = experience_from(trainer, decisions, 0.0)
+        trainer.kl.coef = 0.3
+        metrics = trainer.updater.update(experience)
 
     total = 0
     kls = []
@@ -84,7 +90,7 @@ def test_an_updates_gradient_is_that_of_a_float64_loop(runs, direction):
 
 def test_samples_are_gaussian_and_only_the_environment_gets_them_clipped(runs):
     with runs.trainer(*LEVERS, "env.steps=200", "rollout.temperature=4") as trainer:
-        decisions = trainer.training_step.source.collect(0).samples  # `Levers` checks its bounds
+        decisions = trainer.source.collect(0).samples  # `Levers` checks its bounds
     units = (torch.tensor([decision.action for decision in decisions]) - CENTERS) / SCALES
     assert units.mean(0).tolist() == pytest.approx([0] * 4, abs=0.2)
     torch.testing.assert_close(units.T.cov(), 4 * torch.eye(4).double(), rtol=0, atol=0.5)

@@ -6,10 +6,10 @@ from dataclasses import asdict
 
 import pytest
 
-from rlhf.builders.algorithm import build_algorithm
 from rlhf.config.loader import load_config
 from rlhf.config.recipes import algorithm_files, recipe_files
 from rlhf.errors import UserError
+from rlhf.run.algorithm import build_algorithm
 from scripts import write_configuration
 from tests.helpers import launching
 from tests.helpers.running import ROOT

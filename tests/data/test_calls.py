@@ -172,7 +172,7 @@ def test_a_call_runs_and_one_in_a_thought_does_not(
     options = options_for(tmp_path, tokenizer, [{"prompt": "6*7?"}], max_position_embeddings=999)
     options += ["env.tools=[builtin:calculator]", "rollout.prompts=1", "rollout.max_new_tokens=250"]
     with runs.trainer(*options) as trainer:
-        episode = trainer.training_step.source.collect(0).episodes[0]
+        episode = trainer.source.collect(0).episodes[0]
     reply = tokenizer.decode(episode.tokens[episode.start :])
     assert reply == f"{first_turn}{observation}[assistant]42<end>"
     assert (episode.extras["tool_calls"], episode.extras["tool_errors"]) == (1, 0)

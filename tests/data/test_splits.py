@@ -6,22 +6,19 @@ from dataclasses import replace
 import pytest
 from PIL import Image
 
-from rlhf.builders.splits import read_sources
 from rlhf.config.schema import Config, DataConfig, EnvConfig
 from rlhf.config.secrets import stored_form
 from rlhf.data.splits import load_sources
 from rlhf.errors import UserError
-from rlhf.utils import plugins
+from rlhf.run.task import read_sources
 from tests.helpers import tiny
 
 
 def read(dataset, for_training=True, config=None, path="python:dataset", **options):
     """Return the rows that are trained on, and those that are evaluated."""
     data = DataConfig(path=path, **options)
-    with plugins.provided({path.removeprefix("python:"): dataset}):
-        training, evaluation = read_sources(
-            replace(config or Config(), data=data), data, for_training
-        )
+    config = replace(config or Config(), data=data)
+    training, evaluation = read_sources(config, data, {path: dataset}, for_training)
     return [
         [row.values for source in sources for _, row in source.rows()]
         for sources in (training, evaluation[""])

@@ -12,7 +12,7 @@ from tests.helpers.tiny import BOS, EOS
 
 def episodes_of(runs, *overrides):
     with runs.trainer("rollout.prompts=24", *overrides) as trainer:
-        return trainer.training_step.source.collect(0).episodes
+        return trainer.source.collect(0).episodes
 
 
 @pytest.fixture

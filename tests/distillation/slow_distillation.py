@@ -79,7 +79,7 @@ def expected_step(episodes, policy, teacher, config):
 
 def first_step(trainer):
     """Take a step, and return its episodes, gradient and metrics."""
-    source = trainer.training_step.source
+    source = trainer.source
     collect = source.collect
     rollouts = []
     source.collect = lambda position: rollouts.append(collect(position)) or rollouts[-1]

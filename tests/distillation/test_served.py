@@ -3,12 +3,13 @@
 import pytest
 
 from rlhf.inference.vllm import teacher as served_teacher
-from rlhf.utils import plugins, retries
+from rlhf.utils import retries
 from tests.agents.test_training import FORKING, forking
 from tests.distillation import slow_distillation as slow
 from tests.distillation.test_losses import CONVERSATION, check
 from tests.helpers import tiny
 from tests.helpers.fake_vllm import FakeVllm
+from tests.helpers.running import provided
 
 pytestmark = pytest.mark.slow
 
@@ -47,7 +48,7 @@ def test_an_agent_that_returns_no_reward_is_distilled_alike_by_either_teacher(ru
 
     server = FakeVllm(teacher)
     try:
-        with plugins.provided({"agent": agent}):
+        with provided({"agent": agent}):
             local = runs.train(*options, f"teacher.name={teacher}")
             served = runs.train(*options, "teacher.name=base", f"teacher.url={server.url}")
     finally:

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
+from rlhf.core.collators import fill_packs
 from rlhf.distributed.balance import deal_to_ranks, even_share, rebalance
-from rlhf.training.context_collator import fill_packs
 
 
 def loads_after(costs_by_rank):

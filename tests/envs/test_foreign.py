@@ -9,11 +9,10 @@ import pytest
 import torch
 
 import rlhf
-from rlhf.utils import plugins
 from tests.agents import toy as task
 from tests.helpers import launching
 from tests.helpers.byte_models import END, byte_tokenizer, save_byte_model, user
-from tests.helpers.running import Run
+from tests.helpers.running import Run, provided
 from tests.helpers.scripted import script_policy
 
 HERE = "tests.envs.test_foreign"
@@ -96,7 +95,7 @@ def options(byte_model, tmp_path):
 
 def rollouts(runs, *options, count=1):
     with runs.trainer(*options) as trainer:
-        found = [trainer.training_step.source.collect(0).samples for _ in range(count)]
+        found = [trainer.source.collect(0).samples for _ in range(count)]
     return [sorted(episodes, key=lambda each: each.columns["start"]) for episodes in found]
 
 
@@ -157,7 +156,7 @@ def test_an_instance_in_which_a_call_timed_out_is_not_lent_again(runs, options, 
         f"reward.function={HERE}:values",
         "env.timeout_seconds=0.3",
     ]
-    with plugins.provided({"it": factory}):
+    with provided({"it": factory}):
         _, episodes = rollouts(runs, *options, count=2)
     assert "Error: no result in 0.3 seconds" in text_of(episodes[0])
     assert len(made) == 8
@@ -180,7 +179,7 @@ class Undocumented(Register):
     ],
 )
 def test_a_mistake_in_a_factory_is_named(runs, options, factory, option, words):
-    with plugins.provided({"it": factory}):
+    with provided({"it": factory}):
         assert words in runs.refusal(*options, "env.factory=python:it", option)
 
 

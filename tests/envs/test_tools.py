@@ -7,10 +7,10 @@ import time
 
 import pytest
 
-from rlhf.builders.environments import build_tool_runner
-from rlhf.config.schema import EnvConfig, SandboxConfig
+from rlhf.config.schema import Config, EnvConfig, SandboxConfig
 from rlhf.envs.calculator import calculator
 from rlhf.envs.tools import ToolUse
+from rlhf.run.environments import EpisodeCode, tool_runner
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_a_tool_in_a_worker_is_killed_when_it_overruns(tmp_path):
     source = "import os\ndef add_up(count):\n    return [sum(range(count)), os.getpid()]"
     (tmp_path / "tool.py").write_text(source)
     options = EnvConfig(tools=[f"{tmp_path}/tool.py:add_up"], timeout_seconds=0.5, processes=True)
-    tools = build_tool_runner(options, SandboxConfig()).create()
+    tools = tool_runner(EpisodeCode(Config(env=options)).tools, options, SandboxConfig()).create()
 
     def add_up(count):
         call = {"name": "add_up", "arguments": {"count": count}}

@@ -11,13 +11,13 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from rlhf.builders.runs import open_trainer
-from rlhf.builders.settle import join_ranks
 from rlhf.checkpoint.run_folder import read_log
 from rlhf.config.loader import load_config
 from rlhf.distributed.launch import apply_launcher
 from rlhf.models.longrope import original_context
 from rlhf.models.trunks import headless, path_of
+from rlhf.run.plan import open_trainer
+from rlhf.run.settle import join_ranks
 from tests.helpers import tiny
 from tests.helpers.adapters import load_declared, load_stock_adapter
 from tests.helpers.byte_models import assistant, user
@@ -104,7 +104,7 @@ class FamilyChecks:
             _assert_close(episode.reward, score(prompt, episode.response), "the rewards")
 
     def _check_policy(self, trainer, load_export):
-        for episode in trainer.training_step.source.collect(0).samples:
+        for episode in trainer.source.collect(0).samples:
             _assert_close(episode.logprobs, _logprobs(self.stock, episode), "the loaded model")
         trainer.run()
         run = trainer.checkpoints.path
@@ -112,7 +112,7 @@ class FamilyChecks:
         assert gap < TOLERANCE, f"the sampler and the trainer differ by {gap:.2g}"
         exported = load_export(run / "final")
         changes = []
-        for episode in trainer.training_step.source.collect(2).samples:
+        for episode in trainer.source.collect(2).samples:
             expected = _logprobs(exported, episode)
             _assert_close(episode.logprobs, expected, "the export")
             changes.append((expected - _logprobs(self.stock, episode)).abs().max())

@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["rlhf.builders.runs", "transformers.models.llama.modeling_llama"])
+_CONTEXT.set_forkserver_preload(["rlhf.run.plan", "transformers.models.llama.modeling_llama"])
 
 
 def _run(module, arguments, cwd, environment, output):

@@ -11,7 +11,7 @@ from rlhf.inference.generate_sampler import GenerateSampler
 from rlhf.inference.sampler_model import SamplerModel
 from rlhf.inference.sampling import Response, StopRule
 from rlhf.inference.weight_sync import LiveWeights
-from rlhf.models.actor_critic import Policy
+from rlhf.models.actor_critic import PolicyNetwork
 from rlhf.models.capabilities import enable_fast_paths
 from rlhf.models.multimodal import set_text_attention
 from rlhf.models.precision import Precision
@@ -52,7 +52,7 @@ def both_paths(family, **changes):
     """Return a stock model, and a policy over a copy that takes whichever fast paths it can."""
     plain = tiny.make_model(family, **changes)
     ours = copy.deepcopy(plain)
-    return plain, Policy(
+    return plain, PolicyNetwork(
         ours, enable_fast_paths(ours, "policy"), temperature=0.5, head_chunk_size=7
     )
 

@@ -9,7 +9,7 @@ from rlhf.inference.engine import DecodeEngine
 from rlhf.inference.sampler_model import SamplerModel
 from rlhf.inference.sampling import StopRule
 from rlhf.inference.weight_sync import LiveWeights
-from rlhf.models.actor_critic import Policy
+from rlhf.models.actor_critic import PolicyNetwork
 from rlhf.models.capabilities import enable_fast_paths
 from rlhf.models.head import Entropy
 from rlhf.models.lora import add_lora
@@ -26,7 +26,9 @@ class PlacedPolicy:
     def __init__(self, model, device=CUDA, dtype=torch.float32, lora=False):
         model = copy.deepcopy(model)
         self.precision = Precision(device, dtype)
-        self.policy = Policy(model, enable_fast_paths(model, "policy"), 0.7, head_chunk_size=1000)
+        self.policy = PolicyNetwork(
+            model, enable_fast_paths(model, "policy"), 0.7, head_chunk_size=1000
+        )
         self.weights = ModelWeights(model)
         if lora:
             add_lora(model, LoraConfig(rank=2), seed=0)

@@ -35,14 +35,13 @@ def run_scenario(arguments):
         path = trainer.checkpoints.path
         world = trainer.world
         networks = {}
-        collector = getattr(trainer.training_step, "publisher", None)
-        if hasattr(collector, "reward"):
+        if hasattr(trainer, "reward"):
             networks["policy"] = policy_of(trainer)
             networks["critic"] = critic_of(trainer)
             networks["reference"] = reference_of(trainer)
             networks["teacher"] = teacher_of(trainer)
-            if collector.reward.terms and hasattr(collector.reward.terms[0].scorer, "model"):
-                networks["reward"] = collector.reward.terms[0].scorer.model.model
+            if trainer.reward.terms and hasattr(trainer.reward.terms[0].scorer, "model"):
+                networks["reward"] = trainer.reward.terms[0].scorer.model.model
             layers = networks["policy"].named_modules()
             replaced = {
                 name.rpartition(".")[2] for name, layer in layers if "forward" in vars(layer)
@@ -76,7 +75,7 @@ def run_scenario(arguments):
 
 def roughen_sampler(trainer):
     """Make the sampler's log-probabilities wrong as stale ones are, but not by timing."""
-    source = trainer.training_step.source
+    source = trainer.source
     collect = source.collect
 
     def rough_collect(position):

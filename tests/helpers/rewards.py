@@ -1,9 +1,8 @@
 """A run's reward on its own, without a model."""
 
-from dataclasses import replace
-
-from rlhf.builders.rewards import check_reward
-from rlhf.config.schema import Config, RewardConfig, SandboxConfig
+from rlhf.config.schema import Config, RewardConfig
+from rlhf.core import prompts
+from rlhf.core.reward import Reward
 from rlhf.data.prompts import Prompt
 from rlhf.distributed.world import World
 
@@ -18,9 +17,11 @@ class Prompts(list):
 
 def reward_of(function, rows, sandbox=None, **options):
     """Check the reward against the rows, as a run does at its start, and return it."""
-    reward = RewardConfig(function=function, **options)
-    config = replace(Config(), reward=reward, sandbox=sandbox or SandboxConfig())
-    return check_reward(config, [Prompts(rows)], None, World(), None)()
+    reward = Reward(RewardConfig(function=function, **options), sandbox=sandbox)
+    config = Config()
+    sets = [prompts.Prompts(Prompts(rows), config.data)]
+    reward.check(sets, None, World("cpu"), config.model, config.parallel, config.run.steps)
+    return reward
 
 
 def scores(function, rows, episodes, **options):

@@ -2,20 +2,24 @@
 
 import itertools
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
 from rlhf import train
-from rlhf.algorithms.shaping import Moments
-from rlhf.builders.runs import open_trainer
-from rlhf.builders.settle import join_ranks
 from rlhf.checkpoint.formats import read_checkpoint
 from rlhf.checkpoint.run_folder import read_log
 from rlhf.config.loader import load_config
+from rlhf.core.objective import Objective
+from rlhf.core.rollout import Rollout
 from rlhf.distributed.launch import apply_launcher
 from rlhf.distributed.tensors import full_tensor
+from rlhf.run import plan
+from rlhf.run.algorithm import build_algorithm
+from rlhf.run.plan import open_trainer
+from rlhf.run.settle import join_ranks
 
 ROOT = Path(__file__).parents[2]
 
@@ -88,19 +92,28 @@ def trainer_for(arguments):
         yield trainer
 
 
+@contextmanager
+def provided(objects):
+    """Let a command name each of the objects as `python:NAME`, as `rlhf.fit` does."""
+    prepare = plan.prepare
+    named = {f"python:{name}": value for name, value in objects.items()}
+    with patch.object(plan, "prepare", lambda config, world, *_: prepare(config, world, named)):
+        yield
+
+
 def policy_of(trainer):
-    return trainer.training_step.updater.policy.module
+    return trainer.updater.policy.actor.module
 
 
 def critic_of(trainer):
     """Return the separate critic, or None."""
-    critic = trainer.training_step.updater.critic
+    critic = trainer.updater.policy.critic
     return critic and critic.module
 
 
 def reference_of(trainer):
     """Return the frozen copy of the policy, or None if the run has none."""
-    reference = trainer.training_step.experience_builder.reference
+    reference = trainer.updater.policy.reference
     if reference is None:
         return None
     with reference() as model:
@@ -109,16 +122,37 @@ def reference_of(trainer):
 
 def teacher_of(trainer):
     """Return the network of a local teacher, or None."""
-    step = trainer.training_step
-    scorer = step.experience_builder.teacher
-    return getattr(scorer.teacher if scorer else step.updater.teacher, "network", None)
+    scorer = trainer.updater.policy.teacher
+    return scorer and getattr(scorer.teacher, "network", None)
+
+
+def objective_of(config):
+    algorithm = build_algorithm(config)
+    algorithm.kl.coef = 0.0
+    is_off_policy = config.rollout.max_staleness > 0
+    return Objective(algorithm.loss, algorithm.kl, config.algorithm, config.critic, is_off_policy)
+
+
+def experience_from(trainer, samples, kl_coef=0.0):
+    """Return the experience of samples that the test has chosen, for the trainer's next update."""
+    trainer.kl.coef = kl_coef
+    version = trainer.updater.policy.version
+    rollout = Rollout(samples, samples, [], version, has_baselines=True)
+    if hasattr(trainer, "generator"):
+        size = trainer.config.rollout.samples
+        rollout = replace(
+            rollout, generator=trainer.generator, reward=trainer.reward, group_size=size
+        )
+    return trainer.make_experience(rollout)
 
 
 def experience_of(trainer, samples=None):
     """Return the given samples, or a new rollout's, with their padded batch at no KL penalty."""
-    step = trainer.training_step
-    samples = samples or step.source.collect(0).samples
-    return samples, step.experience_builder.build(samples, 0.0, Moments()).batch.gather_padded()
+    samples = samples or trainer.source.collect(0).samples
+    coef = trainer.kl.coef
+    batch = experience_from(trainer, samples).batch.gather_padded()
+    trainer.kl.coef = coef
+    return samples, batch
 
 
 def record_gradients(trainer):

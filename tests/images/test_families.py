@@ -48,7 +48,7 @@ def test_sampled_and_trained_logprobs_are_those_of_stock_transformers(
         f"model.name={checkpoint(family)}", *write_prompts(tmp_path), *options
     ) as trainer:
         assert policy_of(trainer).capabilities.packing == (family in PACKED)
-        trainer.training_step.publisher.publish(0)
+        trainer.generator.publish()
         episodes, batch = experience_of(trainer)
 
     stock_prompts = [stock.inputs(prompt)["input_ids"][0].tolist() for prompt in PROMPTS]

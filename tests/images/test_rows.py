@@ -12,7 +12,6 @@ import pytest
 import torch
 from PIL import ExifTags, Image
 
-from rlhf.builders.images import build_image_store
 from rlhf.config.schema import DataConfig
 from rlhf.data import image_store
 from rlhf.data.audit import checked
@@ -24,7 +23,7 @@ from rlhf.data.sets import EncodedSet
 from rlhf.data.splits import load_sources
 from rlhf.errors import UserError
 from rlhf.models.loading import Pretrained
-from rlhf.utils.plugins import provided
+from rlhf.models.policy_files import PolicyFiles
 from tests.helpers import tiny
 from tests.helpers.byte_models import END, assistant, user
 from tests.helpers.vision import needs_images, picture, question
@@ -46,14 +45,13 @@ URI = "data:image/png;base64," + base64.b64encode(png(picture(0))).decode()
 @pytest.fixture
 def store(checkpoint):
     source = Pretrained(checkpoint("llava"), "model.name")
-    return build_image_store(source, source.tokenizer())
+    return PolicyFiles(source, DataConfig()).image_store
 
 
 def encoded(store, rows, encode=None, **options):
     """Encode rows that are held in memory, or the file that `rows` names."""
     path = rows if isinstance(rows, str) else "python:dataset"
-    with provided({"dataset": rows}):
-        sources, _ = load_sources(DataConfig(path=path, **options), needs_eval=False)
+    sources, _ = load_sources(DataConfig(path=path, **options), False, objects={path: rows})
     encode = encode or partial(encode_prompts, store.tokenizer, images=store)
     return EncodedSet(sources, encode, "rows", None, "")
 

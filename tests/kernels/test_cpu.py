@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 
-from rlhf.algorithms.shaping import Moments
 from rlhf.inference import engine
 from rlhf.inference.cache import PagedCache
 from rlhf.kernels.cpu import head, linear
@@ -22,7 +21,7 @@ from tests.helpers.models import (
     sampler_for,
     tokens_of,
 )
-from tests.helpers.running import record_gradients, relative_error
+from tests.helpers.running import experience_from, record_gradients, relative_error
 
 pytestmark = pytest.mark.skipif(
     not linear.is_available(), reason="oneDNN does not serve this processor"
@@ -130,11 +129,10 @@ def test_a_step_in_bf16_stays_near_that_in_float32(runs):
     episodes = None
     for precision in ("bf16", "fp32"):
         with runs.trainer(f"model.precision={precision}", "kl.coef=0") as trainer:
-            step = trainer.training_step
-            episodes = episodes or step.source.collect(0).samples
+            episodes = episodes or trainer.source.collect(0).samples
             recorded = record_gradients(trainer)
-            experience = step.experience_builder.build(episodes, 0.0, Moments())
-            assert step.updater.update(experience, 1, 0.0)["policy/logprob_gap"] < 0.1
+            experience = experience_from(trainer, episodes, 0.0)
+            assert trainer.updater.update(experience)["policy/logprob_gap"] < 0.1
         gradients[precision] = recorded[0]
     assert 1e-4 < relative_error(gradients["bf16"], gradients["fp32"]) < 0.1
 

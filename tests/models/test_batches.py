@@ -6,16 +6,18 @@ import pytest
 import torch
 from transformers import Cache
 
-from rlhf.builders.samplers import SamplingPolicy, build_local_sampler
-from rlhf.builders.training import build_episode_runner
 from rlhf.config.schema import Config, ParallelConfig, RolloutConfig
+from rlhf.core.microbatches import episode_runner
+from rlhf.distributed.world import World
 from rlhf.errors import UserError
+from rlhf.inference.local import local_sampler
 from rlhf.inference.padded_sampler import PaddedSampler
 from rlhf.inference.sampling import StopRule
 from rlhf.kernels.cpu.delta import fuse_delta_steps
-from rlhf.models.actor_critic import Policy
+from rlhf.models.actor_critic import PolicyNetwork
 from rlhf.models.capabilities import enable_fast_paths
 from rlhf.models.layers import checkpoint_activations
+from rlhf.models.loader import LoadedNetwork, ModelLoader
 from rlhf.models.microbatch import Microbatch
 from rlhf.models.packing import Pack
 from rlhf.models.padding import PaddedRows, split_by_length
@@ -42,13 +44,13 @@ needs_packed_hybrids = pytest.mark.skipif(not PACKS_HYBRIDS, reason="transformer
 def stock_and_ours(family, **changes):
     stock = make_family(family, **changes)
     ours = copy.deepcopy(stock)
-    return stock, Policy(ours, enable_fast_paths(ours, "policy"), 0.5, head_chunk_size=7)
+    return stock, PolicyNetwork(ours, enable_fast_paths(ours, "policy"), 0.5, head_chunk_size=7)
 
 
 def sampler_of(policy, max_rows):
-    sampled = SamplingPolicy(ModelWeights(policy.model), policy.capabilities, FP32)
+    sampled = LoadedNetwork(policy, policy, ModelWeights(policy.model), None, "")
     stop = StopRule(12, frozenset(range(0, 260, 9)))
-    return build_local_sampler(Config(rollout=RolloutConfig(max_rows=max_rows)), sampled, stop)[0]
+    return local_sampler(sampled, FP32, stop, RolloutConfig(max_rows=max_rows), 4096)[0]
 
 
 @pytest.mark.slow
@@ -159,4 +161,4 @@ def test_context_parallelism_is_refused_for_recurrent_layers():
     _, policy = stock_and_ours("lfm2")
     config = Config(parallel=ParallelConfig(context=2))
     with pytest.raises(UserError, match="no recurrent layers"):
-        build_episode_runner(config, [policy.capabilities], FP32, world=None, progress=None)
+        episode_runner([policy.capabilities], ModelLoader.of(config, World("cpu")))

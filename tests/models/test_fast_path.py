@@ -5,7 +5,7 @@ import logging
 import pytest
 import torch
 
-from rlhf.models.actor_critic import Policy, ValueHead
+from rlhf.models.actor_critic import PolicyNetwork, ValueHead
 from rlhf.models.capabilities import enable_fast_paths
 from rlhf.models.flex import FlexPack
 from rlhf.models.head import Entropy
@@ -65,7 +65,9 @@ def test_the_probe_catches_a_change_to_the_logits_that_no_config_key_declares():
     assert not capabilities.chunked_head
     assert not capabilities.decode_engine
     episode = random_episodes()[2]
-    found = Policy(model, capabilities, 0.5, 7)(Microbatch([episode], CPU, PaddedRows)).logprobs[0]
+    found = PolicyNetwork(model, capabilities, 0.5, 7)(
+        Microbatch([episode], CPU, PaddedRows)
+    ).logprobs[0]
     torch.testing.assert_close(found, plain_scores(model, episode, 0.5)[0])
 
 

@@ -25,7 +25,7 @@ def test_the_files_hold_what_save_pretrained_writes(tmp_path, monkeypatch, famil
     model = source.load(source.policy_class, "model").model
     ours = tmp_path / "ours"
     ours.mkdir()
-    ModelFiles(ModelWeights(model), torch.float32).write(ours, World(), is_shared=True)
+    ModelFiles(ModelWeights(model), torch.float32).write(ours, World("cpu"), is_shared=True)
     stock = tmp_path / "stock"
     model.save_pretrained(stock)
 

@@ -117,7 +117,7 @@ def test_a_qlora_export_says_how_to_round_its_base_and_trains_on(runs, base):
 @pytest.mark.slow
 def test_a_separate_critic_is_quantised_too(runs, base):
     with runs.trainer(f"model.name={base}", *LORA, NF4, "critic.kind=separate") as trainer:
-        assert packed_layers(trainer.training_step.updater.critic.module)
+        assert packed_layers(trainer.updater.policy.critic.module)
         trainer.run()
 
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from rlhf.builders.models import ModelLoader
 from rlhf.config.loader import load_config
 from rlhf.distributed.tensors import full_tensor
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
+from rlhf.models.loader import ModelLoader
 from rlhf.models.loading import Pretrained
 from tests.helpers import families, tiny
 from tests.helpers.running import record_gradients, relative_error
@@ -37,25 +37,25 @@ FAMILIES = [
 def load(toy, folder, mode, *overrides):
     config = load_config([*toy, f"parallel.mode={mode}", *overrides])
     source = Pretrained(str(folder), "model.name")
-    return ModelLoader(config, World()).load_policy(source, 1.0, False, False)
+    return ModelLoader.of(config, World("cpu")).load_policy(source, 1.0)
 
 
 def assert_same_model(toy, folder, *overrides):
     sharded = load(toy, folder, "fsdp2", *overrides)
     whole = load(toy, folder, "ddp", *overrides)
     assert sharded.fingerprint == whole.fingerprint
-    assert sharded.network.capabilities == whole.network.capabilities
+    assert sharded.module.capabilities == whole.module.capabilities
     torch.testing.assert_close(tensors_of(sharded), tensors_of(whole), rtol=0, atol=0)
     assert trained_names(sharded) == trained_names(whole)
 
 
 def tensors_of(loaded):
-    named = [*loaded.network.named_parameters(), *loaded.network.named_buffers()]
+    named = [*loaded.module.named_parameters(), *loaded.module.named_buffers()]
     return {name: full_tensor(tensor) for name, tensor in named}
 
 
 def trained_names(loaded):
-    return [name for name, weight in loaded.network.named_parameters() if weight.requires_grad]
+    return [name for name, weight in loaded.module.named_parameters() if weight.requires_grad]
 
 
 @pytest.mark.slow

@@ -172,7 +172,7 @@ def endless_rows():
 
 @pytest.mark.parametrize("wrap", [lambda rows: rows(), datasets.IterableDataset.from_generator])
 def test_an_endless_stream_is_read_in_order_and_its_run_can_be_extended(fit, monkeypatch, wrap):
-    for module in ("rlhf.data.sets", "rlhf.provided.dataset"):
+    for module in ("rlhf.data.sets", "rlhf.data.given"):
         monkeypatch.setattr(f"{module}.STREAM_FINGERPRINT_ROWS", 4)
     overrides = {"data.eval_path": None, "eval.limit": 3}
     fit(overrides | {"run.steps": 1}, name="run", dataset=wrap(endless_rows))

@@ -61,7 +61,9 @@ def exporter_of(name, rank=0, usage=None, options=None):
     for path, weight in model.named_parameters():
         if "lora_B" in path:
             torch.nn.init.normal_(weight, std=0.1)
-    return Exporter(weights, lora, source, source.tokenizer(), World(), usage or Usage()), model
+    return Exporter(
+        weights, lora, source, source.tokenizer(), World("cpu"), usage or Usage()
+    ), model
 
 
 @pytest.fixture(scope="module")

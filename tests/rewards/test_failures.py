@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from rlhf.rollout.failures import StopWhenAllFail
+from rlhf.core.sources import StopWhenAllFail
 from tests.helpers import launching, tiny
 
 FIRST_CALL_FAILS = """

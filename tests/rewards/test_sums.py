@@ -42,7 +42,7 @@ def test_running_normalisation_and_clipping_change_what_is_trained_on_and_surviv
     options = ["reward.normalize=true", "reward.clip=0.8", "kl.coef=0", "eval.every=0"]
     seen = [sample["reward"] for sample in runs.train(*options, "run.steps=1", name="run").samples]
     with runs.trainer(*options, name="run") as trainer:
-        updater = trainer.training_step.updater
+        updater = trainer.updater
         updater.update = Mock(wraps=updater.update)
         trainer.step()
     scores = [

@@ -241,8 +241,8 @@ def test_a_tool_call_goes_through_the_template_and_no_id_is_encoded_again(
         "rollout.max_new_tokens=200",
     ]
     with runs.trainer(*options) as trainer:
-        monkeypatch.setattr(trainer.training_step.publisher.sampler, "sample", scripted)
-        (episode,) = trainer.training_step.source.collect(0).episodes
+        monkeypatch.setattr(trainer.generator.sampler, "sample", scripted)
+        (episode,) = trainer.source.collect(0).episodes
     assert [
         token for token, own in zip(episode.tokens, episode.actions, strict=True) if own
     ] == script[0] + script[1]

@@ -11,13 +11,13 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rlhf.algorithms import Batch
-from rlhf.builders.algorithm import build_algorithm
 from rlhf.config.loader import load_config
+from rlhf.core.objective import LossWeights
 from rlhf.distributed.metrics import MetricAccumulator
 from rlhf.kernels.cpu.openmp import release_workers
 from rlhf.models.microbatch import ModelOutputs
-from rlhf.training.objective import LossWeights
 from tests.helpers.models import plain_scores
+from tests.helpers.running import objective_of
 
 AHEAD = ["rollout.max_staleness=2", "run.steps=6", "optim.lr=1e-2"]
 
@@ -34,23 +34,21 @@ def test_an_episode_carries_the_version_that_sampled_it_and_the_bound_holds(runs
     versions, ages = [], []
     model_name = load_config(runs.toy).model.name
     with runs.trainer(*AHEAD, weights, "eval.every=0") as trainer:
-        policy_weights = trainer.training_step.source._collector.weight_sync._weights
+        policy_weights = trainer.policy.actor.weights
         for step in range(6):
             versions.append(AutoModelForCausalLM.from_pretrained(model_name))
             versions[-1].load_state_dict(dict(policy_weights.merged()))
-            trainer.publish("train")
-            rollout = trainer.training_step.source.collect(trainer.state.position)
-            trainer.training_step.source.wait_until_full()
+            trainer.begin("train")
+            rollout = trainer.source.collect(trainer.state.position)
+            trainer.source.wait_until_full()
             for episode in rollout.episodes:
-                expected = plain_scores(versions[episode.policy_version], episode, 1.0)[0]
+                expected = plain_scores(versions[rollout.policy_version], episode, 1.0)[0]
                 assert episode.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
             with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(
-                    trainer.training_step.source, "collect", lambda _, rollout=rollout: rollout
-                )
+                patch.setattr(trainer.source, "collect", lambda _, rollout=rollout: rollout)
                 trainer.step()
             ages.append(trainer.state.unreported["metrics"]["rollout/staleness"])
-            assert ages[-1] == step - rollout.episodes[0].policy_version
+            assert ages[-1] == step - rollout.policy_version
     assert ages == [0, 1, 2, 2, 2, 2]
 
 
@@ -93,9 +91,7 @@ def test_a_failure_in_the_background_stops_the_run_with_its_error(runs, tmp_path
 
 @pytest.mark.parametrize("correction", ["decoupled", "none"])
 def test_the_corrected_loss_and_its_gradient_are_those_of_the_formula(toy, correction):
-    objective = build_algorithm(
-        load_config([*toy, *AHEAD, f"algorithm.correction={correction}"])
-    ).objective
+    objective = objective_of(load_config([*toy, *AHEAD, f"algorithm.correction={correction}"]))
     torch.manual_seed(0)
     sampler, old, now = (
         -2 + torch.randn(1, 40, dtype=torch.float64) * spread for spread in (0.7, 0.15, 0.15)
@@ -108,7 +104,6 @@ def test_the_corrected_loss_and_its_gradient_are_those_of_the_formula(toy, corre
         ModelOutputs(now, now * 0),
         batch,
         LossWeights(torch.full((1, 40), 1 / 40).double(), 40),
-        0.0,
         MetricAccumulator(),
     )
 

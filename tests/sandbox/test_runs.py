@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from rlhf.builders.models import ModelLoader
 from rlhf.config.schema import SandboxConfig
+from rlhf.models.loader import ModelLoader
 from rlhf.rewards.code import extract_program
 from rlhf.sandbox.suites import read_tests
 from rlhf.sandbox.tool import python_tool

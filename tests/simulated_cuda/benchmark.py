@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 
 from rlhf.inference.sampling import StopRule
-from rlhf.tracking.progress import Progress
+from rlhf.utils.progress import Progress
 from tests.helpers import tiny
 from tests.helpers.running import trainer_for
 from tests.simulated_cuda import kernels

@@ -10,16 +10,17 @@ from tests.helpers.running import ROOT
 CELL = """
 import logging
 from rlhf.tracking.console import Handler
-from rlhf.tracking.progress import Progress
+from rlhf.utils.progress import Progress
 
 logger = logging.getLogger("example")
 logger.addHandler(Handler())
 logger.setLevel(logging.INFO)
-progress = Progress(visible=True)
-for step in (1, 2):
-    progress.begin_step(step, 3)
-    with progress.phase("sample"):
-        logger.info("line %d", step)
+progress = Progress()
+with progress.shown():
+    for step in (1, 2):
+        progress.begin_step(step, 3)
+        with progress.phase("sample"):
+            logger.info("line %d", step)
 """
 
 

@@ -8,7 +8,8 @@ from statistics import fmean
 import pytest
 
 from rlhf.config.recipes import algorithm_files
-from rlhf.rollout.optimal_values import VStarEstimator
+from rlhf.core.optimal_values import VStarEstimator
+from rlhf.core.rollout import collect
 from tests.helpers import tiny
 from tests.helpers.running import ROOT, critic_of, policy_of, reference_of
 
@@ -109,7 +110,7 @@ def test_dapo_trains_on_full_groups_that_differ_and_reports_on_all(runs):
         "rollout.samples=2",
     ]
     with runs.trainer(*options) as trainer:
-        rollout = trainer.training_step.source.collect(0)
+        rollout = trainer.source.collect(0)
         trainer.step()
     assert len(rollout.samples) == 10 < len(rollout.episodes)
     pairs = zip(rollout.samples[::2], rollout.samples[1::2], strict=True)
@@ -121,8 +122,10 @@ def test_dapo_trains_on_full_groups_that_differ_and_reports_on_all(runs):
 
 def test_remaxs_baseline_is_the_greedy_score(runs):
     with runs.trainer("algorithm=remax") as trainer:
-        rollout = trainer.training_step.source.collect(0)
-        greedy = trainer.training_step.publisher.collect(rollout.groups, 1, 0.0)
+        rollout = trainer.source.collect(0)
+        greedy = collect(
+            trainer.generator, trainer.reward, rollout.groups, temperature=0.0
+        ).episodes
     assert [episode.baseline for episode in rollout.samples] == [
         episode.reward for episode in greedy
     ]
@@ -179,7 +182,7 @@ def test_stage_one_resumes_from_a_cache_that_was_cut_off(runs, tmp_path, estimat
 
 def test_vstar_is_the_soft_maximum_and_unsolved_prompts_can_be_left_out(runs):
     with runs.trainer(*APO, "algorithm.advantage.filter_unsolved=true") as trainer:
-        rollout = trainer.training_step.source.collect(0)
+        rollout = trainer.source.collect(0)
     (cache,) = runs.folder.glob("cache/vstar/*")
     entries = map(json.loads, cache.read_text().strip().splitlines())
     scores = {entry["index"]: entry["scores"] for entry in entries}
@@ -195,9 +198,7 @@ def test_vstar_is_the_soft_maximum_and_unsolved_prompts_can_be_left_out(runs):
 def test_a_vstar_column_skips_stage_one(runs, tmp_path, estimated):
     rows = [row | {"vstar": 0.25} for row in tiny.toy_rows()]
     with runs.trainer(*APO, f"data.path={tiny.write_rows(tmp_path / 'v.jsonl', rows)}") as trainer:
-        assert {
-            episode.baseline for episode in trainer.training_step.source.collect(0).episodes
-        } == {0.25}
+        assert {episode.baseline for episode in trainer.source.collect(0).episodes} == {0.25}
     assert not estimated
     tiny.write_rows(tmp_path / "v.jsonl", [*rows, {"prompt": "a"}])
     assert "must be a number" in runs.refusal(*APO, f"data.path={tmp_path}/v.jsonl")

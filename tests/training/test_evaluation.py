@@ -6,9 +6,9 @@ from statistics import stdev
 
 import pytest
 
+from rlhf.core.evaluator import mean_with_error, summarize
 from rlhf.data.episode import Episode
 from rlhf.data.outcome import Outcome
-from rlhf.training.evaluator import mean_with_error, summarize
 from tests.helpers import tiny
 
 

@@ -7,8 +7,8 @@ import torch
 
 from rlhf.algorithms import Batch
 from rlhf.algorithms.losses import Clip
-from rlhf.training import objective
-from rlhf.training.microbatches import MicrobatchRunner
+from rlhf.algorithms.registry import LOSSES
+from rlhf.core.microbatches import MicrobatchRunner
 from tests.distributed.test_ranks import assert_same_run
 
 OPTIONS = [
@@ -22,6 +22,8 @@ OPTIONS = [
 ]
 ROWS_OF_A_RUN = 2 * 5 * 3
 
+PROPORTIONAL = [loss_class for loss_class in LOSSES.values() if loss_class.is_proportional]
+
 
 class ClipWithLikelihood(Clip):
     def __call__(self, logprobs, batch):
@@ -33,17 +35,17 @@ class ClipWithLikelihood(Clip):
 def backward_rows(monkeypatch):
     """A list that gains the rows of every backward pass."""
     rows = []
-    backward = MicrobatchRunner.backward
+    forward = MicrobatchRunner.forward
 
     def recording(self, model, microbatch, *args, **kwargs):
-        rows.extend(microbatch.rows)
-        return backward(self, model, microbatch, *args, **kwargs)
+        rows.extend(microbatch.rows if torch.is_grad_enabled() else [])
+        return forward(self, model, microbatch, *args, **kwargs)
 
-    monkeypatch.setattr(MicrobatchRunner, "backward", recording)
+    monkeypatch.setattr(MicrobatchRunner, "forward", recording)
     return rows
 
 
-@pytest.mark.parametrize("loss_class", objective._PROPORTIONAL_LOSSES)
+@pytest.mark.parametrize("loss_class", PROPORTIONAL)
 def test_a_loss_that_is_taken_as_proportional_has_no_gradient_without_an_advantage(loss_class):
     generator = torch.Generator().manual_seed(0)
     logprobs, old_logprobs = -torch.rand(2, 2, 9, generator=generator) / 8
@@ -74,7 +76,8 @@ def test_the_weights_and_metrics_are_those_of_a_backward_pass_on_every_row(
     run = runs.train(*OPTIONS, *options)
     num_rows = len(backward_rows)
     backward_rows.clear()
-    monkeypatch.setattr(objective, "_PROPORTIONAL_LOSSES", ())
+    for loss_class in PROPORTIONAL:
+        monkeypatch.setattr(loss_class, "is_proportional", False)
     assert_same_run(run, runs.train(*OPTIONS, *options))
     assert num_rows < 0.8 * len(backward_rows)
 

@@ -9,10 +9,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from rlhf.builders.context_parallel import check_context
 from rlhf.errors import UserError
 from rlhf.models.layers import checkpoint_activations, transformer_layers
 from rlhf.models.loading import Pretrained
+from rlhf.run.task import check_context
 from tests.helpers import choosing, launching, tiny
 from tests.simulated_cuda import guard
 
@@ -26,7 +26,7 @@ def test_a_context_that_does_not_divide_the_ranks_is_refused(runs, stage):
 def test_a_context_that_does_not_divide_a_models_heads_is_refused(tmp_path):
     policy = Pretrained(tiny.save_model(tmp_path / "policy"), "model.name")
     folder = tiny.save_model(tmp_path / "critic", num_attention_heads=2)
-    task = SimpleNamespace(policy=policy, images=None)
+    task = SimpleNamespace(source=policy, images=None)
     check_context(4, 8, task)
     with pytest.raises(UserError, match=r"4 attention heads .* one of: 1, 2, 4\."):
         check_context(3, 6, task)

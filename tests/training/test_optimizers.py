@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from rlhf.config.schema import OptimConfig
-from rlhf.training.optimizer import Optimizer, ParameterGroup
+from rlhf.core.optimizer import Optimizer, ParameterGroup
 from tests.helpers import tiny
 
 SHAPES = {

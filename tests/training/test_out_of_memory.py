@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from rlhf.models.actor_critic import Critic, Policy
+from rlhf.models.actor_critic import Critic, PolicyNetwork
 from tests.distributed.test_ranks import COMMON, assert_same_run
 from tests.helpers import tiny
 
@@ -27,7 +27,7 @@ def run_out_once_in_a_while(monkeypatch, network, with_gradients):
 
 @pytest.mark.parametrize(
     ("stage", "network", "with_gradients"),
-    [("rl", Critic, True), ("rl", Policy, False), ("dpo", Policy, True)],
+    [("rl", Critic, True), ("rl", PolicyNetwork, False), ("dpo", PolicyNetwork, True)],
 )
 def test_a_step_halves_its_microbatch_and_gives_the_same_run(
     runs, monkeypatch, stage, network, with_gradients
@@ -46,14 +46,14 @@ def test_padded_batches_are_halved_too(runs, monkeypatch, tmp_path):
     model = tiny.save_model(tmp_path / "bloom", "bloom")
     options = [*COMMON, "eval.every=0", "update.microbatch_tokens=64", f"model.name={model}"]
     expected = runs.train(*options)
-    run_out_once_in_a_while(monkeypatch, Policy, with_gradients=False)
+    run_out_once_in_a_while(monkeypatch, PolicyNetwork, with_gradients=False)
     run = runs.train(*options)
     assert "goes on with 32 tokens a microbatch" in run.output
     assert_same_run(run, expected)
 
 
 def test_a_sharded_run_stops_instead(runs, monkeypatch):
-    run_out_once_in_a_while(monkeypatch, Policy, with_gradients=True)
+    run_out_once_in_a_while(monkeypatch, PolicyNetwork, with_gradients=True)
     try:
         run = runs.train("parallel.mode=fsdp2", "update.microbatch_tokens=64", status=1)
     finally:

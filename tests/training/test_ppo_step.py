@@ -169,7 +169,7 @@ def test_two_steps_give_the_gradients_weights_and_metrics_of_the_slow_loop(runs,
         for _ in range(
             2
         ):  # in the second, the policy has left the reference and the values are not 0
-            episodes = ours.training_step.source.collect(ours.state.position).episodes
+            episodes = ours.source.collect(ours.state.position).episodes
             assert {episode.ending for episode in episodes} == {"eos", "length"}
             ours.step()
             gradients, metrics = slow.step(episodes)

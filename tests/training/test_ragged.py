@@ -14,10 +14,10 @@ from rlhf.algorithms.m2po import M2PO
 from rlhf.algorithms.masked import select
 from rlhf.algorithms.registry import ADVANTAGES, LOSSES
 from rlhf.algorithms.regression import REBEL
-from rlhf.algorithms.shaping import Moments
+from rlhf.core.estimation import with_advantages, with_prepared
+from rlhf.core.ragged import RaggedBatch, RaggedRows
 from rlhf.data.episode import Episode
-from rlhf.training.ragged import RaggedBatch, RaggedRows
-from rlhf.training.ragged_algorithms import with_advantages, with_prepared
+from tests.helpers.running import experience_from
 from tests.helpers.thread_world import on_ranks
 
 PER_TOKEN = ("rewards", "old_values", "old_logprobs", "sampler_logprobs", "advantages")
@@ -86,7 +86,7 @@ def test_a_built_in_advantage_gives_its_padded_result_without_the_whole_batch(ad
 def test_a_built_in_loss_prepares_its_padded_result_without_the_whole_batch(loss):
     def prepare(ragged):
         with patch.object(ragged.world, "exchange", None):
-            return with_prepared(loss, ragged["old_values"], ragged)
+            return with_prepared(loss, ragged["old_values"], ragged, ragged["old_logprobs"])
 
     for seed in range(8):
         found, batch = on_scattered(seed, prepare)
@@ -132,7 +132,9 @@ def test_a_users_prepare_sees_the_whole_minibatch_and_its_result_keeps_its_shape
             return torch.arange(torch.Size(sizes).numel()).view(sizes)
 
     loss = Counting()
-    found, batch = on_scattered(2, lambda ragged: with_prepared(loss, ragged["rewards"], ragged))
+    found, batch = on_scattered(
+        2, lambda ragged: with_prepared(loss, ragged["rewards"], ragged, ragged["old_logprobs"])
+    )
     torch.testing.assert_close(seen[0][0], batch.rewards)
     assert_same_batch(seen[0][1], batch)
     torch.testing.assert_close(found.prepared, loss.prepare(batch.rewards, batch))
@@ -166,9 +168,8 @@ def test_a_long_episode_pads_no_short_one_in_the_experience_or_the_update(runs, 
     episodes = [episode(0, 4000), *(episode(row // 2, 1 + row % 2) for row in range(1, 600))]
     options = [f"algorithm={algorithm}", "rollout.samples=2", "update.microbatch_tokens=8192"]
     with runs.trainer(*options) as trainer, patch.object(Batch, "of", wraps=Batch.of) as make_batch:
-        step = trainer.training_step
-        experience = step.experience_builder.build(episodes, 0.1, Moments())
-        assert step.updater.update(experience, 1, 0.1)["update/steps"] > 0
+        experience = experience_from(trainer, episodes, 0.1)
+        assert trainer.updater.update(experience)["update/steps"] > 0
     assert {len(values) for values in experience.batch.local.per_token.values()} == {4000 + 899}
     masks = [call.kwargs.get("mask", *call.args) for call in make_batch.call_args_list]
     assert max(mask.numel() for mask in masks) <= 16 * 8192 < 600 * 4000

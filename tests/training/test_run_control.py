@@ -8,8 +8,8 @@ import torch
 
 from rlhf.config.loader import load_config
 from rlhf.config.schema import OptimConfig
-from rlhf.training import stopping
-from rlhf.training.optimizer import schedule_factor
+from rlhf.core import stopping
+from rlhf.core.optimizer import schedule_factor
 from tests.helpers import tiny
 
 # The score of every response at each step, so that the test decides which step is the best.

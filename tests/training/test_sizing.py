@@ -6,11 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlhf.config.loader import load_config
+from rlhf.core.collators import PaddedCollator
+from rlhf.core.microbatches import MicrobatchRunner
+from rlhf.core.sizing import MOST_TOKENS, largest_fitting
 from rlhf.data.episode import Episode
 from rlhf.errors import UserError
-from rlhf.training.collator import PaddedCollator
-from rlhf.training.microbatches import MicrobatchRunner
-from rlhf.training.sizing import MOST_TOKENS, largest_fitting
 
 # A step's peak is the highest of several moments, each with a fixed part and a part for each token.
 MOMENTS = st.lists(st.tuples(st.integers(0, 10**4), st.integers(1, 10)), min_size=1, max_size=3)
@@ -46,7 +46,7 @@ def test_auto_is_the_default_on_a_gpu_and_a_number_stays(monkeypatch):
 
 
 def test_a_model_that_cannot_batch_keeps_one_sequence_a_pass():
-    runner = MicrobatchRunner(PaddedCollator(0, torch.device("cpu")), None, None, None)
+    runner = MicrobatchRunner(PaddedCollator(0, torch.device("cpu")), None, None)
     runner.set_token_budget(4096)
     episodes = [Episode([1, 2, 3], [False, True, True], [0.0, 0.0])] * 2
     assert runner.collator.split(episodes, [0, 1]) == [[0], [1]]

@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from rlhf import evaluate, report
 from rlhf.checkpoint.logs import read_log
 from rlhf.config.schema import OptimConfig
+from rlhf.core.optimizer import schedule_factor
 from rlhf.inference.sampling import StopRule
 from rlhf.models.microbatch import Microbatch
 from rlhf.tracking.console import printable
-from rlhf.training.optimizer import schedule_factor
 from tests.helpers import tiny
 from tests.helpers.models import CPU, plain_scores
 from tests.helpers.running import (
@@ -110,7 +110,7 @@ def test_activation_checkpointing_keeps_less_for_the_backward_pass_and_changes_n
     def bytes_kept(*overrides):
         sizes = []
         with runs.trainer(*overrides) as trainer:
-            batch = Microbatch(trainer.training_step.source.collect(0).samples, CPU)
+            batch = Microbatch(trainer.source.collect(0).samples, CPU)
             with torch.autograd.graph.saved_tensors_hooks(
                 lambda tensor: sizes.append(tensor.nbytes), lambda _: None
             ):
@@ -211,7 +211,7 @@ def test_the_export_gives_the_trained_scores_in_stock_transformers_and_peft(
     base = tiny.save_model(tmp_path / "model", family)
     with runs.trainer(f"model.name={base}", "optim.lr=1e-2", *lora) as trainer:
         trainer.run()
-        episode = trainer.training_step.source.collect(0).episodes[0]
+        episode = trainer.source.collect(0).episodes[0]
         expected = policy_of(trainer)(Microbatch([episode], CPU)).logprobs[0]
     final = trainer.checkpoints.path / "final"
     assert not plain_scores(AutoModelForCausalLM.from_pretrained(base), episode, 1.0)[0].allclose(
@@ -240,7 +240,7 @@ def test_small_updates_add_up_in_bf16_mode(runs):
         assert 1 - weight[0].item() == pytest.approx(1e-4, rel=0.05)
         trainer.step()
     assert trainer.state.unreported["metrics"]["policy/logprob_gap"] < 0.2
-    assert trainer.training_step.updater.runner.precision.is_bf16
+    assert trainer.updater.policy.runner.precision.is_bf16
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "grpo"])
@@ -264,7 +264,7 @@ def test_an_adapter_too_small_for_a_bf16_weight_still_reaches_the_sampler(runs):
             with torch.no_grad():
                 layer.weight.fill_(1), layer.lora_A.default.weight.zero_()[:, 0].fill_(1)
                 layer.lora_B.default.weight.fill_(change)
-            with trainer.training_step.publisher.sampler.model.loaded() as model:
+            with trainer.generator.sampler.model.loaded() as model:
                 found = model.get_submodule(name)(torch.tensor([[1.0, -1] * 16]))
             assert found[0].tolist() == pytest.approx([4 * change] * 48, rel=0.01)
 

@@ -66,8 +66,8 @@ def test_the_gradient_is_that_of_the_truncated_distribution_in_float64(runs):
         policy = tiny.make_model().double()
         weights = dict(trainer.optimizer.tensors())
         policy.load_state_dict({k: weights[f"weight/policy.{k}"] for k in policy.state_dict()})
-        trainer.publish("train")
-        episodes = trainer.training_step.source.collect(trainer.state.position).samples
+        trainer.begin("train")
+        episodes = trainer.source.collect(trainer.state.position).samples
         episodes, batch = experience_of(trainer, episodes)
         gradients = record_gradients(trainer)
         trainer.step()

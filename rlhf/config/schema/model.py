@@ -110,6 +110,11 @@ class CriticConfig:
         None,
         "The language or reward model that a separate critic starts from. Null means `model.name`.",
     )
+    head: str | None = option(
+        None,
+        "The critic's head, as `FILE.py:CLASS`: a module that is made from the hidden size, and "
+        "turns each hidden state into a value. Null means the built-in one.",
+    )
     lr: float | None = option(
         None,
         "The critic's learning rate. Null means 1e-3 for a shared head and 1e-5 for a separate "

@@ -1,6 +1,6 @@
 """The options of the objective and of the updates that minimise it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rlhf.config.schema.option import option
@@ -97,6 +97,22 @@ class KLConfig:
         False,
         "If true, the reference model is loaded to log `kl/ref` even when nothing else needs it.",
     )
+    controller: str | None = option(
+        None,
+        "A subclass of `rlhf.KL`, as `FILE.py:CLASS`, whose `adapt` chooses each step's "
+        "coefficient.",
+    )
+    reset_every: int | None = option(
+        None,
+        "The policy becomes the new reference after each this many steps. Null keeps the model "
+        "that the run began with.",
+        least=1,
+    )
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the estimator sums over all choices, as only a choice policy can."""
+        return self.estimator in ("reverse", "forward")
 
 
 @dataclass(frozen=True)
@@ -129,6 +145,10 @@ class UpdateConfig:
     def is_auto(self) -> bool:
         """Whether the microbatch is to be sized once the models are on the device."""
         return self.microbatch_tokens == "auto"
+
+    def on_cpu(self) -> "UpdateConfig":
+        """Settle `auto` for a CPU, where a larger microbatch is no faster whatever is free."""
+        return replace(self, microbatch_tokens=1024) if self.is_auto else self
 
     @property
     def token_budget(self) -> int:

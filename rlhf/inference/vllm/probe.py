@@ -9,7 +9,7 @@ from torch.distributed.fsdp import register_fsdp_forward_method
 
 from rlhf.data.episode import Episode
 from rlhf.inference.vllm.client import Server
-from rlhf.models.actor_critic import Policy
+from rlhf.models.actor_critic import PolicyNetwork
 from rlhf.models.head import tempered_logprobs
 from rlhf.models.microbatch import Microbatch
 from rlhf.models.padding import PaddedRows
@@ -34,7 +34,9 @@ class Probe:
         temperature: The temperature at which the two are compared.
     """
 
-    def __init__(self, policy: Policy, precision: Precision, prompts: list[list[int]]) -> None:
+    def __init__(
+        self, policy: PolicyNetwork, precision: Precision, prompts: list[list[int]]
+    ) -> None:
         self.prefixes = [prompt[:n] for prompt in prompts for n in _prefix_lengths(prompt)]
         self.temperature = policy.temperature
         self._policy = policy

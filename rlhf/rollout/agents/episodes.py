@@ -59,12 +59,18 @@ class Agent:
     max_prompt_tokens: int
     needs_reward: bool
     is_stopping: Callable[[], bool]
+    longest_prompt: int | None = None
     server: AgentServer | None = None
+    has_instances = False
     _warned_of: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         options = self.options
         self.runner = Runner("env", options.timeout_seconds, options.concurrency, self.is_stopping)
+
+    @property
+    def fingerprints(self) -> list[str]:
+        return [self.name, self.fingerprint, str(self.max_prompt_tokens)]
 
     @contextmanager
     def serving(self) -> Iterator[None]:

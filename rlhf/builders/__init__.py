@@ -1,1 +1,0 @@
-"""From a config to objects. Each part of a run is chosen and connected here."""

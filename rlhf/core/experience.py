@@ -1,0 +1,277 @@
+"""From scored episodes to what the update trains on: log-probabilities, values and advantages.
+
+In shapes, N counts the positions of this rank's responses, which are laid end to end.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic
+
+import torch
+from torch import Tensor
+
+from rlhf.algorithms import GAE, Advantage, OptimalAdvantage, kl_estimate
+from rlhf.config.schema import RewardConfig
+from rlhf.core.collators import Sample
+from rlhf.core.estimation import with_advantages
+from rlhf.core.kl import KL
+from rlhf.core.microbatches import MicrobatchRunner
+from rlhf.core.policy import Policy
+from rlhf.core.ragged import RaggedBatch, end_to_end
+from rlhf.core.rollout import Rollout
+from rlhf.core.shaping import RewardShaper
+from rlhf.data.episode import Episode
+from rlhf.errors import refuse_first
+from rlhf.models.actor_critic import Reference
+from rlhf.utils.memory import memory_advice
+
+
+@dataclass(frozen=True)
+class Experience(Generic[Sample]):
+    """The one record that goes from the rollout to the update. Each rank holds its own rows.
+
+    Attributes:
+        samples: What the models read.
+        batch: What advantages and losses read, without padding. Row i is sample i, and
+            `batch.gather_padded()` gives all ranks' rows as a `Batch`.
+        kl: The penalty that it was made with.
+        has_reference: Whether its `ref_logprobs` are filled.
+        max_new_tokens: The limit on a response, by which some aggregations divide.
+        is_off_policy: Whether the samples come from older weights, or from another engine.
+        awaits_logprobs: Whether the sampler's log-probabilities stand in for the old ones, which
+            differ, until the update's first pass gives those.
+        metrics: What was measured, over all ranks, while it was made.
+    """
+
+    samples: list[Sample]
+    batch: RaggedBatch
+    kl: KL
+    has_reference: bool
+    max_new_tokens: int
+    is_off_policy: bool = False
+    awaits_logprobs: bool = False
+    metrics: dict[str, float] = field(default_factory=dict)
+
+    def take(self, indices: list[int]) -> "Experience[Sample]":
+        """Return this rank's part of the rows that have these places in the whole batch."""
+        samples = [self.samples[row] for row in self.batch.rows_among(indices)]
+        return replace(self, samples=samples, batch=self.batch.take(indices))
+
+    def balanced(
+        self, runner: MicrobatchRunner[Sample], passes: Iterable[list[int]]
+    ) -> "Experience[Sample]":
+        """Move rows away from the ranks that have more than their share of a pass's tokens.
+
+        `passes` holds the rows of each pass. Every rank must call this, with equally many.
+        """
+        destinations: dict[int, int] = {}
+        for rows in passes:
+            destinations |= runner.destinations(self.samples, rows)
+        samples, batch = self.batch.move(self.samples, destinations)
+        return replace(self, samples=samples, batch=batch)
+
+
+def make_experience(
+    rollout: Rollout[Episode],
+    policy: Policy,
+    reference: Reference | None = None,
+    advantage: Advantage | None = None,
+    kl: KL | None = None,
+) -> Experience[Episode]:
+    """Run the models over a rollout, shape its rewards, and estimate the advantages.
+
+    Every rank must call this.
+
+    Args:
+        rollout: What `collect` returned.
+        policy: The policy that sampled it.
+        reference: `policy.reference`, or None if nothing needs one.
+        advantage: The estimator. None means `GAE()`.
+        kl: The KL penalty. None means no penalty.
+
+    Returns:
+        What `Updater.update` trains on. Its `metrics` hold `kl/ref` and
+        `critic/explained_variance`.
+
+    Example:
+        ```python
+        experience = rlhf.make_experience(rollout, policy, policy.reference, GAE(), kl)
+        print(experience.batch.gather_padded().advantages)
+        ```
+    """
+    advantage = advantage or GAE()
+    kl = kl or KL(0.0)
+    _check_fit(rollout, policy, reference, advantage, kl)
+    generator, reward, world = rollout.generator, rollout.reward, policy.world
+    assert generator is not None
+    assert reward is not None
+    max_new_tokens = generator.options.max_new_tokens
+    reward.moments = reward.moments.add(
+        [outcome.reward for outcome in rollout.outcomes if outcome.reward is not None]
+    )
+    shaper = RewardShaper(reward.options, max_new_tokens, reward.moments)
+
+    # Rows change ranks here, so that each rank has about as many tokens to run.
+    batch = _sampled_batch(rollout, shaper, advantage, step=policy.version + 1)
+    destinations = policy.runner.destinations(rollout.samples, batch.trained_rows())
+    episodes, batch = batch.move(rollout.samples, destinations)
+
+    # The sampler's log-probabilities are the policy's own, unless it rounds differently or has
+    # other weights. Then they cost a pass, unless nothing reads them before the update's first.
+    is_off_policy = generator.is_off_policy or rollout.policy_version != policy.version
+    is_sampler_exact = not (is_off_policy or policy.precision.is_bf16)
+    teacher = policy.teacher if policy.teacher and policy.teacher.is_sampled else None
+    are_read_now = kl.coef_in("reward") > 0 or kl.is_adaptive or teacher is not None
+    recomputes = not is_sampler_exact and (are_read_now or not policy.updates_once)
+    awaits_logprobs = not (is_sampler_exact or recomputes)
+
+    with memory_advice("Lower update.microbatch_tokens."):
+        old_logprobs, old_values = policy.score(episodes, with_logprobs=recomputes)
+        if not recomputes:
+            old_logprobs = batch["sampler_logprobs"]
+        ref_logprobs = torch.zeros_like(old_logprobs)
+        if reference is not None:
+            with world.phase("reference"), reference() as network:
+                ref_logprobs = policy.runner.score(network, episodes).logprobs
+
+    penalties = kl_estimate(old_logprobs, ref_logprobs, _actions(episodes), kl.options.estimator)
+    batch = batch.with_tokens(
+        old_logprobs=old_logprobs,
+        ref_logprobs=ref_logprobs,
+        old_values=old_values,
+        rewards=shaper.token_rewards(episodes, -kl.coef_in("reward") * penalties),
+    )
+    batch = with_advantages(advantage, batch)
+
+    gaps = (old_logprobs - batch["sampler_logprobs"]).abs()
+    metrics = {"policy/logprob_gap": max(world.gather(gaps.max().item() if len(gaps) else 0.0))}
+    if reference is not None and not awaits_logprobs:
+        kl_of_rows = batch.gather_rows(batch.row_sums(old_logprobs - ref_logprobs))
+        metrics["kl/ref"] = kl_of_rows.mean().item()
+    if advantage.needs_critic:
+        variance = batch.variance(batch["returns"]).item()
+        unexplained = batch.variance(batch["returns"] - old_values).item()
+        metrics["critic/explained_variance"] = (
+            1 - unexplained / variance if variance > 1e-12 else 0.0
+        )
+    if teacher is not None:
+        batch, metrics["teacher/kl"] = teacher.add_to_advantages(episodes, batch)
+    return Experience(
+        samples=episodes,
+        batch=batch,
+        kl=kl,
+        has_reference=reference is not None,
+        max_new_tokens=max_new_tokens,
+        is_off_policy=is_off_policy,
+        awaits_logprobs=awaits_logprobs,
+        metrics=metrics,
+    )
+
+
+def _sampled_batch(
+    rollout: Rollout[Episode], shaper: RewardShaper, advantage: Advantage, step: int
+) -> RaggedBatch:
+    """Return a batch with the fields that sampling and scoring have settled."""
+    episodes = rollout.samples
+    assert rollout.generator is not None
+    assert rollout.reward is not None
+    groups = [episode.group for episode in episodes]
+    widths = [episode.response_width for episode in episodes]
+    columns = {draw.group: draw.prompt.columns for draw in rollout.groups}
+    batch = RaggedBatch.of(groups, widths, rollout.generator.world, step, columns)
+
+    actions = _actions(episodes)
+    is_trained_on = [shaper.is_trained_on(each, advantage.needs_reward) for each in episodes]
+    logprobs = end_to_end([episode.logprobs for episode in episodes], torch.float32)
+    batch = batch.with_tokens(
+        tokens=end_to_end([episode.tokens[episode.start :] for episode in episodes], torch.long),
+        mask=actions & batch.to_tokens(torch.tensor(is_trained_on, dtype=torch.bool)),
+        sampler_logprobs=torch.zeros(len(actions)).masked_scatter(actions, logprobs),
+    )
+    if advantage.needs_terms:
+        term_scores, term_weights = shaper.terms(episodes, len(rollout.reward.terms))
+        batch = batch.with_rows(term_scores=term_scores, term_weights=term_weights)
+    return batch.with_rows(
+        scored=torch.tensor([episode.reward is not None for episode in episodes], dtype=torch.bool),
+        baselines=torch.tensor([episode.baseline or 0.0 for episode in episodes]),
+    )
+
+
+def _actions(episodes: list[Episode]) -> Tensor:
+    """Return which positions of the responses are actions, (N,)."""
+    return end_to_end([episode.actions[episode.start :] for episode in episodes], torch.bool)
+
+
+def _check_fit(
+    rollout: Rollout[Any], policy: Policy, reference: Reference | None, advantage: Advantage, kl: KL
+) -> None:
+    """Refuse parts that would run without an error, and train on something else than is meant."""
+    name = type(advantage).__name__
+    assert rollout.generator is not None
+    assert rollout.reward is not None
+    check_advantage(advantage, rollout.group_size, rollout.reward.options)
+    refuse_first(
+        [
+            (
+                rollout.generator.policy is not policy,
+                "This rollout was sampled from another policy. Collect it with a Generator of "
+                "this one.",
+            ),
+            (
+                not rollout.is_trainable,
+                "This rollout was collected at a temperature of its own, so it cannot be trained "
+                "on. Give the temperature to Policy.load instead.",
+            ),
+            (
+                advantage.needs_critic and not policy.has_critic,
+                f"{name} needs a critic. Load the policy with value_head=True.",
+            ),
+            (
+                policy.has_critic and not advantage.needs_critic,
+                f"{name} has no use for a critic. Load the policy without one.",
+            ),
+            (
+                kl.needs_reference and reference is None,
+                "The KL penalty needs a reference. Load the policy with reference=True, and pass "
+                "policy.reference; or use KL(coef=0).",
+            ),
+            (
+                kl.options.is_exact,
+                f"The estimator {kl.options.estimator} needs a choice policy. Use k1 or k3.",
+            ),
+            (
+                needs_baselines(advantage) and not rollout.has_baselines,
+                f"{name} needs a baseline for each prompt, which collect does not sample. Train "
+                "it with a Trainer.",
+            ),
+        ]
+    )
+
+
+def check_advantage(advantage: Advantage, samples: int, reward: RewardConfig) -> None:
+    """Refuse an advantage that does not suit the sampling or the reward's options."""
+    name = type(advantage).__name__
+    refuse_first(
+        [
+            (
+                advantage.needs_groups and samples < 2,
+                f"{name} compares the responses to one prompt, so it needs rollout.samples of 2 "
+                "or more.",
+            ),
+            (
+                needs_baselines(advantage) and reward.normalize,
+                f"The baselines of {name} are in the reward's own units. Set "
+                "reward.normalize=false.",
+            ),
+            (
+                advantage.needs_terms and (reward.normalize or reward.clip is not None),
+                f"{name} reads each term of the reward, while reward.normalize and reward.clip "
+                "change only their sum. Set reward.normalize=false and reward.clip=null.",
+            ),
+        ]
+    )
+
+
+def needs_baselines(advantage: Advantage) -> bool:
+    """Whether the advantage reads `Batch.baselines`."""
+    return advantage.needs_greedy_score or isinstance(advantage, OptimalAdvantage)

@@ -1,0 +1,201 @@
+"""Sample episodes from the policy."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from rlhf.config.schema import RolloutConfig
+from rlhf.config.schema.option import section
+from rlhf.core.policy import Policy
+from rlhf.core.prompts import PromptGroup
+from rlhf.data.episode import Episode
+from rlhf.data.prompts import Prompt
+from rlhf.distributed.balance import even_share
+from rlhf.errors import UserError
+from rlhf.inference.local import local_sampler
+from rlhf.inference.sampling import FollowUps, Limits, Response, Sampler, StopRule
+from rlhf.inference.truncation import Truncation
+from rlhf.inference.weight_sync import WeightSync
+from rlhf.kernels.cpu.openmp import release_workers
+from rlhf.rollout.interaction import Interaction
+from rlhf.rollout.sampling import single_turn_episode
+from rlhf.tracking.columns import loggable_columns
+from rlhf.utils.memory import memory_advice
+from rlhf.utils.seeding import derive_seed
+
+OpenSampler = Callable[[StopRule], tuple[Sampler, WeightSync]]
+
+# The other keys of the `rollout` section belong to the policy, to `batches` or to `collect`.
+_OPTIONS = ("top_p", "top_k", "stop", "max_rows", "compile", "max_staleness")
+
+
+class _Request(NamedTuple):
+    """One episode that this rank is to sample."""
+
+    draw: PromptGroup
+    seed: int
+
+
+class Generator:
+    """Samples responses from a policy, at the policy's temperature. Every rank must make one.
+
+    Args:
+        policy: The policy. `collect` keeps the generator up to date with its weights.
+        max_new_tokens: The most tokens in a response.
+        interaction: The environment or the agent that plays each episode, if there is one.
+        open_sampler: Makes another sampler than the built-in one, such as vLLM's.
+        **options: The keys `top_p`, `top_k`, `stop`, `max_rows` and `compile` of the `rollout`
+            section. `max_staleness` lets a `Trainer` sample ahead of its updates.
+
+    Attributes:
+        version: The version of the policy that it samples from.
+
+    Example:
+        ```python
+        generator = rlhf.Generator(policy, max_new_tokens=64, top_p=0.95, stop=["\\n\\n"])
+        ```
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        max_new_tokens: int = RolloutConfig.max_new_tokens,
+        *,
+        interaction: Interaction | None = None,
+        open_sampler: OpenSampler | None = None,
+        **options: Any,
+    ) -> None:
+        if "temperature" in options:
+            raise UserError(
+                "Training must score tokens at the temperature at which they were sampled, so "
+                "give it to Policy.load."
+            )
+        self.options = replace(
+            section(RolloutConfig, options, only=_OPTIONS, max_new_tokens=max_new_tokens),
+            temperature=policy.temperature,
+        )
+        self.policy = policy
+        self.world = policy.world
+        self.interaction = interaction
+        self.version: int | None = None
+        self.is_ahead = False  # whether a `Prefetcher` chooses the version
+        # Another engine computes the same weights in its own way, so its samples need correcting.
+        self.is_off_policy = self.options.max_staleness > 0 or open_sampler is not None
+
+        files = policy.files
+        stop = StopRule(max_new_tokens, files.stop_ids, self.options.stop, files.tokenizer.decode)
+        if open_sampler is not None:
+            self.sampler, self.weight_sync = open_sampler(stop)
+        else:
+            self.sampler, self.weight_sync = local_sampler(
+                policy.actor, policy.precision, stop, self.options, policy.loader.token_budget
+            )
+
+    @property
+    def training_limits(self) -> Limits:
+        """How it samples the episodes that are to be trained on."""
+        return Limits(Truncation(self.options.top_p, self.options.top_k, is_replayed=True))
+
+    def publish(self) -> None:
+        """Sample from the policy as it is now. Every rank must call this."""
+        if self.version != self.policy.version:
+            with self.world.phase("publish"):
+                activate = self.capture()
+                activate()
+
+    def capture(self) -> Callable[[], None]:
+        """Take the policy as it is now, and return a function that makes the sampler use that."""
+        version = self.policy.version
+        activate_weights = self.weight_sync.capture(version)
+
+        def activate() -> None:
+            with self.world.phase("publish"):
+                activate_weights()
+            self.version = version
+
+        return activate
+
+    def generate(
+        self, groups: Sequence[PromptGroup], samples: int, temperature: float, limits: Limits
+    ) -> tuple[list[Prompt], list[Episode]]:
+        """Sample this rank's share of `samples` episodes a group. Every rank must call this.
+
+        Each episode comes with its prompt, which an environment may have replaced.
+        """
+        self._check_room(groups, limits)
+        pairs = list(itertools.product(groups, range(samples)))
+        share = even_share(len(pairs), self.world.rank, self.world.size)
+        # A response's random stream is named by its draw, so it does not depend on the batching.
+        requests = [_Request(draw, derive_seed(draw.seed, sample)) for draw, sample in pairs[share]]
+        with (
+            memory_advice("Lower rollout.max_rows or rollout.max_new_tokens."),
+            self.world.phase("sample"),
+            self.world.propagate_errors(),
+        ):
+            if self.interaction is None:
+                results = self._single_turns(requests, temperature, limits)
+            else:
+                results = self._interactions(self.interaction, requests, temperature, limits)
+        release_workers()  # A thread that samples ahead may now wait long for the reward.
+        self.world.stop_if_signalled()
+
+        prompt_of_group = {draw.group: draw.prompt for draw, _ in requests}
+        columns = {group: loggable_columns(prompt) for group, prompt in prompt_of_group.items()}
+        for (draw, _), (prompt, episode) in zip(requests, results, strict=True):
+            episode.group = draw.group
+            episode.prompt = prompt.text
+            episode.columns = columns[draw.group]
+        return [prompt for prompt, _ in results], [episode for _, episode in results]
+
+    def _check_room(self, groups: Sequence[PromptGroup], limits: Limits) -> None:
+        source = self.policy.files.source
+        longest = max(draw.prompt.size for draw in groups)
+        new_tokens = limits.max_new_tokens or self.options.max_new_tokens
+        if source.context and longest + new_tokens > source.context:
+            raise UserError(
+                f"A prompt of {longest} tokens and a response of {new_tokens} do not fit in the "
+                f"{source.context}-token context of {source.name}. Lower max_new_tokens, or give "
+                "Prompts.load a max_prompt_tokens."
+            )
+
+    def _single_turns(
+        self, requests: list[_Request], temperature: float, limits: Limits
+    ) -> list[tuple[Prompt, Episode]]:
+        responses = [Response(draw.prompt.tokens, seed) for draw, seed in requests]
+        self._sample(responses, temperature, limits)
+        if self.world.stop_signal:
+            return []
+        reader = self.policy.files.reader
+        return [
+            (draw.prompt, single_turn_episode(response, reader))
+            for (draw, _), response in zip(requests, responses, strict=True)
+        ]
+
+    def _interactions(
+        self, interaction: Interaction, requests: list[_Request], temperature: float, limits: Limits
+    ) -> list[tuple[Prompt, Episode]]:
+        limits = replace(limits, open_calls=interaction.open_calls(len(requests)))
+        starts = [(draw.prompt, draw.seed, seed) for draw, seed in requests]
+        first_turns: list[Response] = []
+        with closing(interaction.episodes(limits.max_new_tokens)) as episodes:
+            try:
+                first_turns = episodes.begin(starts)
+            finally:
+                # Sampling begins with a collective, so a rank whose environment failed joins too.
+                self._sample(first_turns, temperature, limits, episodes if first_turns else None)
+            return episodes.results()
+
+    def _sample(
+        self,
+        responses: list[Response],
+        temperature: float,
+        limits: Limits,
+        follow_ups: FollowUps | None = None,
+    ) -> None:
+        def goes_on(num_ended: int) -> bool:
+            self.world.progress.advance(min(num_ended, len(responses)), len(responses))
+            return not self.world.stop_signal
+
+        self.sampler.sample(responses, temperature, goes_on, follow_ups, limits)

@@ -1,0 +1,237 @@
+"""Share samples out over the ranks and into microbatches, and run a model over them."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from types import TracebackType
+from typing import Any, Generic, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rlhf.core.collators import Collator, ContextCollator, EpisodeCollator, PaddedCollator, Sample
+from rlhf.core.ragged import Spans
+from rlhf.data.episode import Episode
+from rlhf.distributed.balance import deal_to_ranks, rebalance
+from rlhf.distributed.context import ContextGroup
+from rlhf.distributed.world import World
+from rlhf.errors import UserError
+from rlhf.models.capabilities import Capabilities
+from rlhf.models.context_parallel import MicrobatchSlice
+from rlhf.models.flex import FlexPack
+from rlhf.models.loader import ModelLoader
+from rlhf.models.microbatch import ModelOutputs
+from rlhf.models.packing import Pack
+from rlhf.models.precision import Precision
+from rlhf.utils.memory import is_out_of_memory
+
+logger = logging.getLogger(__name__)
+
+Forward = Callable[..., ModelOutputs]
+
+_SMALLEST_BUDGET = 16
+
+
+class LocalMicrobatch(NamedTuple):
+    """One of this rank's microbatches.
+
+    Attributes:
+        rows: The samples that it holds. A filler has none: a rank runs one when it has no work
+            left while others do, since DDP and sharded layers wait for every rank.
+        inputs: What the model is called with.
+        is_last: Whether no other follows.
+    """
+
+    rows: list[int]
+    inputs: Any
+    is_last: bool
+
+
+class TokenScores(NamedTuple):
+    """A model's outputs for rows laid end to end, (N,) each. What it does not compute is 0."""
+
+    logprobs: Tensor
+    values: Tensor
+
+    @classmethod
+    def zeros(cls, size: int) -> "TokenScores":
+        return cls(torch.zeros(size), torch.zeros(size))
+
+
+@dataclass
+class _Attempt:
+    """A block that is given up if memory runs out in it, and `can_fail`."""
+
+    can_fail: bool
+    has_failed: bool = False
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> bool:
+        if isinstance(error, RuntimeError | MemoryError):
+            self.has_failed = self.can_fail and is_out_of_memory(error)
+        return self.has_failed
+
+
+@dataclass
+class MicrobatchRunner(Generic[Sample]):
+    """Runs models a microbatch at a time. Every rank must call each method, with its own samples.
+
+    `rows` picks some of those samples, and None means all of them. A method that is `interruptible`
+    stops the run between two microbatches if a signal asks for it.
+
+    Attributes:
+        can_retry: Whether a pass that ran out of memory can be given up. Other ranks would be left
+            inside a collective, and a sharded model half gathered.
+        is_auto: Whether the microbatch has yet to be sized to the free memory.
+    """
+
+    collator: Collator[Sample]
+    precision: Precision
+    world: World
+    can_retry: bool = False
+    is_auto: bool = False
+
+    def set_token_budget(self, num_tokens: int) -> None:
+        """Change the most tokens in a microbatch. Every rank must choose the same number."""
+        if self.collator.token_budget == 0:  # the model takes only one sequence at a time
+            return
+        self.collator = replace(self.collator, token_budget=num_tokens)  # type: ignore[type-var]
+
+    def attempts(self, undo: Callable[[], None] = lambda: None) -> Iterator[_Attempt]:
+        """Yield a block to work in. If memory runs out there, halve the microbatch and retry."""
+        while True:
+            can_halve = self.can_retry and self.collator.token_budget >= 2 * _SMALLEST_BUDGET
+            attempt = _Attempt(can_halve)
+            yield attempt
+            if not attempt.has_failed:
+                return
+            undo()
+            self.set_token_budget(self.collator.token_budget // 2)
+            logger.warning(
+                "Memory ran out. The run goes on with %d tokens a microbatch, which gives the same "
+                "result.",
+                self.collator.token_budget,
+            )
+
+    def deal(self, samples: Sequence[Sample]) -> list[int]:
+        """Return this rank's rows among samples that every rank holds."""
+        costs = self.collator.costs(samples, list(range(len(samples))))
+        return deal_to_ranks(costs, self.world.size)[self.world.rank]
+
+    def longest(self, samples: Sequence[Sample]) -> int:
+        """Return the most tokens that any rank's sample costs alone, if sizing still needs that."""
+        if not self.is_auto:
+            return 0
+        costs = [self.collator.costs(samples, [row])[row] for row in range(len(samples))]
+        return max(self.world.gather(max(costs, default=0))) + 1
+
+    def destinations(self, samples: Sequence[Sample], rows: list[int]) -> dict[int, int]:
+        """Return the rank that should run each of `rows`, so that all have about equal work."""
+        costs = self.collator.costs(samples, rows)
+        costs_by_rank = self.world.gather(list(costs.values()))
+        return dict(zip(costs, rebalance(costs_by_rank)[self.world.rank], strict=True))
+
+    def microbatches(
+        self, samples: Sequence[Sample], rows: list[int] | None = None, interruptible: bool = True
+    ) -> Iterator[LocalMicrobatch]:
+        """Yield the microbatches of this rank's rows. All ranks get equally many."""
+        if rows is None:
+            rows = list(range(len(samples)))
+        parts = self.collator.split(samples, list(self.collator.costs(samples, rows)))
+        count = max(self.world.gather(len(parts)))
+        fillers: list[list[int]] = [[]] * (count - len(parts))
+        for index, part in enumerate(parts + fillers):
+            if interruptible:
+                self.world.stop_if_signalled()
+            self.world.progress.advance(index, count)
+            yield LocalMicrobatch(part, self.collator.collate(samples, part), index == count - 1)
+
+    def forward(
+        self, network: Forward, microbatch: LocalMicrobatch, **options: Any
+    ) -> ModelOutputs:
+        """Return a network's outputs for this rank's rows, even if others share their pack."""
+        inputs = microbatch.inputs
+        with self.precision.autocast():
+            outputs = network(inputs, **options)
+            return inputs.own_outputs(outputs) if isinstance(inputs, MicrobatchSlice) else outputs
+
+    def backward(self, loss: Tensor) -> None:
+        """Add the gradient of this rank's part of a loss that spans all ranks."""
+        # The ranks' gradients are about to be averaged, and we want their sum.
+        (loss * self.world.size).backward()
+
+    @torch.no_grad()
+    def infer(
+        self,
+        network: Forward,
+        samples: Sequence[Sample],
+        rows: list[int] | None = None,
+        interruptible: bool = True,
+        **options: Any,
+    ) -> list[tuple[list[int], ModelOutputs]]:
+        """Return this rank's rows with their outputs, which stay on the device."""
+        for attempt in self.attempts():
+            results = []
+            # Within one autocast, a weight is rounded once for all the microbatches.
+            with attempt, self.precision.autocast():
+                for microbatch in self.microbatches(samples, rows, interruptible):
+                    outputs = self.forward(network, microbatch, **options)
+                    if microbatch.rows:
+                        results.append((microbatch.rows, outputs))
+        return results
+
+    def score(
+        self,
+        network: Forward,
+        samples: Sequence[Sample],
+        rows: list[int] | None = None,
+        interruptible: bool = True,
+        **options: Any,
+    ) -> TokenScores:
+        """Return the outputs for all of this rank's samples, on the host, and 0 outside `rows`."""
+        spans = Spans([self.collator.width(sample) for sample in samples])
+        scores = TokenScores.zeros(spans.total)
+        for part, outputs in self.infer(network, samples, rows, interruptible, **options):
+            for flat, grid in zip(scores, (outputs.logprobs, outputs.values), strict=True):
+                if grid is not None:
+                    flat[spans.positions(part)] = grid.to(flat)[spans.cells(part, grid.shape[1])]
+        return scores
+
+
+def zero_loss(outputs: ModelOutputs) -> Tensor:
+    """Return a filler's loss, which reaches every parameter behind the outputs and changes none."""
+    sums = [grid.sum() for grid in (outputs.logprobs, outputs.values) if grid is not None]
+    return torch.stack(sums).sum() * 0
+
+
+def episode_runner(
+    models: Sequence[Capabilities], loader: ModelLoader
+) -> MicrobatchRunner[Episode]:
+    """Return the runner of a language model, whose microbatches suit all the `models`."""
+    world, layout, budget = loader.world, loader.layout, loader.token_budget
+    can_pack = all(model.packing for model in models)
+    uses_flex = loader.model.attention == "flex"
+    if uses_flex and not can_pack:
+        raise UserError(
+            "model.attention=flex needs the fast path, which cannot serve this model. "
+            "Set it to sdpa."
+        )
+    if layout.context > 1 and (any(model.is_recurrent for model in models) or not can_pack):
+        raise UserError(
+            "parallel.context needs the fast path and no recurrent layers, so it cannot serve this "
+            "model. Set it to 1."
+        )
+    pack_class = FlexPack if uses_flex else Pack
+    collator: Collator[Episode]
+    if not can_pack:
+        can_pad = all(model.padding for model in models)
+        collator = PaddedCollator(budget if can_pad else 0, world.device)
+    elif layout.context > 1:
+        group = ContextGroup.join(layout.context, world, layout.timeout_seconds)
+        collator = ContextCollator(budget, world.device, pack_class, group=group, world=world)
+    else:
+        collator = EpisodeCollator(budget, world.device, pack_class)
+    can_retry = world.size == 1 and layout.mode != "fsdp2"
+    return MicrobatchRunner(collator, loader.precision, world, can_retry, loader.update.is_auto)

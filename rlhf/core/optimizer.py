@@ -1,0 +1,225 @@
+"""The optimiser of the policy and the critic: its schedule, gradient clipping and saved state."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from rlhf.checkpoint.restoring import StoredTensor
+from rlhf.config.schema import OptimConfig
+from rlhf.distributed.tensors import local_shard, total_norm
+from rlhf.errors import UserError
+from rlhf.kernels.foreach import scale_all
+from rlhf.models.stored_names import StoredNames
+
+# These states of 8-bit AdamW are tables and scales, which do not have their parameter's shape.
+_UNSHAPED_STATES = ("qmap1", "qmap2", "absmax1", "absmax2")
+_INSIDE_A_BLOCK = re.compile(r"\.\d+\.")
+
+
+class ParameterGroup(NamedTuple):
+    """The parameters of the policy or of the critic, by name, and their peak learning rate."""
+
+    parameters: dict[str, nn.Parameter]
+    lr: float
+
+
+def schedule_factor(config: OptimConfig, step: int, total_steps: int) -> float:
+    """Return the learning rates' factor in `step`, counted from 1.
+
+    A decay reaches its final value only after the last step.
+    """
+    warmup_steps = config.warmup_steps
+    if config.warmup_ratio is not None:
+        warmup_steps = math.ceil(round(config.warmup_ratio * total_steps, 6))
+    if step <= warmup_steps:
+        return step / warmup_steps
+    if config.schedule == "constant":
+        return 1.0
+    fraction_done = (step - 1 - warmup_steps) / (total_steps - warmup_steps)
+    remaining = 1 - fraction_done
+    if config.schedule == "cosine":
+        remaining = (1 + math.cos(math.pi * fraction_done)) / 2
+    final_factor = config.final_lr / config.lr if config.lr else 0.0
+    return final_factor + (1 - final_factor) * remaining
+
+
+class Optimizer:
+    """Updates each role's parameters at the role's own rate, and clips each role's gradient alone.
+
+    Args:
+        groups: The parameters by role, which is `policy` or `critic`.
+        config: The config's `optim` section.
+        total_steps: The length of the run, which a decay or `warmup_ratio` needs.
+
+    Attributes:
+        skipped_in_a_row: How many of the latest gradients were not finite.
+    """
+
+    def __init__(
+        self, groups: dict[str, ParameterGroup], config: OptimConfig, total_steps: int | None
+    ) -> None:
+        self.skipped_in_a_row = 0
+        self._groups = groups
+        self.options = config
+        self.total_steps = total_steps
+        self._parameters = {
+            f"{role}.{name}": parameter
+            for role, group in groups.items()
+            for name, parameter in group.parameters.items()
+        }
+        # A rule is the name of a torch optimiser. `optim.name` applies to some parameters only.
+        self._rules = {
+            name: rule_for(config, name, parameter) for name, parameter in self._parameters.items()
+        }
+        self._optimizers = {
+            rule: build_rule(rule, self._torch_groups(rule), config)
+            for rule in dict.fromkeys(self._rules.values())
+        }
+
+    def schedule(self, step: int) -> dict[str, float]:
+        """Set the learning rates for `step`, and return them as metrics."""
+        options = self.options
+        needs_length = options.schedule != "constant" or options.warmup_ratio is not None
+        if needs_length and (self.total_steps is None or step > self.total_steps):
+            raise UserError(
+                f"The schedule needs the length of the run, which has reached step {step}. Give "
+                "the Updater steps."
+            )
+        factor = schedule_factor(options, step, self.total_steps or step)
+        rates = {role: group.lr * factor for role, group in self._groups.items()}
+        for optimizer in self._optimizers.values():
+            for torch_group in optimizer.param_groups:
+                torch_group["lr"] = rates[torch_group["role"]]
+        return {f"{role}/lr": rate for role, rate in rates.items()}
+
+    def step(self) -> dict[str, float] | None:
+        """Apply the gradients, and clear them. Every rank must call this.
+
+        A parameter without a gradient stays as it is: weight decay does not reach it either.
+
+        Returns:
+            Each role's gradient norm before clipping. If one is not finite, nothing changes and
+            the result is None. Every rank has the same gradient, so all decide alike.
+        """
+        gradients = self._gradients_by_role()
+        norms = {role: total_norm(tensors).item() for role, tensors in gradients.items()}
+        if not all(map(math.isfinite, norms.values())):
+            self.skipped_in_a_row += 1
+            self.discard_gradients()
+            return None
+        self.skipped_in_a_row = 0
+        max_norm = self.options.max_grad_norm
+        for role, norm in norms.items():
+            if max_norm is not None and norm > max_norm:
+                scale_all([local_shard(gradient) for gradient in gradients[role]], max_norm / norm)
+        for optimizer in self._optimizers.values():
+            optimizer.step()
+        self.discard_gradients()
+        return norms
+
+    def discard_gradients(self) -> None:
+        """Free the gradients without applying them."""
+        for optimizer in self._optimizers.values():
+            optimizer.zero_grad()
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield what a checkpoint holds, as `weight/NAME`, `exp_avg/NAME` and so on."""
+        for name, parameter in self._parameters.items():
+            yield f"weight/{name}", parameter
+            for kind, value in sorted(self._state_of(name).items()):
+                if kind == "step":
+                    value = torch.as_tensor(value)  # bitsandbytes counts in plain integers
+                elif kind in _UNSHAPED_STATES:
+                    value = value.clone()  # all parameters share a table, and a file cannot
+                yield f"{kind}/{name}", value
+
+    @torch.no_grad()
+    def load(self, tensors: Iterable[tuple[str, StoredTensor]]) -> None:
+        """Take back what `tensors` gave, from a checkpoint. Every rank must call this."""
+        missing = set(self._parameters)
+        names = StoredNames(self._parameters)
+        for key, value in tensors:
+            kind, _, stored_name = key.partition("/")
+            if names.is_obsolete(stored_name):
+                continue
+            name = names.find(stored_name)
+            has_any_shape = kind == "step" or kind in _UNSHAPED_STATES
+            if name is None or not (has_any_shape or value.shape == self._parameters[name].shape):
+                raise UserError(
+                    f"The checkpoint's {stored_name} does not fit this model. Choose a new run.dir."
+                )
+            parameter = self._parameters[name]
+            if kind == "weight":
+                parameter.copy_(value.read_like(parameter))
+                missing.discard(name)
+            elif kind == "step" and self._rules[name] == "adamw_8bit":
+                self._state_of(name)[kind] = int(value.read())
+            elif has_any_shape:
+                self._state_of(name)[kind] = value.read().to(parameter.device)
+            else:
+                self._state_of(name)[kind] = value.read_like(parameter)
+        if missing:
+            raise UserError(
+                f"The checkpoint has no weights for {min(missing)}. Choose a new run.dir."
+            )
+
+    def _torch_groups(self, rule: str) -> list[dict[str, Any]]:
+        by_role = defaultdict(list)
+        for name, parameter in self._parameters.items():
+            if self._rules[name] == rule:
+                role = name.partition(".")[0]
+                by_role[role].append(parameter)
+        return [{"params": parameters, "role": role} for role, parameters in by_role.items()]
+
+    def _state_of(self, name: str) -> dict[str, Any]:
+        return self._optimizers[self._rules[name]].state[self._parameters[name]]
+
+    def _gradients_by_role(self) -> dict[str, list[Tensor]]:
+        by_role = {}
+        for role, group in self._groups.items():
+            gradients = [p.grad for p in group.parameters.values() if p.grad is not None]
+            if gradients:
+                by_role[role] = gradients
+        return by_role
+
+
+def rule_for(config: OptimConfig, name: str, parameter: nn.Parameter) -> str:
+    """Return the name of the optimiser that updates a parameter.
+
+    Muon and 8-bit states are meant for the matrices of a model's blocks. Embeddings, heads, norms
+    and biases always take AdamW, and so do stacks of experts under Muon.
+    """
+    if not _INSIDE_A_BLOCK.search(name) or parameter.ndim < 2:
+        return "adamw"
+    if config.name == "muon" and parameter.ndim > 2:
+        return "adamw"
+    return config.name
+
+
+def build_rule(
+    rule: str, groups: list[dict[str, Any]], config: OptimConfig
+) -> torch.optim.Optimizer:
+    """Return the optimiser that `rule_for` named, over torch's parameter groups."""
+    if rule == "muon":
+        # This scaling gives an update the size of AdamW's, so that one learning rate serves both.
+        return torch.optim.Muon(
+            groups,
+            momentum=config.beta1,
+            weight_decay=config.weight_decay,
+            adjust_lr_fn="match_rms_adamw",
+        )
+    settings: dict[str, Any] = {
+        "betas": (config.beta1, config.beta2),
+        "eps": config.eps,
+        "weight_decay": config.weight_decay,
+    }
+    if rule == "adamw_8bit":
+        from bitsandbytes.optim import AdamW8bit
+
+        return AdamW8bit(groups, **settings)
+    return torch.optim.AdamW(groups, fused=True, **settings)

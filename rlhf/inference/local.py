@@ -1,0 +1,45 @@
+"""Choose the built-in sampler that suits a model, and the way in which its weights reach it."""
+
+from rlhf.config.schema import RolloutConfig
+from rlhf.errors import UserError
+from rlhf.inference.engine import DecodeEngine
+from rlhf.inference.generate_sampler import GenerateSampler
+from rlhf.inference.padded_sampler import PaddedSampler
+from rlhf.inference.sampler_model import SamplerModel
+from rlhf.inference.sampling import Sampler, StopRule
+from rlhf.inference.steps import decode_step
+from rlhf.inference.weight_sync import LiveWeights, SnapshotWeights, WeightSync
+from rlhf.kernels.cuda.graphs import compile_static
+from rlhf.models.actor_critic import PolicyNetwork
+from rlhf.models.image_probe import ban_media_tokens
+from rlhf.models.loader import LoadedNetwork
+from rlhf.models.multimodal import set_text_attention
+from rlhf.models.precision import Precision
+
+
+def local_sampler(
+    policy: LoadedNetwork[PolicyNetwork],
+    precision: Precision,
+    stop: StopRule,
+    rollout: RolloutConfig,
+    prefill_tokens: int,
+) -> tuple[Sampler, WeightSync]:
+    """Return a sampler in this process. With `max_staleness`, it runs beside the update."""
+    capabilities = policy.module.capabilities
+    weight_sync_class = SnapshotWeights if rollout.max_staleness else LiveWeights
+    weight_sync = weight_sync_class(policy.weights, precision)
+    skeleton = policy.weights.new_skeleton()
+    ban_media_tokens(skeleton)
+    model = SamplerModel(skeleton, weight_sync.stream, precision, static=rollout.compile)
+    if not capabilities.decode_engine:
+        if rollout.compile:
+            raise UserError(
+                "rollout.compile needs our decode engine, which cannot serve this model. "
+                "Set it to false."
+            )
+        set_text_attention(skeleton, capabilities.stock_attention)
+        if capabilities.padded_decoding:
+            return PaddedSampler(model, stop, rollout.max_rows, prefill_tokens), weight_sync
+        return GenerateSampler(model, stop, rollout.max_rows), weight_sync
+    compiled_step = compile_static(decode_step, model.device) if rollout.compile else None
+    return DecodeEngine(model, stop, rollout.max_rows, prefill_tokens, compiled_step), weight_sync

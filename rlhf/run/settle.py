@@ -1,0 +1,58 @@
+"""Fill in what a config leaves open until the device, the ranks or the data are known."""
+
+import math
+from collections.abc import Collection
+from dataclasses import replace
+
+from rlhf.checkpoint.best import best_metric
+from rlhf.checkpoint.run_folder import new_run_path
+from rlhf.checkpoint.selection import data_rules, weights_to_evaluate
+from rlhf.config.keys import with_changes
+from rlhf.config.schema import Config
+from rlhf.distributed.parallelize import check_shard_ranks
+from rlhf.distributed.world import World
+from rlhf.errors import UserError
+from rlhf.models.precision import Precision
+from rlhf.run.algorithm import with_default_options
+
+
+def join_ranks(config: Config) -> tuple[Config, World]:
+    """Join the other ranks on this one's device, and settle the precision for that device."""
+    if config.plan.is_set:  # the planner needs none of the hardware that it plans for
+        if not config.run.dry:
+            raise UserError(
+                "plan.ranks and plan.memory_gb describe hardware to plan for. Add run.dry=true, or "
+                "leave them out."
+            )
+        return config, World("cpu", config.parallel.timeout_seconds)
+    world = World(config.hardware, config.parallel.timeout_seconds)
+    check_shard_ranks(config.parallel, world.size)
+    precision = Precision.resolve(config.model.precision, world.device)
+    return with_changes(config, {"model.precision": precision.name}), world
+
+
+def settle_training(config: Config, world: World) -> Config:
+    """Name the run folder, and spell out what is `auto`. Every rank must call this."""
+    config = with_changes(config, world.on_main(lambda: data_rules(config)))
+    if config.run.dir is None and not config.run.dry:
+        folder = world.on_main(lambda: str(new_run_path()))
+        config = with_changes(config, {"run.dir": folder})
+    config = with_changes(config, {"checkpoint.best": best_metric(config)})
+    if config.stage == "rl":
+        with world.propagate_errors():
+            config = replace(config, algorithm=with_default_options(config.algorithm))
+    return config
+
+
+def settle_evaluation(config: Config, typed_keys: Collection[str], world: World) -> Config:
+    """Name the model to score, and the checkpoint to lay over it. Every rank must call this."""
+    return with_changes(config, world.on_main(lambda: weights_to_evaluate(config, typed_keys)))
+
+
+def settle_steps(config: Config, num_examples: int) -> Config:
+    """Turn a number of epochs into `run.steps`, which is possible only once the data is read."""
+    if config.epochs is None:
+        return config
+    per_step = config.rollout.prompts if config.stage == "rl" else config.supervised.batch_size
+    steps = math.ceil(config.epochs * num_examples / per_step)
+    return with_changes(config, {"run.steps": steps})

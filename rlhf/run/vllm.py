@@ -1,0 +1,122 @@
+"""Build a sampler on vLLM: on servers, or on an engine in this process."""
+
+import tempfile
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlhf.config.entries import read_key
+from rlhf.config.schema import VllmConfig
+from rlhf.core.policy import Policy
+from rlhf.core.prompts import Prompts
+from rlhf.errors import UserError
+from rlhf.inference.sampling import Sampler, StopRule
+from rlhf.inference.vllm.client import Server
+from rlhf.inference.vllm.colocated import ColocatedSampler
+from rlhf.inference.vllm.engine import FIXED_ARGUMENTS, Engine
+from rlhf.inference.vllm.probe import Probe
+from rlhf.inference.vllm.sampler import VllmSampler
+from rlhf.inference.vllm.served import ServedModel
+from rlhf.inference.vllm.transport import FolderTransport
+from rlhf.inference.vllm.weight_sync import VllmWeightSync
+from rlhf.inference.weight_sync import WeightSync
+from rlhf.models.actor_critic import PolicyNetwork
+from rlhf.models.model_files import ModelFiles
+from rlhf.utils.files import remove, writing
+from rlhf.utils.plugins import require_package
+
+_PROBE_PROMPTS = 4
+
+
+def check_colocation(config: VllmConfig) -> None:
+    """Refuse a `vllm.colocate` that cannot work, before any weights load."""
+    if not config.colocate:
+        return
+    if fixed := config.engine_args.keys() & {"model", "dtype", *FIXED_ARGUMENTS}:
+        raise UserError(f"vllm.engine_args cannot set {min(fixed)}: the run decides it. Remove it.")
+    require_package("vllm", "vllm.colocate=true")
+
+
+@dataclass(frozen=True)
+class VllmBuilder:
+    """Its methods are a `Generator`'s `open_sampler`. Every rank must call the same one.
+
+    Attributes:
+        network: The policy's, at the temperature at which the engine is compared with it.
+        resources: Closes what it opens.
+    """
+
+    config: VllmConfig
+    policy: Policy
+    network: PolicyNetwork
+    prompts: Prompts
+    max_rows: int
+    resources: ExitStack
+
+    def on_servers(self, run: Path, run_id: str, stop: StopRule) -> tuple[Sampler, WeightSync]:
+        """Return a sampler on the servers of `vllm.urls`."""
+        config = self.config
+        servers = self._servers()
+        name_prefix = f"rlhf-{run_id}-"
+
+        def clear_folder() -> str:
+            folder = Path(config.folder or run).resolve() / f"{name_prefix}served"
+            with writing(folder):  # A run that was killed has left its weights there.
+                remove(folder, [item.name for item in folder.glob(f"{name_prefix}*")])
+            return str(folder)
+
+        transport = FolderTransport(
+            self.policy.exporter, Path(self.policy.world.on_main(clear_folder)), name_prefix
+        )
+        weight_sync = VllmWeightSync(
+            servers,
+            config,
+            transport,
+            self._probe(),
+            self.policy.files.source,
+            self.policy.world,
+            name_prefix,
+        )
+        self.resources.enter_context(closing(weight_sync))
+        return VllmSampler(weight_sync, stop, self.max_rows), weight_sync
+
+    def already_served(self, stop: StopRule) -> tuple[Sampler, WeightSync]:
+        """Return a sampler on servers that have the policy already, and are sent no weights."""
+        served = ServedModel(self._servers(), self.config, self._probe(), self.policy.world)
+        return VllmSampler(served, stop, self.max_rows), served
+
+    def colocated(self, stop: StopRule) -> tuple[Sampler, WeightSync]:
+        """Return a sampler on an engine in this process."""
+        source = self.policy.files.source
+        dtype = self.policy.precision.matmul_dtype
+        # On a CPU, vLLM keeps a packed copy of a tied head, which it never reloads.
+        weights = ModelFiles(
+            self.policy.actor.weights, dtype, unties_head=self.policy.world.device.type == "cpu"
+        )
+        folder = Path(self.resources.enter_context(tempfile.TemporaryDirectory()))
+        weights.write_config(folder)
+        source.save_processor(folder, self.policy.tokenizer)
+        arguments = {
+            "dtype": str(dtype).removeprefix("torch."),
+            "gpu_memory_utilization": self.config.memory_fraction,
+            "max_num_seqs": self.max_rows,
+            "skip_tokenizer_init": not source.is_multimodal,
+            "trust_remote_code": source.trust_remote_code,
+        }
+        engine = Engine(folder, arguments | self.config.engine_args, self.policy.world)
+        self.resources.enter_context(closing(engine))
+        probe = self._probe()
+        tolerance = self.config.tolerance or probe.tolerance(dtype)
+        sampler = ColocatedSampler(engine, weights, probe, tolerance, stop)
+        return sampler, sampler
+
+    def _servers(self) -> list[Server]:
+        config = self.config
+        with self.policy.world.propagate_errors():
+            key = read_key(config.key_variable, "vllm.key_variable")
+        return [Server(url, config.timeout_seconds, key) for url in dict.fromkeys(config.urls)]
+
+    def _probe(self) -> Probe:
+        rows = self.prompts.rows
+        prompts = [rows[index].tokens for index in rows.first(_PROBE_PROMPTS)]
+        return Probe(self.network, self.policy.precision, prompts)

@@ -1,1 +1,0 @@
-"""The training loop, and the steps of reinforcement learning and of supervised learning."""
