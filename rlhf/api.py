@@ -21,7 +21,7 @@ from rlhf.utils.process_state import preserved_generators
 if TYPE_CHECKING:
     from rlhf.classic.networks import ChoicePolicy
     from rlhf.distributed.world import World
-    from rlhf.models.loading import Pretrained
+    from rlhf.models.loading.pretrained import Pretrained
 
 
 @dataclass
@@ -61,7 +61,7 @@ class Result:
         return self._final().tokenizer()
 
     def _final(self) -> "Pretrained":
-        from rlhf.models.loading import Pretrained
+        from rlhf.models.loading.pretrained import Pretrained
 
         return Pretrained(str(self.path / "final"), "final", self._config.model.trust_remote_code)
 

@@ -52,17 +52,17 @@ def train(
 
     The config is settled already if it comes with the `objects` that `rlhf.fit` was given.
     """
+    from rlhf.distributed.signals import deferred_signals
     from rlhf.results.closing import closing_lines
     from rlhf.run.plan import build, prepare
     from rlhf.run.settle import settle_training
-    from rlhf.usercode.signals import deferred_signals
 
     for warning in ignored_key_warnings(config):
         logger.warning("%s", warning)
     if objects is None:
         config = settle_training(config, world)
     if config.run.dry:
-        from rlhf.planning.dry_run import run_dry
+        from rlhf.planning.report import run_dry
 
         run_dry(config, world, objects or {})
         return config
@@ -98,7 +98,7 @@ def run(job: Callable[[Config, "World"], T], config: Config) -> T:
     config = apply_launcher(config)
     _import_libraries()
     from rlhf.run.settle import join_ranks
-    from rlhf.utils.memory import OutOfMemory
+    from rlhf.utils.devices import OutOfMemory
 
     config, world = join_ranks(config)
     show_messages(world.is_main)

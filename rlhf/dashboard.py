@@ -9,7 +9,7 @@ from rlhf import cli
 from rlhf.config.schema import WandbConfig
 from rlhf.errors import RunError, UserError, first_line
 from rlhf.tracking.console import printable
-from rlhf.tracking.wandb_settings import is_logged_in, project_name
+from rlhf.tracking.wandb_log import is_logged_in, project_name
 from rlhf.utils.plugins import require_package
 
 # Each inner list is one panel.

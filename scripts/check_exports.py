@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 
 import rlhf
 from rlhf import export
-from rlhf.models.trained import open_model
+from rlhf.models.loading.trained import open_model
 from tests.helpers import byte_models
 
 TOLERANCE = 1e-4

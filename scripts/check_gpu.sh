@@ -25,7 +25,7 @@ done
 "$python" -c '
 import sys, torch, transformers
 from rlhf.errors import UserError
-from rlhf.utils.cards import require_card
+from rlhf.utils.devices import require_card
 try:
     require_card()
 except UserError as error:

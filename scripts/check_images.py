@@ -15,14 +15,14 @@ from rlhf.data.episode import Episode
 from rlhf.data.prompts import encode_prompts
 from rlhf.data.schemas import Fields
 from rlhf.data.tables import Row
+from rlhf.envs.tasks.shapes import shapes
 from rlhf.models.actor_critic import PolicyNetwork
-from rlhf.models.image_probe import enable_images
-from rlhf.models.microbatch import Microbatch
-from rlhf.models.packing import Pack
-from rlhf.models.padding import PaddedRows
-from rlhf.models.policy_files import PolicyFiles
-from rlhf.models.trained import open_policy
-from rlhf.tasks.shapes import shapes
+from rlhf.models.layouts.microbatch import Microbatch
+from rlhf.models.layouts.packing import Pack
+from rlhf.models.layouts.padding import PaddedRows
+from rlhf.models.loading.policy_files import PolicyFiles
+from rlhf.models.loading.trained import open_policy
+from rlhf.models.vision.images import enable_images
 
 _TOLERANCE = 1e-3
 

@@ -16,7 +16,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from rlhf.checkpoint.logs import read_log
-from rlhf.tasks.datasets import review_openings
+from rlhf.envs.tasks.datasets import review_openings
 
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 CLEAR_GAP = 0.5  # between the classifier's probabilities; a closer pair says little

@@ -9,9 +9,14 @@ from typing import Any
 
 from rlhf.checkpoint import changes, formats, logs, resume
 from rlhf.checkpoint.formats import Checkpoint, checkpoint_path
-from rlhf.checkpoint.restoring import StoredTensor, digest_files, stored_tensors
 from rlhf.checkpoint.run_folder import RunFolder, export_step
-from rlhf.checkpoint.saving import CheckpointWriter, NamedTensors
+from rlhf.checkpoint.tensors import (
+    CheckpointWriter,
+    NamedTensors,
+    StoredTensor,
+    digest_files,
+    stored_tensors,
+)
 from rlhf.config.schema import Config
 from rlhf.config.secrets import hidden_value_digests, redact, stored_form
 from rlhf.distributed.world import World

@@ -10,12 +10,10 @@ from torch import Tensor
 
 from rlhf.classic.actor import Actor
 from rlhf.classic.environment import Checked
-from rlhf.classic.labels import LabelledChoice
-from rlhf.classic.situation import Situation
+from rlhf.classic.situation import LabelledChoice, Situation
 from rlhf.config.schema import EvalConfig
 from rlhf.core.evaluator import mean_with_error, set_prefix, summarize
-from rlhf.data.episode import Episode
-from rlhf.data.outcome import Outcome
+from rlhf.data.episode import Episode, Outcome
 from rlhf.data.sets import EncodedSet
 from rlhf.distributed.world import World
 from rlhf.utils.seeding import derive_seed

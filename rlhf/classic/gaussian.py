@@ -15,7 +15,7 @@ from rlhf.classic.networks import ChoiceMicrobatch, MlpPolicy
 from rlhf.classic.situation import Decision, Situation
 from rlhf.errors import UserError
 from rlhf.models.head import Entropy
-from rlhf.models.microbatch import ModelOutputs
+from rlhf.models.layouts.microbatch import ModelOutputs
 
 
 class Bounds(NamedTuple):

@@ -17,8 +17,8 @@ from rlhf.errors import UserError
 from rlhf.inference.sampling import choose_tokens
 from rlhf.models.actor_critic import ValueHead
 from rlhf.models.head import Entropy, tempered_logprobs
-from rlhf.models.inputs import to_device
-from rlhf.models.microbatch import ModelOutputs
+from rlhf.models.layouts.inputs import to_device
+from rlhf.models.layouts.microbatch import ModelOutputs
 
 
 @dataclass

@@ -10,8 +10,7 @@ from rlhf.classic.environment import Checked
 from rlhf.classic.situation import Decision, Situation
 from rlhf.config.schema import EnvConfig
 from rlhf.core.rollout import Rollout
-from rlhf.data.episode import Episode
-from rlhf.data.outcome import Outcome
+from rlhf.data.episode import Episode, Outcome
 from rlhf.distributed.world import World
 from rlhf.utils.seeding import derive_seed
 

@@ -19,8 +19,8 @@ from rlhf.config.stored import stored_settings
 from rlhf.distributed.tensors import full_tensor
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
-from rlhf.models.loading import Pretrained
-from rlhf.models.trained import check_base, load_weights
+from rlhf.models.loading.pretrained import Pretrained
+from rlhf.models.loading.trained import check_base, load_weights
 from rlhf.utils.files import new_folder
 from rlhf.utils.seeding import derive_seed
 

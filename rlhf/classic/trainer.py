@@ -19,7 +19,7 @@ from rlhf.core.ragged import RaggedBatch
 from rlhf.core.rollout import Rollout
 from rlhf.core.trainer import RLLoop
 from rlhf.core.updater import Updater
-from rlhf.distributed.balance import even_share
+from rlhf.distributed.sharing import even_share
 from rlhf.models.actor_critic import Reference
 
 

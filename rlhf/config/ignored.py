@@ -13,7 +13,7 @@ from rlhf.config.entries import reward_entries
 from rlhf.config.keys import flatten, is_within
 from rlhf.config.recipes import algorithm_files
 from rlhf.config.schema import Config, SandboxConfig, TeacherConfig
-from rlhf.config.schema.sandbox import CODE_REWARD, PYTHON_TOOL
+from rlhf.config.schema.reward import CODE_REWARD, PYTHON_TOOL
 
 _SUPERVISED = ("sft", "reward_model", "dpo")
 _EVERY_RUN = ("rl", *_SUPERVISED, "choice")

@@ -60,7 +60,7 @@ def choose_hardware(requested: str) -> str:
     """Return the requested hardware. For "auto", that is "gpu" if one is usable, or else "cpu"."""
     if requested != "auto":
         return requested
-    from rlhf.utils.cards import has_usable_card  # it imports torch
+    from rlhf.utils.devices import has_usable_card  # it imports torch
 
     return "gpu" if has_usable_card() else "cpu"
 

@@ -11,10 +11,10 @@ import torch
 from rlhf.data.episode import Episode
 from rlhf.distributed.context import ContextGroup
 from rlhf.distributed.world import World
-from rlhf.models.context_parallel import MicrobatchSlice
-from rlhf.models.microbatch import Microbatch
-from rlhf.models.packing import Pack, added_tokens, split_by_tokens
-from rlhf.models.padding import PaddedRows, split_by_length
+from rlhf.models.layouts.context_parallel import MicrobatchSlice
+from rlhf.models.layouts.microbatch import Microbatch
+from rlhf.models.layouts.packing import Pack, added_tokens, split_by_tokens
+from rlhf.models.layouts.padding import PaddedRows, split_by_length
 
 # What becomes one row of a batch: a language model's episode, or a choice policy's decision.
 Sample = TypeVar("Sample")

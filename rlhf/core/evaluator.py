@@ -13,10 +13,8 @@ from rlhf.core.generator import Generator
 from rlhf.core.prompts import PromptGroup, Prompts
 from rlhf.core.reward import Reward
 from rlhf.core.rollout import collect, gather_outcomes
-from rlhf.data.episode import Episode
-from rlhf.data.outcome import Outcome
-from rlhf.inference.sampling import Limits
-from rlhf.inference.truncation import Truncation
+from rlhf.data.episode import Episode, Outcome
+from rlhf.inference.sampling import Limits, Truncation
 from rlhf.tracking.rows import safe_mean, unreserved_name
 from rlhf.utils.seeding import derive_seed
 

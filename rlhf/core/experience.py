@@ -23,7 +23,7 @@ from rlhf.core.shaping import RewardShaper
 from rlhf.data.episode import Episode
 from rlhf.errors import refuse_first
 from rlhf.models.actor_critic import Reference
-from rlhf.utils.memory import memory_advice
+from rlhf.utils.devices import memory_advice
 
 
 @dataclass(frozen=True)

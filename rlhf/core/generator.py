@@ -12,17 +12,16 @@ from rlhf.core.policy import Policy
 from rlhf.core.prompts import PromptGroup
 from rlhf.data.episode import Episode
 from rlhf.data.prompts import Prompt
-from rlhf.distributed.balance import even_share
+from rlhf.distributed.sharing import even_share
 from rlhf.errors import UserError
 from rlhf.inference.local import local_sampler
-from rlhf.inference.sampling import FollowUps, Limits, Response, Sampler, StopRule
-from rlhf.inference.truncation import Truncation
-from rlhf.inference.weight_sync import WeightSync
-from rlhf.kernels.cpu.openmp import release_workers
+from rlhf.inference.sampler_model import WeightSync
+from rlhf.inference.sampling import FollowUps, Limits, Response, Sampler, StopRule, Truncation
+from rlhf.kernels.cpu.runtime import release_workers
 from rlhf.rollout.interaction import Interaction
 from rlhf.rollout.sampling import single_turn_episode
-from rlhf.tracking.columns import loggable_columns
-from rlhf.utils.memory import memory_advice
+from rlhf.tracking.rows import loggable_columns
+from rlhf.utils.devices import memory_advice
 from rlhf.utils.seeding import derive_seed
 
 OpenSampler = Callable[[StopRule], tuple[Sampler, WeightSync]]

@@ -12,18 +12,18 @@ from torch import Tensor
 from rlhf.core.collators import Collator, ContextCollator, EpisodeCollator, PaddedCollator, Sample
 from rlhf.core.ragged import Spans
 from rlhf.data.episode import Episode
-from rlhf.distributed.balance import deal_to_ranks, rebalance
 from rlhf.distributed.context import ContextGroup
+from rlhf.distributed.sharing import deal_to_ranks, rebalance
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
 from rlhf.models.capabilities import Capabilities
-from rlhf.models.context_parallel import MicrobatchSlice
-from rlhf.models.flex import FlexPack
-from rlhf.models.loader import ModelLoader
-from rlhf.models.microbatch import ModelOutputs
-from rlhf.models.packing import Pack
+from rlhf.models.layouts.context_parallel import MicrobatchSlice
+from rlhf.models.layouts.flex import FlexPack
+from rlhf.models.layouts.microbatch import ModelOutputs
+from rlhf.models.layouts.packing import Pack
+from rlhf.models.loading.loader import ModelLoader
 from rlhf.models.precision import Precision
-from rlhf.utils.memory import is_out_of_memory
+from rlhf.utils.devices import is_out_of_memory
 
 logger = logging.getLogger(__name__)
 

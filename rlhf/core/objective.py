@@ -26,9 +26,9 @@ from rlhf.config.schema import AlgorithmConfig, CriticConfig
 from rlhf.core.estimation import checked_shape, with_prepared
 from rlhf.core.kl import KL
 from rlhf.core.ragged import RaggedBatch
-from rlhf.distributed.metrics import MetricAccumulator
+from rlhf.distributed.sharing import MetricAccumulator
 from rlhf.models.head import Entropy
-from rlhf.models.microbatch import ModelOutputs
+from rlhf.models.layouts.microbatch import ModelOutputs
 
 
 class LossWeights(NamedTuple):

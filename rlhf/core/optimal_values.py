@@ -16,8 +16,7 @@ from rlhf.core.rollout import collect
 from rlhf.core.shaping import RewardShaper
 from rlhf.data.prompts import PromptSet
 from rlhf.errors import UserError
-from rlhf.utils.cache import cache_folder
-from rlhf.utils.files import writing
+from rlhf.utils.files import cache_folder, writing
 from rlhf.utils.seeding import derive_seed
 
 logger = logging.getLogger(__name__)

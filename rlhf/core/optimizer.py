@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rlhf.checkpoint.restoring import StoredTensor
+from rlhf.checkpoint.tensors import StoredTensor
 from rlhf.config.schema import OptimConfig
 from rlhf.distributed.tensors import local_shard, total_norm
 from rlhf.errors import UserError
 from rlhf.kernels.foreach import scale_all
-from rlhf.models.stored_names import StoredNames
+from rlhf.models.loading.stored_names import StoredNames
 
 # These states of 8-bit AdamW are tables and scales, which do not have their parameter's shape.
 _UNSHAPED_STATES = ("qmap1", "qmap2", "absmax1", "absmax2")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from rlhf.algorithms import exact_kl
-from rlhf.checkpoint.restoring import StoredTensor
+from rlhf.checkpoint.tensors import StoredTensor
 from rlhf.config.checks import check_model
 from rlhf.config.schema import (
     DataConfig,
@@ -40,16 +40,16 @@ from rlhf.models.actor_critic import (
     ValueHead,
     trained_parameters,
 )
-from rlhf.models.export import Exporter
+from rlhf.models.export.exporter import Exporter
+from rlhf.models.export.usage import Usage
 from rlhf.models.head import Entropy
-from rlhf.models.loader import LOADING_ADVICE, LoadedNetwork, ModelLoader
-from rlhf.models.loading import Pretrained
-from rlhf.models.policy_files import PolicyFiles
+from rlhf.models.loading.loader import LOADING_ADVICE, LoadedNetwork, ModelLoader
+from rlhf.models.loading.policy_files import PolicyFiles
+from rlhf.models.loading.pretrained import Pretrained
+from rlhf.models.loading.trained import open_policy
 from rlhf.models.teacher import LocalTeacher
-from rlhf.models.trained import open_policy
-from rlhf.models.usage import Usage
+from rlhf.utils.devices import memory_advice
 from rlhf.utils.files import check_output_folder
-from rlhf.utils.memory import memory_advice
 
 _REFERENCE = "reference/"
 _CHAT_KEYS = ("chat", "chat_template", "chat_template_kwargs")

@@ -11,7 +11,7 @@ from rlhf.core.generator import Generator
 from rlhf.core.rollout import Rollout
 from rlhf.core.sources import RolloutSource
 from rlhf.data.episode import Episode
-from rlhf.kernels.cpu.openmp import release_workers
+from rlhf.kernels.cpu.runtime import release_workers
 
 _POLL_SECONDS = 0.002
 

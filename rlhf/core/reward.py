@@ -19,28 +19,27 @@ from rlhf.config.schema import (
     SandboxConfig,
 )
 from rlhf.config.schema.option import section
-from rlhf.config.schema.sandbox import CODE_REWARD
+from rlhf.config.schema.reward import CODE_REWARD
 from rlhf.core.policy import Policy
 from rlhf.core.prompts import Prompts
 from rlhf.data.episode import Episode
-from rlhf.data.image_tokens import decode_with_images
+from rlhf.data.image_store import decode_with_images
 from rlhf.data.prompts import Prompt
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
-from rlhf.models.loader import ModelLoader
-from rlhf.models.loading import LoadOptions, Pretrained
+from rlhf.models.loading.loader import ModelLoader
+from rlhf.models.loading.pretrained import LoadOptions, Pretrained
+from rlhf.models.loading.trained import open_model
 from rlhf.models.reward_model import label_index
-from rlhf.models.trained import open_model
-from rlhf.rewards.base import RewardResult, Scorer
+from rlhf.rewards.base import RewardResult, RowCheck, Scorer
 from rlhf.rewards.calls import RewardCaller
 from rlhf.rewards.code import CodeScorer
+from rlhf.rewards.forms import check_labels
 from rlhf.rewards.function import FunctionScorer
 from rlhf.rewards.loading import load_function
 from rlhf.rewards.model import ModelScorer
 from rlhf.rewards.naming import name_reward
-from rlhf.rewards.openrlhf import check_labels
 from rlhf.rewards.remote import JudgeScorer, ServerScorer, check_rubric
-from rlhf.rewards.rows import RowCheck
 
 logger = logging.getLogger(__name__)
 

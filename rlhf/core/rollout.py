@@ -11,15 +11,14 @@ from rlhf.core.collators import Sample
 from rlhf.core.generator import Generator
 from rlhf.core.prompts import PromptGroup
 from rlhf.core.reward import Reward
-from rlhf.data.episode import Episode
-from rlhf.data.outcome import Outcome
+from rlhf.data.episode import Episode, Outcome
 from rlhf.data.prompts import Prompt
-from rlhf.distributed.balance import even_share
+from rlhf.distributed.sharing import even_share
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
 from rlhf.inference.sampling import Limits
 from rlhf.tracking.rows import rollout_metrics
-from rlhf.utils.memory import memory_advice
+from rlhf.utils.devices import memory_advice
 
 
 @dataclass

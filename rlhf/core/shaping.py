@@ -8,8 +8,7 @@ from torch import Tensor
 
 from rlhf.algorithms.shaping import Moments, penalize
 from rlhf.config.schema import RewardConfig
-from rlhf.data.episode import Episode
-from rlhf.data.outcome import Outcome
+from rlhf.data.episode import Episode, Outcome
 
 
 @dataclass(frozen=True)

@@ -17,14 +17,13 @@ from rlhf.data.sets import EncodedSet
 from rlhf.distributed.parallelize import accumulating
 from rlhf.distributed.tensors import local_shard
 from rlhf.inference.engine import DecodeEngine
-from rlhf.inference.generate_sampler import GenerateSampler
-from rlhf.inference.padded_sampler import PaddedSampler
+from rlhf.inference.plain_samplers import GenerateSampler, PaddedSampler
 from rlhf.kernels.cuda.attention import FLASH_PAGE_SIZE
 from rlhf.models.actor_critic import PolicyNetwork, Trainable, trained_parameters
 from rlhf.models.head import Entropy
-from rlhf.models.layers import checkpoint_activations, is_checkpointed, transformer_layers
+from rlhf.models.structure import checkpoint_activations, is_checkpointed, transformer_layers
 from rlhf.models.teacher import LocalTeacher
-from rlhf.utils.memory import memory_advice
+from rlhf.utils.devices import memory_advice
 
 logger = logging.getLogger(__name__)
 

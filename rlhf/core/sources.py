@@ -21,8 +21,7 @@ from rlhf.core.prompts import PromptGroup, Prompts
 from rlhf.core.reward import Reward
 from rlhf.core.rollout import Rollout, collect, gather_outcomes
 from rlhf.core.shaping import RewardShaper
-from rlhf.data.episode import Episode
-from rlhf.data.outcome import Outcome
+from rlhf.data.episode import Episode, Outcome
 from rlhf.errors import RunError, StopTraining, UserError
 
 logger = logging.getLogger(__name__)

@@ -19,7 +19,7 @@ from rlhf.data.episode import Episode
 from rlhf.inference.vllm.teacher import ServedTeacher
 from rlhf.models.actor_critic import PolicyNetwork
 from rlhf.models.teacher import LocalTeacher
-from rlhf.utils.memory import memory_advice
+from rlhf.utils.devices import memory_advice
 
 Teacher = LocalTeacher | ServedTeacher
 

@@ -14,7 +14,7 @@ from rlhf.algorithms.registry import ADVANTAGES, LOSSES
 from rlhf.algorithms.shaping import Moments
 from rlhf.checkpoint.best import best_metric
 from rlhf.checkpoint.part_states import load_part_states, part_states
-from rlhf.checkpoint.restoring import StoredTensor
+from rlhf.checkpoint.tensors import StoredTensor
 from rlhf.config.checks import check_ranges
 from rlhf.config.keys import check_key, flatten, with_changes
 from rlhf.config.schema import Config
@@ -31,11 +31,11 @@ from rlhf.core.sizing import longest_row
 from rlhf.core.sources import RolloutSource, source_for
 from rlhf.core.updater import Updater
 from rlhf.data.episode import Episode
-from rlhf.data.image_tokens import decode_with_images
+from rlhf.data.image_store import decode_with_images
+from rlhf.distributed.signals import deferred_signals
 from rlhf.errors import UserError
 from rlhf.tracking.console import show_messages
 from rlhf.tracking.rows import Row, gather_sample_rows, is_showcased, trace_row
-from rlhf.usercode.signals import deferred_signals
 
 _TRACES_PER_STEP = 6
 # What a `Trainer` is told beside its parts, which hold all the other keys.

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from rlhf.algorithms import Batch, Clip, Loss
 from rlhf.algorithms.masked import select
-from rlhf.checkpoint.restoring import StoredTensor
+from rlhf.checkpoint.tensors import StoredTensor
 from rlhf.config.schema import AlgorithmConfig, CriticConfig, OptimConfig, UpdateConfig
 from rlhf.config.schema.option import section
 from rlhf.core.collators import Sample
@@ -29,11 +29,11 @@ from rlhf.core.optimizer import Optimizer, ParameterGroup
 from rlhf.core.policy import BasePolicy
 from rlhf.core.ragged import RaggedBatch
 from rlhf.core.sizing import fit_to_memory
-from rlhf.distributed.metrics import MetricAccumulator
 from rlhf.distributed.parallelize import accumulating
+from rlhf.distributed.sharing import MetricAccumulator
 from rlhf.errors import refuse_first
-from rlhf.models.microbatch import ModelOutputs
-from rlhf.utils.memory import memory_advice
+from rlhf.models.layouts.microbatch import ModelOutputs
+from rlhf.utils.devices import memory_advice
 from rlhf.utils.seeding import derive_seed
 
 logger = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from rlhf.config.schema import DataConfig
 from rlhf.data.chat import TooLong, UnknownToken
-from rlhf.data.image_tokens import IMAGE_MARK
+from rlhf.data.image_store import IMAGE_MARK
 from rlhf.data.messages import KNOWN_KEYS, Message, Messages, parse_json, split_thought
 from rlhf.data.schemas import Fields, Loss
 

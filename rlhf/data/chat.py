@@ -9,7 +9,7 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import BatchEncoding, PreTrainedTokenizerBase
 
-from rlhf.data.image_tokens import IMAGE_MARK, EncodedImage
+from rlhf.data.image_store import IMAGE_MARK, EncodedImage
 from rlhf.data.messages import Content, Message, Messages, parse_json
 from rlhf.errors import UserError
 

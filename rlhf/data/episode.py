@@ -1,11 +1,13 @@
-"""One sequence of tokens to learn from, whether it was sampled or written."""
+"""One sequence of tokens to learn from, and the few numbers about it that every rank knows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 # A response ends at an EOS token, at a stop string or its environment's word, or at its limit.
 Ending = Literal["eos", "stop", "length"]
+
+_NGRAM = 3
 
 
 def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
@@ -141,3 +143,51 @@ class Episode:
     def finished(self) -> bool:
         """Whether it ended by itself, and was not cut off."""
         return self.ending != "length"
+
+
+class Outcome(NamedTuple):
+    """How an episode went. A field means what it does in `Episode`.
+
+    Attributes:
+        extras: The numbers among what the reward reported.
+        repetition: The share of the response's n-grams that it has written before, or None if
+            the episode has no tokens.
+    """
+
+    group: int
+    reward: float | None
+    filter_score: float | None
+    failures: int
+    failure_cause: str
+    length: int
+    limited_length: int
+    finished: bool
+    repetition: float | None
+    extras: dict[str, float]
+
+    @classmethod
+    def of(cls, episode: Episode) -> "Outcome":
+        """Sum an episode up. That of a choice policy has no tokens."""
+        extras = episode.extras
+        return cls(
+            group=episode.group,
+            reward=episode.reward,
+            filter_score=episode.filter_score,
+            failures=episode.failures,
+            failure_cause=episode.failure_cause,
+            length=episode.length,
+            limited_length=episode.limited_length if episode.tokens else episode.length,
+            finished=episode.finished,
+            repetition=_repetition(episode) if episode.tokens else None,
+            extras={name: value for name, value in extras.items() if isinstance(value, float)},
+        )
+
+
+def _repetition(episode: Episode) -> float:
+    pairs = zip(episode.tokens, episode.actions, strict=True)
+    chosen = [token for token, is_action in pairs if is_action]
+    shifted = [chosen[offset:] for offset in range(_NGRAM)]
+    ngrams = list(zip(*shifted, strict=False))
+    if not ngrams:
+        return 0.0
+    return 1 - len(set(ngrams)) / len(ngrams)

@@ -12,8 +12,7 @@ from rlhf.config.schema import DataConfig
 from rlhf.data.audit import NO_STOP, audit_keys, audit_reply
 from rlhf.data.chat import MARKER, as_text, check_length, encode_texts, tokenize, tokenize_rendered
 from rlhf.data.episode import Episode, common_length
-from rlhf.data.image_store import ImageStore
-from rlhf.data.image_tokens import decode_with_images
+from rlhf.data.image_store import ImageStore, decode_with_images
 from rlhf.data.messages import Content, Messages, continue_prefill, split_thought
 from rlhf.data.prompts import (
     CONTINUE_REPLY,

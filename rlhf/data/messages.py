@@ -13,7 +13,7 @@ from decimal import Decimal
 from typing import Any
 
 from rlhf.data.columns import plain_name
-from rlhf.data.image_tokens import IMAGE_MARK
+from rlhf.data.image_store import IMAGE_MARK
 
 Message = dict[str, Any]
 Messages = list[Message]

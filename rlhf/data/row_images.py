@@ -9,8 +9,7 @@ from typing import Any
 
 from rlhf.data.columns import plain_name
 from rlhf.data.image_files import MORE_FRAMES, ImageError, image_source, is_stored_image, open_image
-from rlhf.data.image_store import ImageStore
-from rlhf.data.image_tokens import IMAGE_MARK, EncodedImage
+from rlhf.data.image_store import IMAGE_MARK, EncodedImage, ImageStore
 from rlhf.data.messages import Content, Messages, parse_json
 from rlhf.data.schemas import Fields, Loss
 from rlhf.data.tables import Row

@@ -1,6 +1,7 @@
 """Encoded rows, which are read when they are asked for, from one source or a weighted mixture."""
 
 import bisect
+import functools
 import hashlib
 import itertools
 import json
@@ -13,18 +14,73 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, Generic, Protocol, TypeVar
 
+import torch
+
 from rlhf.config.schema import DataConfig
 from rlhf.data.image_files import is_image
-from rlhf.data.order import MixtureOrder, ShuffledOrder, StoredOrder
 from rlhf.data.schemas import Fields
 from rlhf.data.splits import STREAM, STREAM_FINGERPRINT_ROWS, Source
 from rlhf.data.token_cache import Scan, TokenCache
 from rlhf.errors import UserError
+from rlhf.utils.seeding import derive_seed
 
 logger = logging.getLogger(__name__)
 
 _ROWS_AT_ONCE = 256
 _SECONDS_BETWEEN_REPORTS = 20
+
+_TURNS_PER_ROUND = 1000
+
+
+class ShuffledOrder:
+    """The rows of one source as an endless line of epochs, each shuffled anew."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        # A step may span two epochs, and its positions may be asked for more than once.
+        self._permutation = functools.lru_cache(maxsize=2)(functools.partial(_shuffle, size))
+
+    def index_at(self, position: int, seed: int) -> int:
+        """Return the index of the row at `position`."""
+        epoch, offset = divmod(position, self._size)
+        return int(self._permutation(seed, epoch)[offset])
+
+
+class StoredOrder:
+    """The rows of one source as an endless line of epochs, each in the order of the data."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+
+    def index_at(self, position: int, seed: int) -> int:
+        """Return the index of the row at `position`, whatever the seed."""
+        return position % self._size
+
+
+def _shuffle(size: int, seed: int, epoch: int) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(derive_seed(seed, "prompts", epoch))
+    return torch.randperm(size, generator=generator)
+
+
+class MixtureOrder:
+    """Sources that take turns in proportion to their weights, rounded to a thousandth."""
+
+    def __init__(self, weights: list[float]) -> None:
+        total = sum(weights)
+        self.counts = [max(round(_TURNS_PER_ROUND * weight / total), 1) for weight in weights]
+        # Spread each source's turns evenly over a round of length 1, and take all in order of time.
+        schedule = [
+            ((turn + 0.5) / count, source, turn)
+            for source, count in enumerate(self.counts)
+            for turn in range(count)
+        ]
+        self._turns = [(source, turn) for _, source, turn in sorted(schedule)]
+
+    def locate(self, position: int) -> tuple[int, int]:
+        """Return the source whose turn `position` is, and how many turns it has had before."""
+        rounds, offset = divmod(position, len(self._turns))
+        source, turn = self._turns[offset]
+        return source, rounds * self.counts[source] + turn
 
 
 class Encoded(Protocol):

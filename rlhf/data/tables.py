@@ -21,8 +21,8 @@ from rlhf.config.schema import DataConfig
 from rlhf.data.columns import known_columns
 from rlhf.data.image_files import without_image_decoding
 from rlhf.data.text_files import DECOMPRESSORS, read_delimited, read_json, text_file
+from rlhf.envs.tasks.datasets import GENERATED
 from rlhf.errors import UserError, first_line
-from rlhf.tasks.datasets import GENERATED
 from rlhf.utils.hub import is_local
 from rlhf.utils.plugins import NO_OBJECTS, Objects, given_object, load_named
 

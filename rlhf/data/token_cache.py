@@ -35,8 +35,7 @@ from rlhf.data.schemas import Fields
 from rlhf.data.splits import Source
 from rlhf.errors import RunError, UserError
 from rlhf.utils import wire
-from rlhf.utils.cache import cache_folder
-from rlhf.utils.files import new_file, remove
+from rlhf.utils.files import cache_folder, new_file, remove
 
 logger = logging.getLogger(__name__)
 

@@ -20,7 +20,7 @@ from torch.distributed.fsdp import (
 from torch.nn.parallel import DistributedDataParallel
 
 from rlhf.config.schema import ParallelConfig
-from rlhf.distributed.deferred import read_deferred
+from rlhf.distributed.tensors import read_deferred
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
 

@@ -16,11 +16,10 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import patch_environment
 from torch import Tensor
 
-from rlhf.distributed.launch import check_launcher
-from rlhf.distributed.network import choose_gloo_interface
+from rlhf.distributed.launch import check_launcher, choose_gloo_interface
 from rlhf.errors import Interrupted, RunError, UserError, first_line
 from rlhf.utils import wire
-from rlhf.utils.cards import check_card_computes, has_usable_card, require_card
+from rlhf.utils.devices import check_card_computes, has_usable_card, require_card
 from rlhf.utils.progress import Progress
 
 T = TypeVar("T")

@@ -104,7 +104,7 @@ class EnvRunner:
         begin_rollout: Is called before each rollout, when all earlier episodes have been scored.
 
     Examples:
-        >>> from rlhf.envs.guessing import GuessNumber
+        >>> from rlhf.envs.tasks.guess_number import GuessNumber
         >>> runner = EnvRunner("the game", GuessNumber, seconds=60)
         >>> environment, opening = runner.reset({}, seed=0)
         >>> runner.step(environment, "0", "0", turn=1).reward
@@ -196,9 +196,6 @@ class EnvRunner:
             raise
         except BaseException as error:
             raise CallFailed(f"{self.name}, in {when}, {describe_failure(error)}.") from error
-
-
-Host = EnvRunner  # its released name
 
 
 def _as_number(value: Any) -> float | None:

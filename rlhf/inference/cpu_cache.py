@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rlhf.inference.cache import DecodeStep, PagedCache
-from rlhf.models.attention import AttentionSpec, Layout
+from rlhf.models.layouts.attention import AttentionSpec, Layout
 
 
 class CpuCache(PagedCache):

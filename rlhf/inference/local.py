@@ -2,19 +2,16 @@
 
 from rlhf.config.schema import RolloutConfig
 from rlhf.errors import UserError
-from rlhf.inference.engine import DecodeEngine
-from rlhf.inference.generate_sampler import GenerateSampler
-from rlhf.inference.padded_sampler import PaddedSampler
-from rlhf.inference.sampler_model import SamplerModel
+from rlhf.inference.engine import DecodeEngine, decode_step
+from rlhf.inference.plain_samplers import GenerateSampler, PaddedSampler
+from rlhf.inference.sampler_model import LiveWeights, SamplerModel, SnapshotWeights, WeightSync
 from rlhf.inference.sampling import Sampler, StopRule
-from rlhf.inference.steps import decode_step
-from rlhf.inference.weight_sync import LiveWeights, SnapshotWeights, WeightSync
 from rlhf.kernels.cuda.graphs import compile_static
 from rlhf.models.actor_critic import PolicyNetwork
-from rlhf.models.image_probe import ban_media_tokens
-from rlhf.models.loader import LoadedNetwork
-from rlhf.models.multimodal import set_text_attention
+from rlhf.models.loading.loader import LoadedNetwork
 from rlhf.models.precision import Precision
+from rlhf.models.structure import set_text_attention
+from rlhf.models.vision.images import ban_media_tokens
 
 
 def local_sampler(

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from rlhf.kernels.cpu.linear import is_supported, prepacked_forward
 from rlhf.kernels.cuda.self_check import SelfCheck, random_tensors
-from rlhf.models.siblings import SharedProduct, sibling_names
+from rlhf.models.layouts.siblings import SharedProduct, sibling_names
 from rlhf.utils.devices import is_gpu
 
 # Joining weights copies them. A model with more is slow for their size, and not for its launches.

@@ -11,11 +11,17 @@ from transformers import PreTrainedModel
 
 from rlhf.errors import UserError
 from rlhf.models.capabilities import Capabilities
-from rlhf.models.divergence import TeacherTargets, chunked_divergence
-from rlhf.models.head import Entropy, chunked_logprobs, output_logits, output_logprobs
-from rlhf.models.inputs import hidden_states
-from rlhf.models.mask_replay import replayed_logprobs
-from rlhf.models.microbatch import Microbatch, ModelOutputs
+from rlhf.models.head import (
+    Entropy,
+    TeacherTargets,
+    chunked_divergence,
+    chunked_logprobs,
+    output_logits,
+    output_logprobs,
+    replayed_logprobs,
+)
+from rlhf.models.layouts.inputs import hidden_states
+from rlhf.models.layouts.microbatch import Microbatch, ModelOutputs
 
 # Inside the context that it returns, the module gives the outputs of the policy at step 0.
 Reference = Callable[[], AbstractContextManager[nn.Module]]

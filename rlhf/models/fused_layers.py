@@ -24,8 +24,8 @@ from rlhf.kernels.cuda.self_check import (
     random_tensors,
     with_gradients,
 )
-from rlhf.models.attention import IMPLEMENTATION
-from rlhf.models.siblings import join_trained_projections, sibling_names
+from rlhf.models.layouts.attention import IMPLEMENTATION
+from rlhf.models.layouts.siblings import join_trained_projections, sibling_names
 
 _ROTARY = "apply_rotary_pos_emb"
 _CPU = torch.device("cpu")

@@ -1,6 +1,7 @@
 """From hidden states to log-probabilities, without ever holding all the logits."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
 from typing import Any
@@ -10,12 +11,16 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from rlhf.algorithms.distillation import generalized_jsd
 from rlhf.kernels.cpu.head import sliced_logprobs
 from rlhf.kernels.cpu.linear import is_available, is_sped_up, is_supported
 from rlhf.kernels.cuda.head import BANNED_LOGIT, HeadSettings, fused_logprobs
 from rlhf.kernels.cuda.self_check import SelfCheck, random_tensors, with_gradients
 from rlhf.models.fused_layers import product_dtype
 from rlhf.utils.devices import is_gpu
+
+# A token that is this unlikely is as good as banned, and a divergence from it stays moderate.
+_FOLDED_LOGPROB = -30.0
 
 
 class Entropy(Enum):
@@ -175,3 +180,96 @@ def _compare_heads(device: torch.device, dtype: torch.dtype) -> tuple[list[Tenso
 
 
 FUSED_HEAD_CHECK = SelfCheck("The fused log-probability head", _compare_heads)
+
+
+def replayed_logprobs(
+    head: Callable[[Tensor], Tensor],
+    hidden: Tensor,
+    kept_sets: Tensor,
+    targets: Tensor,
+    temperature: float,
+    chunk_size: int,
+    entropy: Entropy,
+) -> tuple[Tensor, Tensor]:
+    """Do what `chunked_logprobs` does, with each softmax over a token's kept set alone.
+
+    `kept_sets` (N, K) holds token ids, followed by -1. Each target is in its own set.
+    """
+
+    def kept_logits(hidden_chunk: Tensor, kept_chunk: Tensor) -> Tensor:
+        return head(hidden_chunk).gather(-1, kept_chunk.long().clamp(min=0))
+
+    chunks = [
+        checkpoint(kept_logits, *chunk, use_reentrant=False, preserve_rng_state=False)
+        for chunk in zip(hidden.split(chunk_size), kept_sets.split(chunk_size), strict=True)
+    ]
+    is_padding = kept_sets < 0
+    logprobs = tempered_logprobs(torch.cat(chunks).masked_fill(is_padding, -torch.inf), temperature)
+    places = (kept_sets == targets[:, None]).int().argmax(-1, keepdim=True)
+    target_logprobs = logprobs.gather(-1, places)[:, 0]
+    if entropy is Entropy.SKIP:
+        return target_logprobs, torch.zeros_like(target_logprobs)
+    if entropy is Entropy.MEASURE:
+        logprobs = logprobs.detach()
+    return target_logprobs, -logprobs.exp().mul(logprobs.masked_fill(is_padding, 0.0)).sum(-1)
+
+
+@dataclass(frozen=True)
+class TeacherTargets:
+    """A teacher's distribution at each of a microbatch's N actions, which is not spelt out yet.
+
+    Attributes:
+        states: (N, hidden).
+        head: Turns states (n, hidden) into logits (n, vocabulary).
+        beta: Picks the divergence. See `generalized_jsd`.
+        num_ids: The ids from here on are not compared. None compares all that both heads have.
+        ends: If the two end responses differently, the ids at which the policy stops, and all
+            those that mean an end to either. Stopping is then compared as a single token.
+    """
+
+    states: Tensor
+    head: Callable[[Tensor], Tensor]
+    beta: float
+    num_ids: int | None = None
+    ends: tuple[Tensor, Tensor] | None = None
+
+
+def chunked_divergence(
+    head: Callable[[Tensor], Tensor],
+    hidden: Tensor,
+    teacher: TeacherTargets,
+    temperature: float,
+    chunk_size: int,
+) -> Tensor:
+    """Return the divergence (N,) at each of the policy's states (N, hidden).
+
+    Only `chunk_size` tokens have logits at once, and the backward pass computes them again.
+    """
+
+    def divergence(hidden_chunk: Tensor, teacher_chunk: Tensor) -> Tensor:
+        logits = head(hidden_chunk)
+        teacher_logits = teacher.head(teacher_chunk)
+        # What only one head has is padding, or a token that the policy cannot write.
+        size = min(logits.shape[1], teacher.num_ids or teacher_logits.shape[1])
+        if teacher.ends is None:
+            logprobs = tempered_logprobs(logits[:, :size], temperature)
+            teacher_logprobs = tempered_logprobs(teacher_logits[:, :size], temperature)
+        else:
+            stops, ends = teacher.ends
+            logprobs = _with_one_end(tempered_logprobs(logits, temperature), stops, stops, size)
+            teacher_logprobs = tempered_logprobs(teacher_logits, temperature)
+            teacher_logprobs = _with_one_end(teacher_logprobs, ends, stops, size)
+        return generalized_jsd(logprobs, teacher_logprobs, teacher.beta)
+
+    chunks = [
+        checkpoint(divergence, *chunk, use_reentrant=False, preserve_rng_state=False)
+        for chunk in zip(hidden.split(chunk_size), teacher.states.split(chunk_size), strict=True)
+    ]
+    return torch.cat(chunks)
+
+
+def _with_one_end(logprobs: Tensor, ends: Tensor, stops: Tensor, size: int) -> Tensor:
+    """Move the probability of all `ends` to the first of `stops`, and return (n, size) anew."""
+    total = logprobs[:, ends].logsumexp(1, keepdim=True)
+    folded = logprobs.index_fill(1, ends, _FOLDED_LOGPROB).index_copy(1, stops[:1], total)
+    return folded[:, :size].log_softmax(1)

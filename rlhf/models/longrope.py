@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from transformers import PretrainedConfig, PreTrainedModel
 
-from rlhf.models.trunks import language_model
+from rlhf.models.structure import language_model
 
 # When they change over, these families read the sequence again. Others keep a stale cache.
 _REREADING_FAMILIES = ("phi3", "phi4_multimodal", "phimoe")

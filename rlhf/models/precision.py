@@ -1,18 +1,97 @@
-"""The dtype in which each parameter is stored and multiplied."""
+"""The dtype in which each parameter is stored and multiplied.
+
+Autocast does not cover the grouped product that runs them. In float32 it is a loop over the
+experts, which makes the host wait for the device.
+"""
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rlhf.kernels.cpu.fused import fuse_layers
 from rlhf.kernels.cpu.linear import LINEAR_LAYERS, speed_up_linears
-from rlhf.models.experts import autocast_experts, has_bf16_experts
+from rlhf.kernels.cuda.self_check import SelfCheck, random_tensors, with_gradients
 from rlhf.models.fused_layers import fuse_operators
 from rlhf.utils.devices import is_gpu
+
+_ALIGNMENT = 8  # the grouped product needs rows of a multiple of 16 bytes
+_CARDS_WITH_GROUPED_PRODUCT = (9, 10)  # the major compute capabilities of H100 and B200
+
+
+def has_bf16_experts(module: nn.Module, device: torch.device) -> bool:
+    """Whether a module's own weights are stacks of experts that the device can multiply in bf16."""
+    stacks = _stacks(module)
+    if not stacks:
+        return False
+    if any(size % _ALIGNMENT for stack in stacks for size in stack.shape[1:]):
+        return False
+    return not is_gpu(device) or PRODUCT_CHECK.passes(device, torch.bfloat16)
+
+
+def experts_wait_for_device(model: nn.Module, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the model has experts whose product is a loop on the host, on this CUDA device."""
+    if not any(map(_stacks, model.modules())):
+        return False
+    has_kernel = torch.cuda.get_device_capability(device)[0] in _CARDS_WITH_GROUPED_PRODUCT
+    return not (has_kernel and dtype == torch.bfloat16)
+
+
+def autocast_experts(model: nn.Module, device: torch.device) -> None:
+    """Have autocast apply to the experts' weights too, however they are stored."""
+    for module in model.modules():
+        if has_bf16_experts(module, device):
+            module.forward = partial(_forward, module)
+
+
+def _stacks(module: nn.Module) -> list[nn.Parameter]:
+    if not hasattr(module, "num_experts"):
+        return []
+    return [weight for weight in module.parameters(recurse=False) if weight.ndim == 3]
+
+
+def _forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+    return type(module).forward(_WithAutocastWeights(module), *args, **kwargs)
+
+
+class _WithAutocastWeights:
+    """Stands in for a module during one call, and casts each stack as it is first read."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._module, name)
+        is_stack = isinstance(value, Tensor) and value.ndim == 3 and value.is_floating_point()
+        if is_stack and torch.is_autocast_enabled(value.device.type):
+            value = value.to(torch.get_autocast_dtype(value.device.type))
+            setattr(self, name, value)
+        return value
+
+
+def _compare_products(
+    device: torch.device, dtype: torch.dtype
+) -> tuple[list[Tensor], list[Tensor]]:
+    sizes = [40, 3, 21]
+    ends = torch.tensor(sizes).cumsum(0).to(device, torch.int32)
+
+    def grouped(inputs: Tensor, stack: Tensor) -> Tensor:
+        return F.grouped_mm(inputs, stack.mT, offs=ends)
+
+    def looped(inputs: Tensor, stack: Tensor) -> Tensor:
+        return torch.cat(list(map(F.linear, inputs.split(sizes), stack)))
+
+    random = random_tensors(device, dtype)
+    tensors = (random(sum(sizes), 64), random(len(sizes), 32, 64))
+    return with_gradients(grouped, *tensors), with_gradients(looped, *tensors)
+
+
+PRODUCT_CHECK = SelfCheck("The experts' grouped product in bf16", _compare_products)
 
 
 @dataclass(frozen=True)

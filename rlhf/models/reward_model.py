@@ -7,12 +7,12 @@ from torch import Tensor
 
 from rlhf.distributed.parallelize import Parallelizer
 from rlhf.errors import UserError
-from rlhf.models.inputs import to_device
-from rlhf.models.layers import transformer_layers
-from rlhf.models.loading import Pretrained
+from rlhf.models.layouts.inputs import to_device
+from rlhf.models.loading.pretrained import Pretrained
+from rlhf.models.loading.sharded import ModelReader, apply_precision
 from rlhf.models.longrope import score_as_sampled
 from rlhf.models.precision import Precision
-from rlhf.models.sharded_loading import ModelReader, apply_precision
+from rlhf.models.structure import transformer_layers
 
 # A sequence is padded by at most this share of its batch's width.
 _MAX_PADDING = 0.15

@@ -19,8 +19,7 @@ from transformers import (
 from transformers.modeling_layers import GenericForSequenceClassification
 from transformers.modeling_outputs import SequenceClassifierOutput
 
-from rlhf.models.multimodal import is_multimodal
-from rlhf.models.trunks import trunk_beside_head
+from rlhf.models.structure import is_multimodal, trunk_beside_head
 
 _OPENRLHF_CLASSES = ("RewardModel", "CriticModel")
 

@@ -11,15 +11,14 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import register_fsdp_forward_method
 from transformers import PreTrainedModel
 
-from rlhf.distributed.deferred import read_deferred
 from rlhf.distributed.parallelize import Parallelizer
+from rlhf.distributed.tensors import read_deferred
 from rlhf.models.actor_critic import PolicyNetwork
-from rlhf.models.divergence import TeacherTargets
-from rlhf.models.head import banned_tokens, output_logits
-from rlhf.models.layers import transformer_layers
-from rlhf.models.microbatch import Microbatch, ModelOutputs
+from rlhf.models.head import TeacherTargets, banned_tokens, output_logits
+from rlhf.models.layouts.microbatch import Microbatch, ModelOutputs
+from rlhf.models.loading.sharded import apply_precision
 from rlhf.models.precision import Precision
-from rlhf.models.sharded_loading import apply_precision
+from rlhf.models.structure import transformer_layers
 
 
 @dataclass(frozen=True)

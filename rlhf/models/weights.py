@@ -15,14 +15,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rlhf.distributed.tensors import full_tensor, local_shard
-from rlhf.models.low_rank import (
+from rlhf.models.adapters.low_rank import (
     Factors,
     experts_delta,
     merge_factors,
     read_factors,
     round_without_bias,
 )
-from rlhf.models.nf4 import packed_layers
+from rlhf.models.adapters.quantization import packed_layers
 
 NamedWeights = Iterator[tuple[str, Tensor]]
 

@@ -41,14 +41,12 @@ _PART_OF_MODULE = {
     "transformers.models": ACTIVATIONS,
     "torch.distributed.fsdp": GATHERED,
     "rlhf.models.head": LOGITS,
-    "rlhf.models.divergence": LOGITS,
     "rlhf.kernels.cuda.head": LOGITS,
     "rlhf.kernels.cpu.head": LOGITS,
     "rlhf.inference.sampling": LOGITS,
     "rlhf.inference.cache": CACHE,
     "rlhf.inference.cpu_cache": CACHE,
     "rlhf.inference.sampler_model": SAMPLER_WEIGHTS,
-    "rlhf.inference.weight_sync": SAMPLER_WEIGHTS,
     "rlhf.planning.ranks": BUCKETS,
 }
 

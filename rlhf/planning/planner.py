@@ -1,12 +1,17 @@
-"""Plan a run for the machine at hand, or for the hardware that the `plan` section names."""
+"""Plan a run for the machine at hand, or for the hardware that the `plan` section names.
 
+The parts of the memory show which changes could be enough. Those are then rehearsed, mildest first.
+"""
+
+import itertools
 import logging
 import os
 import subprocess
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any, NamedTuple
 
 import cloudpickle
 import psutil
@@ -18,9 +23,19 @@ from rlhf.config.schema import Config
 from rlhf.core.sizing import USABLE_SHARE
 from rlhf.distributed.world import World
 from rlhf.errors import RunError, UserError, first_line
-from rlhf.models.trained import open_policy
+from rlhf.models.loading.trained import open_policy
+from rlhf.planning.ledger import (
+    ACTIVATIONS,
+    BUCKETS,
+    CACHE,
+    FROZEN,
+    GRADIENTS,
+    LOGITS,
+    OPTIMIZER,
+    SAMPLER_WEIGHTS,
+    TRAINED,
+)
 from rlhf.planning.rehearsal import Footprint, rehearse
-from rlhf.planning.remedies import Remedy, smallest_remedy
 from rlhf.planning.workload import Workload
 from rlhf.run.dry_run import Lengths
 
@@ -28,6 +43,137 @@ logger = logging.getLogger(__name__)
 
 _DEFAULT_MEMORY_GB = 80
 _ASSUMED_PROMPT_TOKENS = 1024
+
+_MOST_REHEARSALS = 5
+_MOST_CHANGES = 5
+_MODEL_PARTS = (TRAINED, FROZEN, GRADIENTS, OPTIMIZER)
+
+
+@dataclass(frozen=True, eq=False)
+class Change:
+    """Settings that save memory.
+
+    Attributes:
+        cost: Orders the changes. Those that cost only time come first, then those that need other
+            hardware, and last those that change what is trained.
+        shares: For each part that it shrinks, the least share of that part that can remain.
+    """
+
+    settings: Mapping[str, Any]
+    cost: int
+    shares: Mapping[str, float]
+
+
+class Remedy(NamedTuple):
+    """Settings with which the run was rehearsed and fits, and its footprint then."""
+
+    settings: dict[str, Any]
+    footprint: Footprint
+
+
+def smallest_remedy(
+    workload: Workload,
+    footprint: Footprint,
+    usable: float,
+    rehearse: Callable[[Workload], Footprint],
+) -> Remedy | None:
+    """Return the mildest changes that bring the peak down to `usable`, if any are found."""
+    rehearsed: dict[frozenset[Change], Footprint] = {frozenset(): footprint}
+    for changes in _combinations(list(_changes(workload, footprint))):
+        if any(changes <= failed for failed in rehearsed):
+            continue
+        least_peaks = [
+            _least_peak(known, changes - made)
+            for made, known in rehearsed.items()
+            if made < changes
+        ]
+        if max(least_peaks) > usable:
+            continue
+        settings = _settings(changes)
+        config = with_changes(workload.config, settings)
+        num_ranks = settings.get("plan.ranks", workload.num_ranks)
+        try:
+            result = rehearse(replace(workload, config=config, num_ranks=num_ranks))
+        except UserError:  # this model cannot take one of the changes
+            continue
+        if result.peak <= usable:
+            return Remedy(settings, result)
+        rehearsed[changes] = result
+        if len(rehearsed) > _MOST_REHEARSALS:
+            break
+    return None
+
+
+def _changes(workload: Workload, footprint: Footprint) -> Iterator[Change]:
+    config = workload.config
+    num_ranks = workload.num_ranks
+    on_gpu = config.hardware == "gpu"
+    is_sharded = config.parallel.mode == "fsdp2"
+    can_shard = not (config.model.quantization or config.teacher.quantization)
+    one_sequence = min(workload.sequence_tokens / footprint.microbatch_tokens, 1)
+    if on_gpu and not config.update.is_auto:
+        shares = {ACTIVATIONS: one_sequence / 20, LOGITS: 0, CACHE: 0}
+        yield Change({"update.microbatch_tokens": "auto"}, 1, shares)
+    if not on_gpu and one_sequence < 1:
+        settings = {"update.microbatch_tokens": workload.sequence_tokens}
+        yield Change(settings, 1, {ACTIVATIONS: one_sequence, LOGITS: one_sequence})
+    if not on_gpu and (footprint.rows_in_flight or 0) > 8:
+        yield Change({"rollout.max_rows": 8}, 1, {CACHE: 0})
+    if not footprint.recomputes:
+        yield Change({"model.activation_checkpointing": True}, 3, {ACTIVATIONS: 0.05})
+    if num_ranks > 1 and can_shard and not is_sharded:
+        shares = dict.fromkeys(_MODEL_PARTS, 1 / num_ranks) | {BUCKETS: 0, ACTIVATIONS: 0.05}
+        yield Change({"parallel.mode": "fsdp2"}, 2, shares)
+    if on_gpu and not config.parallel.offload:
+        yield Change({"parallel.offload": True}, 4, {FROZEN: 0})
+    if on_gpu and not config.parallel.offload_activations:
+        remaining = 0.2 if footprint.recomputes else 0.02
+        yield Change({"parallel.offload_activations": True}, 5, {ACTIVATIONS: remaining})
+    context = 2 * config.parallel.context
+    if num_ranks % context == 0 and one_sequence == 1:
+        yield Change({"parallel.context": context}, 6, {ACTIVATIONS: 0.5})
+    if config.stage == "rl" and not config.vllm.urls and not config.rollout.compile:
+        yield Change({"vllm.urls": ["http://SERVER:8000"]}, 25, {SAMPLER_WEIGHTS: 0, CACHE: 0})
+    if on_gpu and can_shard:
+        for factor in (2, 4, 8):
+            more_ranks = {"plan.ranks": factor * num_ranks, "parallel.mode": "fsdp2"}
+            remaining = 1 / factor if is_sharded else 1 / (factor * num_ranks)
+            shares = dict.fromkeys(_MODEL_PARTS, remaining) | {BUCKETS: 0}
+            yield Change(more_ranks, 25 * factor, shares)
+    if not config.model.lora.rank:
+        shares = {TRAINED: 0.5, FROZEN: 0, GRADIENTS: 0, OPTIMIZER: 0, BUCKETS: 0}
+        shares |= {SAMPLER_WEIGHTS: 1 if is_sharded else 0, ACTIVATIONS: 0.5}
+        yield Change({"model.lora.rank": 16}, 60, shares)
+    if config.stage == "rl" and config.critic.kind == "separate":
+        shares = dict.fromkeys((TRAINED, GRADIENTS, OPTIMIZER, BUCKETS), 0.5)
+        yield Change({"critic.kind": "shared"}, 55, shares)
+
+
+def _combinations(changes: list[Change]) -> list[frozenset[Change]]:
+    """Return the sets of changes that do not contradict each other, mildest first."""
+    combinations = [
+        frozenset(combination)
+        for count in range(1, _MOST_CHANGES + 1)
+        for combination in itertools.combinations(changes, count)
+        if sum("plan.ranks" in change.settings for change in combination) <= 1
+    ]
+    return sorted(combinations, key=lambda chosen: sum(change.cost for change in chosen))
+
+
+def _settings(changes: frozenset[Change]) -> dict[str, Any]:
+    ordered = sorted(changes, key=lambda change: (change.cost, list(change.settings)))
+    return {key: value for change in ordered for key, value in change.settings.items()}
+
+
+def _least_peak(footprint: Footprint, changes: frozenset[Change]) -> float:
+    """Return a peak that the changes are not expected to beat."""
+    totals = []
+    for parts in footprint.phases.values():
+        sizes: dict[str, float] = dict(parts)
+        for change in changes:
+            sizes = {part: size * change.shares.get(part, 1) for part, size in sizes.items()}
+        totals.append(sum(sizes.values()))
+    return max(totals)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from rlhf.core.sizing import TrialPasses
 from rlhf.distributed.tensors import local_shard
 from rlhf.models.actor_critic import trained_parameters
 from rlhf.models.head import Entropy
-from rlhf.models.layers import is_checkpointed
+from rlhf.models.structure import is_checkpointed
 from rlhf.models.teacher import LocalTeacher
 from rlhf.planning.fake_device import fake_device
 from rlhf.planning.ledger import (

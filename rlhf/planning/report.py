@@ -1,11 +1,20 @@
-"""A plan in words."""
+"""What `run.dry=true` does, and the plan as it is printed."""
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
+from rlhf.config.schema import Config
+from rlhf.distributed.world import World
+from rlhf.errors import RunError
 from rlhf.planning.ledger import PARTS
-from rlhf.planning.planner import Plan
+from rlhf.planning.planner import Plan, plan_for_hardware, plan_for_this_machine
 from rlhf.planning.rehearsal import Footprint
+from rlhf.run.dry_run import Lengths, describe_run
+from rlhf.run.plan import prepare
+from rlhf.utils.plugins import Objects
+
+logger = logging.getLogger(__name__)
 
 # Python's lists of an episode's ids, actions and log-probabilities, and the batch's tensors.
 _HOST_BYTES_PER_TOKEN = 130
@@ -105,3 +114,24 @@ def _override(key: str, value: Any) -> str:
 
 def _gb(size: float) -> str:
     return f"{size / 1e9:,.1f}" if size >= 1e9 else f"{size / 1e9:.2f}"
+
+
+def run_dry(config: Config, world: World, objects: Objects) -> None:
+    """Check the run and plan its memory, or only plan it for other hardware.
+
+    Every rank must call this.
+    """
+    if config.plan.is_set:
+        report = world.on_main(lambda: describe_plan(plan_for_hardware(config)))
+        logger.info("%s\nThe data and the reward were not read.", report)
+    elif lengths := describe_run(prepare(config, world, objects)):
+        logger.info("%s", world.on_main(lambda: _plan_here(config, world, lengths)))
+    logger.info("This was a dry run: nothing was trained, and no run folder was made.")
+
+
+def _plan_here(config: Config, world: World, lengths: Lengths) -> str:
+    """Return the plan, or why there is none. The run has passed its checks either way."""
+    try:
+        return describe_plan(plan_for_this_machine(config, world, lengths))
+    except RunError as error:
+        return str(error)

@@ -16,7 +16,7 @@ from rlhf.data.episode import Episode
 from rlhf.distributed.parallelize import Parallelizer
 from rlhf.inference.vllm.teacher import ServedTeacher
 from rlhf.kernels.cpu.linear import is_sped_up
-from rlhf.models.loading import Pretrained
+from rlhf.models.loading.pretrained import Pretrained
 from rlhf.models.reward_model import RewardModel
 from rlhf.planning.ledger import Ledger
 from rlhf.planning.workload import EOS_ID, stand_in_tokenizer
@@ -56,7 +56,7 @@ def stand_ins(config: Config, folder: Path, ledger: Ledger) -> Iterator[None]:
         patch.object(ServedTeacher, "learn_ends", lambda *_: None),
         patch.object(ServedTeacher, "logprobs", _made_up_logprobs),
         patch.object(Parallelizer, "place_frozen", place_as_stored),
-        patch("rlhf.models.policy_files.ImageStore", lambda *_: None),
+        patch("rlhf.models.loading.policy_files.ImageStore", lambda *_: None),
         patch("rlhf.kernels.cpu.fused._tied_embedding", _lookup_without_gradient),
         patch("rlhf.core.trainer.Prefetcher", _InTurn),
     ]

@@ -11,9 +11,9 @@ from rlhf.data.prompts import Prompt, encode_prompts
 from rlhf.data.schemas import Fields
 from rlhf.data.tables import Row
 from rlhf.errors import UserError
-from rlhf.models.loading import Pretrained
+from rlhf.models.adapters.low_rank import round_without_bias
+from rlhf.models.loading.pretrained import Pretrained
 from rlhf.models.longrope import rereading_whole
-from rlhf.models.low_rank import round_without_bias
 from rlhf.models.precision import Precision
 from rlhf.results.stored import StoredResult
 

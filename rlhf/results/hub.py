@@ -10,7 +10,7 @@ from pathlib import Path
 from huggingface_hub import HfApi
 
 from rlhf.errors import RunError, UserError, first_line
-from rlhf.models.export import CARD
+from rlhf.models.export.exporter import CARD
 from rlhf.results.stored import RECORD
 
 logger = logging.getLogger(__name__)

@@ -23,9 +23,9 @@ from rlhf.config.schema import Config
 from rlhf.config.stored import stored_settings
 from rlhf.data.template import stop_ids
 from rlhf.errors import UserError
-from rlhf.models.loading import LoadOptions, Pretrained
-from rlhf.models.trained import open_checkpoint, open_model
-from rlhf.models.usage import GENERATION_CONFIG
+from rlhf.models.export.usage import GENERATION_CONFIG
+from rlhf.models.loading.pretrained import LoadOptions, Pretrained
+from rlhf.models.loading.trained import open_checkpoint, open_model
 
 logger = logging.getLogger(__name__)
 

@@ -8,15 +8,14 @@ from functools import partial
 from typing import Any
 
 from rlhf.config.schema import SandboxConfig
-from rlhf.config.schema.sandbox import CODE_REWARD
+from rlhf.config.schema.reward import CODE_REWARD
 from rlhf.data.episode import Episode
 from rlhf.data.prompts import Prompt
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
 from rlhf.rewards.answers import is_missing
-from rlhf.rewards.base import RewardResult
+from rlhf.rewards.base import RewardResult, RowCheck
 from rlhf.rewards.calls import RewardCaller
-from rlhf.rewards.rows import RowCheck
 from rlhf.sandbox.opening import open_sandbox
 from rlhf.sandbox.suites import BadTests, PythonTests, Suite, read_tests
 from rlhf.sandbox.trials import Trials

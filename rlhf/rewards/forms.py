@@ -3,6 +3,8 @@
 Data is given as a fresh copy, so a function can change neither ours nor another response's.
 """
 
+import logging
+from collections.abc import Callable, Collection
 from copy import deepcopy
 from types import SimpleNamespace
 from typing import Any, Protocol
@@ -11,9 +13,12 @@ from rlhf.data.columns import plain_name
 from rlhf.data.episode import Episode
 from rlhf.data.prompts import Prompt
 from rlhf.errors import UserError
-from rlhf.rewards import openrlhf
 from rlhf.rewards.base import BadReply, RewardResult, as_result, as_score, one_per_response
 from rlhf.rewards.loading import Parameters
+
+logger = logging.getLogger(__name__)
+
+Decode = Callable[[list[int]], str]
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # by position, and by keyword
 
@@ -31,6 +36,73 @@ _TRL_PARTS = {"thoughts": "thought", "final_answers": "answer"}
 # verl's own scorers call the response by each of these names.
 _VERL_RESPONSE_NAMES = ("solution_str", "model_output", "predict_str")
 _VERL_BATCH_NAMES = ("data_sources", "solution_strs", "ground_truths", "extra_infos")
+
+
+def check_labels(columns: Collection[str], origin: str) -> None:
+    """Warn if the data has no column to send as labels."""
+    if _label_column(columns) is None:
+        logger.warning("%s gets empty labels. If it needs them, set data.answer_column.", origin)
+
+
+def build_request(
+    prompts: list[Prompt], episodes: list[Episode], decode: Decode
+) -> dict[str, list[Any]]:
+    """Each query is the prompt and the response, with their special tokens."""
+    exchanges = [episode.last_exchange for episode in episodes]
+    return {
+        "query": [decode(prompt + response) for prompt, response in exchanges],
+        "prompts": [decode(prompt) for prompt, _ in exchanges],
+        "labels": [label_of(prompt) for prompt in prompts],
+    }
+
+
+def read_reply(reply: Any, episodes: list[Episode], origin: str) -> list[RewardResult]:
+    """`rewards` are trained on, `scores` decide what is resampled, and `extra_logs` are logged."""
+    if not isinstance(reply, dict):
+        reply = {"rewards": reply}
+    extra_logs = reply.get("extra_logs") or {}
+    if "rewards" not in reply or not isinstance(extra_logs, dict):
+        raise BadReply(
+            f"{origin} must give `rewards`, and may give `extra_logs` by name. "
+            f"It gave: {', '.join(map(str, reply))}."
+        )
+
+    def scores_under(key: str) -> list[float | None]:
+        values = reply[key]
+        if _is_scalar(values) and len(episodes) == 1:
+            values = [values]
+        values = one_per_response(values, len(episodes), f"{origin} gave as {key}")
+        return [as_score(v, episode, origin) for v, episode in zip(values, episodes, strict=True)]
+
+    results = [RewardResult(score) for score in scores_under("rewards")]
+    if reply.get("scores") is not None:
+        for result, score in zip(results, scores_under("scores"), strict=True):
+            result.filter_score = score
+    for name, values in extra_logs.items():
+        if _is_scalar(values):
+            values = [values] * len(episodes)
+        values = one_per_response(values, len(episodes), f"{origin} gave as {name}")
+        for result, value in zip(results, values, strict=True):
+            result.log(name, value)
+    return results
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, int | float) or getattr(value, "ndim", None) == 0
+
+
+def label_of(prompt: Prompt) -> Any:
+    """Return what OpenRLHF calls a prompt's label."""
+    column = _label_column(prompt.columns)
+    return "" if column is None else deepcopy(prompt.columns[column])
+
+
+def _label_column(columns: Collection[str]) -> str | None:
+    for wanted in ("answer", "label"):
+        for column in columns:
+            if plain_name(column) == wanted:
+                return column
+    return None
 
 
 class Form(Protocol):
@@ -52,7 +124,7 @@ def choose_form(
     parameters: Parameters,
     columns: set[str],
     max_steps: int,
-    decode: openrlhf.Decode,
+    decode: Decode,
     has_environments: bool,
 ) -> Form:
     """Tell from a function's parameters which trainer it was written for."""
@@ -70,7 +142,7 @@ def choose_form(
         _check_ground_truth(origin, names, columns)
         return VerlBatchForm()
     if not is_trl and len(names) >= 3 and names[0] in ("queries", "query"):
-        openrlhf.check_labels(columns, origin)
+        check_labels(columns, origin)
         return OpenRlhfForm(names[:3], decode)
     return TrlForm(parameters, columns, max_steps, has_environments)
 
@@ -173,15 +245,15 @@ class OpenRlhfForm:
     is_batched = True
     logger_names: tuple[str, ...] = ()
 
-    def __init__(self, names: list[str], decode: openrlhf.Decode) -> None:
+    def __init__(self, names: list[str], decode: Decode) -> None:
         self.names = names
         self._decode = decode
 
     def arguments(self, prompts: list[Prompt], episodes: list[Episode], step: int) -> Arguments:
-        return tuple(openrlhf.build_request(prompts, episodes, self._decode).values()), {}
+        return tuple(build_request(prompts, episodes, self._decode).values()), {}
 
     def read(self, returned: Any, episodes: list[Episode], origin: str) -> list[RewardResult]:
-        return openrlhf.read_reply(returned, episodes, origin)
+        return read_reply(returned, episodes, origin)
 
 
 def _check_ground_truth(origin: str, names: list[str], columns: set[str]) -> None:

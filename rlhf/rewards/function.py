@@ -4,9 +4,9 @@ import inspect
 import itertools
 from collections.abc import Callable, Iterable
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlhf.config.schema import RewardConfig, RewardSource
 from rlhf.data.episode import Episode
@@ -14,16 +14,52 @@ from rlhf.data.prompts import Prompt
 from rlhf.distributed.world import World
 from rlhf.errors import RunError, UserError
 from rlhf.rewards.answers import BadAnswer, is_missing
-from rlhf.rewards.base import BadReply, RewardResult, one_per_response
+from rlhf.rewards.base import BadReply, RewardResult, RowCheck, one_per_response
 from rlhf.rewards.builtin import ANSWER_CHECKS
 from rlhf.rewards.calls import RewardCaller
-from rlhf.rewards.forms import Form, choose_form
-from rlhf.rewards.invoke import Invocation
+from rlhf.rewards.forms import Decode, Form, choose_form
 from rlhf.rewards.loading import Parameters, fingerprint, is_ours, never_returns
-from rlhf.rewards.openrlhf import Decode
-from rlhf.rewards.rows import RowCheck
 from rlhf.usercode.failures import call_inline, describe_failure
 from rlhf.usercode.workers import WorkerPool
+from rlhf.utils.threads import awaited
+
+
+class Logged(NamedTuple):
+    """What a function passed to `log_extra` or `log_metric`."""
+
+    name: str
+    value: Any
+    is_per_response: bool
+
+
+@dataclass
+class Invocation:
+    """One call of a function. It offers TRL's two loggers under those of `logger_names`."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    logger_names: tuple[str, ...] = ()
+
+    def __call__(self) -> tuple[Any, list[Logged]]:
+        logged: list[Logged] = []
+
+        def log_extra(name: str, values: Any) -> None:
+            logged.append(Logged(name, _snapshot(values), is_per_response=True))
+
+        def log_metric(name: str, value: Any) -> None:
+            logged.append(Logged(name, _snapshot(value), is_per_response=False))
+
+        loggers = {"log_extra": log_extra, "log_metric": log_metric}
+        kwargs = {name: loggers[name] for name in self.logger_names} | self.kwargs
+        return awaited(self.function(*self.args, **kwargs)), logged
+
+
+def _snapshot(value: Any) -> Any:
+    """The function may go on to change a list or a tensor that it has logged."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return list(value) if isinstance(value, list) else value
 
 
 class FunctionScorer:

@@ -12,7 +12,7 @@ from rlhf.data.prompts import Prompt
 from rlhf.data.schemas import PLACEHOLDER, fill
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
-from rlhf.rewards import openrlhf
+from rlhf.rewards import forms
 from rlhf.rewards.base import BadReply, RewardResult
 from rlhf.rewards.calls import RewardCaller
 from rlhf.usercode.failures import CallFailed
@@ -48,7 +48,7 @@ class ServerScorer:
         self,
         source: RewardSource,
         seconds: float,
-        decode: openrlhf.Decode,
+        decode: forms.Decode,
         caller: RewardCaller,
         world: World,
     ) -> None:
@@ -79,10 +79,10 @@ class ServerScorer:
         return results
 
     def _score_batch(self, prompts: list[Prompt], episodes: list[Episode]) -> list[RewardResult]:
-        request = openrlhf.build_request(prompts, episodes, self._decode)
+        request = forms.build_request(prompts, episodes, self._decode)
         reply = self._post(str(self._source.url), request)
         try:
-            results = openrlhf.read_reply(reply, episodes, origin="")
+            results = forms.read_reply(reply, episodes, origin="")
         except BadReply as error:
             raise CallFailed(str(error).strip()) from None
         if any(result.score is None for result in results):

@@ -5,7 +5,7 @@ import queue
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -14,13 +14,13 @@ from transformers import PreTrainedTokenizerBase
 from rlhf.config.schema import DataConfig, EnvConfig
 from rlhf.data.chat import tokenize_rendered
 from rlhf.data.episode import Episode
+from rlhf.data.messages import Content
 from rlhf.data.observations import encode_observation
-from rlhf.data.prompts import Prompt
+from rlhf.data.prompts import Prompt, check_has_no_image, reworded
 from rlhf.data.thoughts import ReplyReader
 from rlhf.envs.protocol import Environment, EnvRunner, Feedback, Markup, ToolOpening
 from rlhf.errors import UserError
 from rlhf.inference.sampling import Response
-from rlhf.rollout.openings import opened
 from rlhf.rollout.sampling import decode_response
 from rlhf.usercode.failures import CallFailed, CallTimedOut
 from rlhf.usercode.runner import Runner
@@ -30,6 +30,29 @@ logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.05
 _DEFAULT_TURNS = 8
+
+
+def opened(
+    prompt: Prompt, opening: str | ToolOpening, tokenizer: PreTrainedTokenizerBase, data: DataConfig
+) -> Prompt:
+    """Return the prompt that an episode begins with, given what its `reset` returned."""
+    if isinstance(opening, Markup):
+        check_has_no_image(prompt)
+        (tokens,) = tokenize_rendered(tokenizer, [opening])
+        return replace(prompt, tokens=tokens)
+    if isinstance(opening, str):
+        return reworded(prompt, opening, tokenizer, data)
+    if not opening.text and opening.tools == prompt.chat_options.get("tools"):
+        return prompt
+    prompt = replace(prompt, chat_options=prompt.chat_options | {"tools": opening.tools})
+    return reworded(prompt, _appended(prompt.content, opening.text), tokenizer, data)
+
+
+def _appended(content: Content, text: str) -> Content:
+    if isinstance(content, str):
+        return content + text
+    *earlier, last = content
+    return [*earlier, last | {"content": last["content"] + text}]
 
 
 @dataclass

@@ -11,13 +11,12 @@ from torch import Tensor, nn
 
 from rlhf.algorithms.advantages import GAE
 from rlhf.checkpoint.formats import is_checkpoint
-from rlhf.classic.actor import Actor
-from rlhf.classic.collator import DecisionCollator
+from rlhf.classic.actor import Actor, DecisionCollator
 from rlhf.classic.environment import Checked, environment_maker
 from rlhf.classic.evaluator import ChoiceEvaluator
 from rlhf.classic.gaussian import Bounds, GaussianPolicy
-from rlhf.classic.labels import LabelledChoice, encode_labels
 from rlhf.classic.networks import ChoicePolicy, EncoderPolicy
+from rlhf.classic.situation import LabelledChoice, encode_labels
 from rlhf.classic.source import VectorSource
 from rlhf.classic.storage import MLP, full_state_dict, is_saved_policy, save_policy, starting_policy
 from rlhf.classic.trainer import ChoiceTrainer
@@ -28,21 +27,21 @@ from rlhf.core.microbatches import MicrobatchRunner
 from rlhf.core.optimizer import Optimizer, ParameterGroup
 from rlhf.core.policy import BasePolicy
 from rlhf.data.sets import EncodedSet
+from rlhf.distributed.signals import deferred_signals
 from rlhf.distributed.world import World
+from rlhf.envs.tasks.shopping_env import Shopping
 from rlhf.errors import UserError
 from rlhf.models.actor_critic import Trainable, trained_parameters
-from rlhf.models.layers import transformer_layers
-from rlhf.models.loader import LOADING_ADVICE, ModelLoader
-from rlhf.models.trained import check_base, load_weights, named_checkpoint
+from rlhf.models.loading.loader import LOADING_ADVICE, ModelLoader
+from rlhf.models.loading.trained import check_base, load_weights, named_checkpoint
+from rlhf.models.structure import transformer_layers
 from rlhf.run.algorithm import build_algorithm
 from rlhf.run.settle import settle_steps
 from rlhf.run.task import read_sources
 from rlhf.supervised.learner import Learner
 from rlhf.supervised.losses import sft
 from rlhf.supervised.trainer import SupervisedTrainer
-from rlhf.tasks.shopping_env import Shopping
-from rlhf.usercode.signals import deferred_signals
-from rlhf.utils.memory import memory_advice
+from rlhf.utils.devices import memory_advice
 from rlhf.utils.plugins import Objects
 from rlhf.utils.seeding import derive_seed
 

@@ -12,13 +12,13 @@ from rlhf.core.reward import Reward
 from rlhf.core.sizing import MEASURED_ROWS
 from rlhf.data.episode import Episode
 from rlhf.data.examples import mark_trained
-from rlhf.data.image_tokens import decode_with_images
+from rlhf.data.image_store import decode_with_images
 from rlhf.data.prompts import Prompt
 from rlhf.data.template import dropped_parts, uses_template
 from rlhf.distributed.world import World
 from rlhf.envs.protocol import ToolOpening
-from rlhf.models.loader import ModelLoader
-from rlhf.models.policy_files import PolicyFiles
+from rlhf.models.loading.loader import ModelLoader
+from rlhf.models.loading.policy_files import PolicyFiles
 from rlhf.rollout.multi_turn import MultiTurnSettings
 from rlhf.run.plan import Plan
 from rlhf.run.rl import RLPlan

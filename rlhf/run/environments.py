@@ -12,26 +12,24 @@ from typing import TYPE_CHECKING, Any
 from transformers import PreTrainedTokenizerBase
 
 from rlhf.config.schema import Config, DataConfig, EnvConfig, SandboxConfig
-from rlhf.config.schema.sandbox import PYTHON_TOOL
+from rlhf.config.schema.reward import PYTHON_TOOL
 from rlhf.data.calls import find_call_parser
-from rlhf.data.image_tokens import decode_with_images
+from rlhf.data.image_store import decode_with_images
 from rlhf.data.prompts import Prompt
 from rlhf.data.template import check_tool_results_are_shown, stop_ids, uses_template
 from rlhf.distributed.world import World
 from rlhf.envs.calculator import calculator
 from rlhf.envs.calls import CallParser
-from rlhf.envs.factories import Factories, FactoryEpisode
-from rlhf.envs.openrlhf import OpenRlhfAgent, agent_class_of
+from rlhf.envs.foreign import Factories, FactoryEpisode, OpenRlhfAgent, agent_class_of
 from rlhf.envs.protocol import EnvRunner
+from rlhf.envs.tasks.guess_number import GuessNumber
 from rlhf.envs.tools import ToolUse, describe_tools
 from rlhf.errors import UserError
-from rlhf.models.policy_files import PolicyFiles
+from rlhf.models.loading.policy_files import PolicyFiles
+from rlhf.rewards.forms import label_of
 from rlhf.rewards.loading import Parameters, fingerprint
-from rlhf.rewards.openrlhf import label_of
 from rlhf.rollout.multi_turn import MultiTurnSettings
-from rlhf.sandbox.opening import open_sandbox
-from rlhf.sandbox.tool import python_tool
-from rlhf.tasks.guess_number import GuessNumber
+from rlhf.sandbox.opening import open_sandbox, python_tool
 from rlhf.usercode.runner import Runner
 from rlhf.usercode.workers import WorkerPool
 from rlhf.utils.plugins import NO_OBJECTS, Objects, load_named, load_object, require_package

@@ -22,9 +22,9 @@ from rlhf.config.schema import Config
 from rlhf.data.given import read_splits
 from rlhf.distributed.world import World
 from rlhf.errors import UserError, first_line
-from rlhf.models.loading import Pretrained
-from rlhf.models.multimodal import is_multimodal
-from rlhf.models.trained import open_policy
+from rlhf.models.loading.pretrained import Pretrained
+from rlhf.models.loading.trained import open_policy
+from rlhf.models.structure import is_multimodal
 from rlhf.run.given import Given
 from rlhf.run.settle import settle_training
 from rlhf.utils import files

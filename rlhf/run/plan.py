@@ -13,7 +13,7 @@ from rlhf.core.callbacks import as_callbacks
 from rlhf.core.loop import Evaluation, RunContext, TrainingLoop
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
-from rlhf.models.loader import NO_FLEX_ON_CPU, ModelLoader
+from rlhf.models.loading.loader import NO_FLEX_ON_CPU, ModelLoader
 from rlhf.run.rl import RLPlan, rl_evaluator
 from rlhf.run.settle import settle_training
 from rlhf.run.supervised import SupervisedPlan

@@ -16,18 +16,18 @@ from rlhf.core.trainer import Trainer
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
 from rlhf.models.actor_critic import PolicyNetwork
-from rlhf.models.loader import LOADING_ADVICE, ModelLoader
-from rlhf.models.loading import Pretrained
-from rlhf.models.policy_files import PolicyFiles
-from rlhf.models.trained import open_policy
-from rlhf.models.usage import Usage
+from rlhf.models.export.usage import Usage
+from rlhf.models.loading.loader import LOADING_ADVICE, ModelLoader
+from rlhf.models.loading.policy_files import PolicyFiles
+from rlhf.models.loading.pretrained import Pretrained
+from rlhf.models.loading.trained import open_policy
 from rlhf.run.algorithm import build_algorithm
 from rlhf.run.sampling import SamplingPlan
 from rlhf.run.settle import settle_steps
 from rlhf.run.task import Task, check_context
 from rlhf.run.teacher import TeacherSource, check_has_teacher, load_teacher, open_teacher
 from rlhf.run.vllm import VllmBuilder, check_colocation
-from rlhf.utils.memory import memory_advice
+from rlhf.utils.devices import memory_advice
 from rlhf.utils.plugins import Objects
 
 

@@ -12,9 +12,9 @@ from rlhf.core.policy import Policy
 from rlhf.core.prompts import Prompts
 from rlhf.core.reward import Reward, Term
 from rlhf.distributed.world import World
-from rlhf.envs.factories import own_reward
+from rlhf.envs.foreign import own_reward
 from rlhf.errors import UserError, refuse_first
-from rlhf.models.loading import Pretrained
+from rlhf.models.loading.pretrained import Pretrained
 from rlhf.run.settle import settle_steps
 from rlhf.run.task import Task
 from rlhf.run.teacher import TeacherSource, check_teacher_sees_images
@@ -109,7 +109,7 @@ def _complete_reward(reward: Reward, config: Config, task: Task) -> None:
     reward.is_needed = config.algorithm.uses_reward
     factories = task.code.factories
     if factories is not None and factories.has_reward:
-        source = RewardSource(function="rlhf.envs.factories:own_reward")
+        source = RewardSource(function="rlhf.envs.foreign:own_reward")
         reward.terms.append(Term("get_reward", source, 1.0, own_reward))
     if factories is not None and not reward.terms and reward.is_needed:
         raise UserError(

@@ -14,18 +14,17 @@ from rlhf.data.examples import ExampleEncoder
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
 from rlhf.models.actor_critic import trained_parameters
-from rlhf.models.export import Exporter
-from rlhf.models.loader import LOADING_ADVICE, LoadedNetwork, ModelLoader
-from rlhf.models.usage import Usage
+from rlhf.models.export.exporter import Exporter
+from rlhf.models.export.usage import Usage
+from rlhf.models.loading.loader import LOADING_ADVICE, LoadedNetwork, ModelLoader
 from rlhf.run.sampling import SamplingPlan
 from rlhf.run.settle import settle_steps
 from rlhf.run.task import Task, check_context
 from rlhf.supervised import losses
-from rlhf.supervised.evaluator import SupervisedEvaluator
 from rlhf.supervised.learner import Learner
 from rlhf.supervised.reward_model import choose_pad_token, load_reward_model_to_train
-from rlhf.supervised.trainer import SupervisedTrainer
-from rlhf.utils.memory import memory_advice
+from rlhf.supervised.trainer import SupervisedEvaluator, SupervisedTrainer
+from rlhf.utils.devices import memory_advice
 from rlhf.utils.plugins import Objects
 
 _LOSSES = {"sft": losses.sft, "reward_model": losses.reward_model, "dpo": losses.dpo}

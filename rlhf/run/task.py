@@ -13,9 +13,9 @@ from rlhf.data.sets import EncodedSet, T
 from rlhf.data.splits import EvalSources, Source, load_sources, without_trained_prompts
 from rlhf.data.tables import check_available
 from rlhf.errors import UserError, refuse_first
-from rlhf.models.loading import Pretrained
-from rlhf.models.policy_files import PolicyFiles
-from rlhf.models.trained import named_checkpoint, open_policy
+from rlhf.models.loading.policy_files import PolicyFiles
+from rlhf.models.loading.pretrained import Pretrained
+from rlhf.models.loading.trained import named_checkpoint, open_policy
 from rlhf.run.environments import EpisodeCode
 from rlhf.utils.plugins import Objects
 

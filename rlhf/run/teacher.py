@@ -14,14 +14,14 @@ from rlhf.errors import UserError
 from rlhf.inference.vllm.client import Server
 from rlhf.inference.vllm.teacher import ServedTeacher
 from rlhf.models.actor_critic import PolicyNetwork
-from rlhf.models.image_probe import ban_media_tokens
-from rlhf.models.loader import LOADING_ADVICE, ModelLoader
-from rlhf.models.loading import LoadOptions, Pretrained
+from rlhf.models.loading.loader import LOADING_ADVICE, ModelLoader
+from rlhf.models.loading.policy_files import PolicyFiles
+from rlhf.models.loading.pretrained import LoadOptions, Pretrained
+from rlhf.models.loading.trained import open_model
 from rlhf.models.longrope import score_as_sampled
-from rlhf.models.policy_files import PolicyFiles
 from rlhf.models.teacher import Ends, LocalTeacher
-from rlhf.models.trained import open_model
-from rlhf.utils.memory import memory_advice
+from rlhf.models.vision.images import ban_media_tokens
+from rlhf.utils.devices import memory_advice
 
 TeacherSource = Pretrained | ServedTeacher
 

@@ -10,18 +10,15 @@ from rlhf.config.schema import VllmConfig
 from rlhf.core.policy import Policy
 from rlhf.core.prompts import Prompts
 from rlhf.errors import UserError
+from rlhf.inference.sampler_model import WeightSync
 from rlhf.inference.sampling import Sampler, StopRule
 from rlhf.inference.vllm.client import Server
-from rlhf.inference.vllm.colocated import ColocatedSampler
-from rlhf.inference.vllm.engine import FIXED_ARGUMENTS, Engine
+from rlhf.inference.vllm.colocated import FIXED_ARGUMENTS, ColocatedSampler, Engine
 from rlhf.inference.vllm.probe import Probe
 from rlhf.inference.vllm.sampler import VllmSampler
-from rlhf.inference.vllm.served import ServedModel
-from rlhf.inference.vllm.transport import FolderTransport
-from rlhf.inference.vllm.weight_sync import VllmWeightSync
-from rlhf.inference.weight_sync import WeightSync
+from rlhf.inference.vllm.weight_sync import FolderTransport, ServedModel, VllmWeightSync
 from rlhf.models.actor_critic import PolicyNetwork
-from rlhf.models.model_files import ModelFiles
+from rlhf.models.export.model_files import ModelFiles
 from rlhf.utils.files import remove, writing
 from rlhf.utils.plugins import require_package
 

@@ -4,8 +4,8 @@ from http import HTTPStatus
 
 from rlhf.config.schema import SandboxConfig
 from rlhf.sandbox.base import MIB, Execution
-from rlhf.usercode.clock import clock
 from rlhf.usercode.failures import CallFailed
+from rlhf.usercode.runner import clock
 from rlhf.utils.http import HttpClient, NoReply, Reply
 
 _QUEUE_SECONDS = 60  # that a busy server may take beyond the program's own time

@@ -12,8 +12,8 @@ from typing import BinaryIO
 from rlhf.config.schema import SandboxConfig
 from rlhf.sandbox.base import MIB, Execution
 from rlhf.sandbox.bubblewrap import PACKAGES, PYTHON, confining_command
-from rlhf.usercode.clock import clock
 from rlhf.usercode.failures import CallFailed
+from rlhf.usercode.runner import clock
 
 _SUPERVISOR = Path(__file__).with_name("supervisor.py").read_text()
 _GRACE_SECONDS = 10  # for the sandbox to start and to end, beyond the program's own time

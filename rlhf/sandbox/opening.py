@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 
 from rlhf.config.schema import SandboxConfig
@@ -27,6 +28,8 @@ try:
 finally:
     print(count)
 """
+
+_MOST_CHARACTERS = 2000  # of each stream that the policy is shown
 
 
 @functools.cache
@@ -78,3 +81,31 @@ def _check_bubblewrap(sandbox: LocalSandbox) -> None:
             f"With a limit of 3, a program had {count}. Use Linux 5.14 or newer, as a "
             "user who is not the host's root under another name.\n" + ALTERNATIVES
         )
+
+
+def python_tool(options: SandboxConfig) -> Callable[[str], str]:
+    """Return the tool, whose docstring is part of the prompt. Only a call of it needs a sandbox."""
+
+    def python(code: str) -> str:
+        """Run a Python program, and return what it prints. Nothing is kept between calls.
+
+        Args:
+            code: The whole program. It must print its result.
+        """
+        if not isinstance(code, str):
+            raise ValueError("code must be text")
+        execution = open_sandbox(options).run(code)
+        if execution.limit is not None:
+            raise ValueError(f"the program passed its {execution.limit} limit")
+        output = (_shortened(execution.stdout) + _shortened(execution.stderr)).rstrip()
+        return output or f"The program printed nothing, and exited with {execution.exit_status}."
+
+    return python
+
+
+def _shortened(text: str) -> str:
+    """Keep both ends of a long text, since a result or an error is often the last line."""
+    if len(text) <= _MOST_CHARACTERS:
+        return text
+    half = _MOST_CHARACTERS // 2
+    return f"{text[:half]}\n[{len(text) - 2 * half} characters left out]\n{text[-half:]}"

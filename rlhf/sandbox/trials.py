@@ -17,7 +17,7 @@ from rlhf.sandbox.fusion import FusionSandbox
 from rlhf.sandbox.local import LocalSandbox
 from rlhf.sandbox.suites import TRYING_SCRIPT, PythonTests
 from rlhf.usercode.failures import CallFailed
-from rlhf.utils.cache import cache_folder
+from rlhf.utils.files import cache_folder
 
 logger = logging.getLogger(__name__)
 

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from rlhf.config.schema import SupervisedConfig
 from rlhf.core.microbatches import MicrobatchRunner, zero_loss
-from rlhf.distributed.balance import even_share
 from rlhf.distributed.parallelize import accumulating
+from rlhf.distributed.sharing import even_share
 from rlhf.distributed.world import World
 from rlhf.models.actor_critic import Reference, Trainable
-from rlhf.models.microbatch import ModelOutputs
+from rlhf.models.layouts.microbatch import ModelOutputs
 from rlhf.supervised.losses import ResponseTotals, StageLoss
-from rlhf.utils.memory import memory_advice
+from rlhf.utils.devices import memory_advice
 
 _MEMORY_ADVICE = (
     "Lower update.microbatch_tokens, which does not change the result, or supervised.max_tokens."

@@ -6,8 +6,8 @@ from transformers import PreTrainedTokenizerBase
 
 from rlhf.errors import UserError
 from rlhf.models.actor_critic import Critic, ValueHead
-from rlhf.models.loader import LoadedNetwork, ModelLoader
-from rlhf.models.loading import Pretrained
+from rlhf.models.loading.loader import LoadedNetwork, ModelLoader
+from rlhf.models.loading.pretrained import Pretrained
 from rlhf.models.score_models import single_score_head
 from rlhf.models.weights import ModelWeights
 from rlhf.utils.seeding import derive_seed

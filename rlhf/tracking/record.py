@@ -1,7 +1,11 @@
-"""What a step reports, and the interface of the dashboards that receive it."""
+"""What a dashboard is given of each step, and the one that writes it for TensorBoard."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
 
 
 @dataclass(frozen=True)
@@ -25,3 +29,30 @@ class Dashboard(Protocol):
 
     def close(self, failed: bool) -> None:
         """Flush what has been sent, however the run ended."""
+
+
+class TensorBoardLog:
+    """Writes event files to `tensorboard/` in the run folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder / "tensorboard"
+        self._writer: SummaryWriter | None = None
+
+    def log(self, record: StepRecord) -> None:
+        step = record.metrics["step"]
+        if self._writer is None:  # A command that logs nothing makes no event file.
+            from torch.utils import tensorboard
+
+            # TensorBoard then hides the steps that a resume repeats.
+            self._writer = tensorboard.SummaryWriter(self._folder, purge_step=step)
+        for name, value in record.metrics.items():
+            if name != "step" and value is not None:
+                self._writer.add_scalar(name, value, step)
+
+    def conclude(self) -> None:
+        if self._writer is not None:
+            self._writer.flush()
+
+    def close(self, failed: bool) -> None:
+        if self._writer is not None:
+            self._writer.close()

@@ -7,15 +7,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rlhf.checkpoint.manager import CheckpointManager
+from rlhf.config.schema import Config
+from rlhf.config.secrets import stored_form
 from rlhf.distributed.world import World
 from rlhf.errors import RunError
 from rlhf.tracking import console
-from rlhf.tracking.diagnosis import Diagnostician
+from rlhf.tracking.diagnosis import DiagnosisSettings, Diagnostician
 from rlhf.tracking.html_report import render_report
-from rlhf.tracking.record import Dashboard, StepRecord
+from rlhf.tracking.record import Dashboard, StepRecord, TensorBoardLog
 from rlhf.tracking.rows import json_safe, reward_metric
 from rlhf.tracking.run_summary import RunSummary, read_run, read_samples
+from rlhf.tracking.wandb_log import WandbLog, choose_mode
 from rlhf.utils.files import write_text
+from rlhf.utils.plugins import require_package
 from rlhf.utils.progress import Progress
 
 logger = logging.getLogger(__name__)
@@ -93,3 +98,53 @@ class Tracker:
         summary = read_run(self.folder)
         write_text(self.folder / "report.html", render_report([summary]))
         return summary
+
+
+def check_tracking(config: Config, world: World) -> str:
+    """Check the dashboards' settings, and return the W&B mode. Every rank must call this."""
+    if config.run.tensorboard:
+        require_package("tensorboard", "run.tensorboard=true")
+    return world.on_main(lambda: choose_mode(config.wandb))
+
+
+def open_tracker(
+    config: Config,
+    world: World,
+    checkpoints: CheckpointManager,
+    wandb_mode: str,
+    expects_an_end: bool,
+) -> Tracker:
+    """Open the tracker, once the logs have been cut back to the checkpoint."""
+    folder = checkpoints.path
+    diagnostician = Diagnostician(_diagnosis_settings(config, expects_an_end))
+    dashboards: list[Dashboard] = []
+    if world.is_main:
+        diagnostician.resume(folder)
+        if config.run.tensorboard:
+            dashboards.append(TensorBoardLog(folder))
+        if wandb_mode != "disabled":
+            run_id = checkpoints.run_id
+            stored_config = stored_form(config)
+            dashboards.append(WandbLog(config.wandb, wandb_mode, run_id, folder, stored_config))
+    return Tracker(
+        folder=folder,
+        world=world,
+        steps=config.run.steps,
+        reward_terms=list(config.reward.terms),
+        progress=world.progress,
+        diagnostician=diagnostician,
+        append_logs=checkpoints.append_logs,
+        dashboards=dashboards,
+    )
+
+
+def _diagnosis_settings(config: Config, expects_an_end: bool) -> DiagnosisSettings:
+    return DiagnosisSettings(
+        is_choice_policy=config.model.kind == "choice",
+        uses_bf16=config.model.precision == "bf16",
+        uses_vllm=config.vllm.is_used,
+        uses_gspo=config.algorithm.loss.get("name") == "gspo",
+        kl_target=config.kl.target,
+        max_new_tokens=config.rollout.max_new_tokens,
+        expects_an_end=expects_an_end,
+    )

@@ -19,8 +19,8 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from rlhf.errors import UserError, first_line
-from rlhf.usercode.clock import clock
 from rlhf.usercode.failures import CallFailed, as_run_error, describe_failure
+from rlhf.usercode.runner import clock
 from rlhf.utils.process_state import call_keeping_settings
 
 T = TypeVar("T")

@@ -247,3 +247,9 @@ def _delete(path: Path) -> None:
         return
     with suppress(OSError):
         path.unlink()
+
+
+def cache_folder() -> Path:
+    """Return `RLHF_CACHE_DIR`, or else `rlhf` in the user's folder of caches."""
+    default = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "rlhf")
+    return Path(os.environ.get("RLHF_CACHE_DIR", default))

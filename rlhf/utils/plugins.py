@@ -1,20 +1,67 @@
-"""Functions and classes that a config names: built in, `FILE.py:NAME` or `package.module:NAME`."""
+"""Functions and classes that a config names: built in, `FILE.py:NAME` or `package.module:NAME`.
 
+The file's folder becomes a package inside this module, named by its path in hexadecimal. So a
+`spawn` pool can find the file's functions, and the file can import its neighbours relatively.
+"""
+
+import functools
 import importlib
 import importlib.util
+import os
+import sys
 from collections.abc import Callable, Mapping
 from functools import partial
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import MappingProxyType, ModuleType
 from typing import Any
 
 from rlhf.errors import UserError
 from rlhf.utils.process_state import call_keeping_settings
-from rlhf.utils.user_files import import_file
+
+__path__: list[str] = []  # makes this module a package, whose members `_FolderFinder` supplies
 
 # What was passed to `rlhf.fit`, by the `python:NAME` with which the stored config names it.
 Objects = Mapping[str, Any]
 NO_OBJECTS: Objects = MappingProxyType({})
+
+
+class _FolderFinder:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        parent, _, encoded_folder = name.rpartition(".")
+        if parent != __name__:
+            return None
+        spec = ModuleSpec(name, loader=None, is_package=True)
+        spec.submodule_search_locations = [os.fsdecode(bytes.fromhex(encoded_folder))]
+        return spec
+
+
+sys.meta_path.append(_FolderFinder())
+
+
+def import_file(path: Path) -> ModuleType:
+    """Return the module of a file, which is run again only if its text has changed."""
+    path = path.resolve()
+    module = _run_file(path, path.read_bytes())
+    sys.modules[module.__name__] = module
+    return module
+
+
+@functools.cache
+def _run_file(path: Path, source: bytes) -> ModuleType:
+    package = importlib.import_module(f"{__name__}.{bytes(path.parent).hex()}")
+    name = f"{package.__name__}.{path.stem.replace('.', '_')}"
+    spec = importlib.util.spec_from_file_location(
+        name, path, loader=SourceFileLoader(name, str(path))
+    )
+    assert spec is not None
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
+    # As when the file is run as a script, it may import its neighbours by their bare names.
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    exec(compile(source, path, "exec"), vars(module))
+    return module
 
 
 def given_object(reference: str, key: str, objects: Objects) -> Any:

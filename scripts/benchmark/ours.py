@@ -12,7 +12,7 @@ from unittest.mock import patch
 from transformers import AutoTokenizer
 
 from rlhf.config.loader import load_config
-from rlhf.data.order import ShuffledOrder
+from rlhf.data.sets import ShuffledOrder
 from rlhf.distributed.launch import apply_launcher
 from rlhf.inference.sampling import Response
 from rlhf.run.plan import open_trainer

@@ -20,8 +20,8 @@ _MODULE = ["-m", "scripts.benchmark.sharded_loading"]
 def load(model: str, mode: str) -> None:
     """Load the policy as a run does, and print its fingerprint and each rank's peak."""
     from rlhf.config.loader import load_config
-    from rlhf.models.loader import ModelLoader
-    from rlhf.models.loading import Pretrained
+    from rlhf.models.loading.loader import ModelLoader
+    from rlhf.models.loading.pretrained import Pretrained
     from rlhf.run.settle import join_ranks
 
     overrides = [f"model.name={model}", "model.lora.rank=16", f"parallel.mode={mode}"]

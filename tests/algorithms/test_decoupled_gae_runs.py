@@ -2,8 +2,8 @@
 
 import pytest
 
+from tests.core.test_algorithm_runs import LEARN, assert_learns
 from tests.helpers.choosing import CARTPOLE
-from tests.training.test_algorithm_runs import LEARN, assert_learns
 
 OPTIONS = ["algorithm.advantage.critic_lam=1.0", "algorithm.advantage.length_alpha=0.5"]
 

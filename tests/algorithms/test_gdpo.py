@@ -11,10 +11,10 @@ from rlhf.algorithms import Batch, aggregate
 from rlhf.algorithms.gdpo import GDPO
 from rlhf.algorithms.losses import Clip
 from tests.algorithms.test_properties import Case
+from tests.core.test_algorithm_runs import LEARN
 from tests.helpers import slow_math, tiny
 from tests.helpers.rank_worker import roughen_sampler
 from tests.helpers.running import experience_from, experience_of
-from tests.training.test_algorithm_runs import LEARN
 
 GROUPS = ["algorithm=gdpo", "rollout.samples=4", "eval.every=0"]
 

@@ -6,14 +6,14 @@ import torch
 from rlhf.algorithms.correction import masked_importance_weights
 from rlhf.config.loader import load_config
 from rlhf.core.objective import LossWeights
-from rlhf.distributed.metrics import MetricAccumulator
+from rlhf.distributed.sharing import MetricAccumulator
 from rlhf.distributed.world import World
-from rlhf.models.microbatch import ModelOutputs
+from rlhf.models.layouts.microbatch import ModelOutputs
 from tests.algorithms.test_properties import Case
+from tests.core.test_algorithm_runs import LEARN, assert_learns
 from tests.helpers import slow_math
 from tests.helpers.rank_worker import roughen_sampler
 from tests.helpers.running import Run, objective_of
-from tests.training.test_algorithm_runs import LEARN, assert_learns
 
 LEVELS = ["token", "product", "geometric"]
 BOUNDS = ["algorithm.correction_floor=0.8", "algorithm.correction_cap=2.0"]

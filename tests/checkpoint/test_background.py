@@ -6,7 +6,7 @@ import threading
 import pytest
 import torch
 
-from rlhf.checkpoint import saving
+from rlhf.checkpoint import tensors
 from rlhf.checkpoint.formats import verify
 from tests.helpers.running import Run
 
@@ -21,7 +21,7 @@ def tensors_of(checkpoint):
 @pytest.mark.slow
 def test_it_holds_its_own_step_though_the_next_one_ends_before_it_is_written(runs, monkeypatch):
     expected = runs.train("eval.every=0").tensors()
-    write_file = saving.write_file
+    write_file = tensors.write_file
     next_step_ended = threading.Event()
 
     def write_late(*arguments):
@@ -33,7 +33,7 @@ def test_it_holds_its_own_step_though_the_next_one_ends_before_it_is_written(run
             assert not Run(runs.folder / "run").checkpoints
             next_step_ended.set()
 
-    monkeypatch.setattr(saving, "write_file", write_late)
+    monkeypatch.setattr(tensors, "write_file", write_late)
     with runs.trainer(*BACKGROUND, "run.steps=3", name="run") as trainer:
         trainer.listeners.append(release_after_step_3)
         trainer.run()
@@ -50,7 +50,7 @@ def test_a_full_disk_stops_the_run_and_keeps_the_checkpoint_before(runs, monkeyp
     runs.train(*BACKGROUND, name="run")
     options = [*BACKGROUND, "checkpoint.keep=1", "run.steps=8"]
     with monkeypatch.context() as patch:
-        patch.setattr(saving, "write_file", write_on_a_full_disk)
+        patch.setattr(tensors, "write_file", write_on_a_full_disk)
         failed = runs.train(*options, name="run", status=1)
     assert "If the disk is full" in failed.output
     assert max(failed.column("step")) <= 6

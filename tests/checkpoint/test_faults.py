@@ -10,7 +10,7 @@ import transformers
 from rlhf.core.optimizer import Optimizer
 from rlhf.inference import engine
 from rlhf.models.actor_critic import PolicyNetwork
-from rlhf.models.model_files import ModelFiles
+from rlhf.models.export.model_files import ModelFiles
 
 
 @pytest.fixture

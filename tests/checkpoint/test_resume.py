@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from rlhf.checkpoint import saving
+from rlhf.checkpoint import tensors
 from rlhf.config.recipes import algorithm_files
 from tests.helpers import choosing, tiny
 from tests.helpers.running import ROOT
@@ -136,7 +136,7 @@ def test_a_damaged_only_checkpoint_is_an_error_not_a_fresh_start(runs):
 
 @pytest.mark.slow
 def test_a_named_checkpoint_starts_a_branch_in_a_new_folder(runs, monkeypatch):
-    monkeypatch.setattr(saving, "_FILE_BYTES", 30_000)
+    monkeypatch.setattr(tensors, "_FILE_BYTES", 30_000)
     trunk = runs.train(*EACH_STEP)
     assert len(list(trunk.checkpoints[0].glob("*.safetensors"))) > 3
     branch = [*EACH_STEP, f"run.resume={trunk.checkpoints[0]}"]

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from rlhf.models.loading import Pretrained
+from rlhf.models.loading.pretrained import Pretrained
 from tests.helpers import launching, tiny
 
 

@@ -8,7 +8,7 @@ import torch
 import rlhf
 from rlhf.config.loader import load_config
 from rlhf.config.recipes import recipe_files
-from rlhf.models.loading import Pretrained
+from rlhf.models.loading.pretrained import Pretrained
 from tests.helpers import choosing, launching, tiny
 from tests.helpers.running import Run
 

@@ -5,8 +5,7 @@
 import pytest
 
 from rlhf.config.schema import DataConfig
-from rlhf.data.call_forms import CALL_FORMS
-from rlhf.data.calls import find_call_parser
+from rlhf.data.calls import CALL_FORMS, find_call_parser
 from rlhf.envs.calls import ToolCall
 from rlhf.envs.tools import ToolUse, describe_tools
 from rlhf.errors import UserError

@@ -164,10 +164,8 @@ def test_the_digest_covers_all_code_that_encoding_imports():
     reached = set()
     waiting = {"rlhf.data.prompts", "rlhf.data.examples", "rlhf.data.audit", "rlhf.data.sets"}
     # These hold no logic of encoding, or give only rows and settings, whose values are digested.
-    exempt = ("rlhf.errors", "rlhf.config.", "rlhf.tasks.datasets")
-    exempt += tuple(
-        f"rlhf.utils.{name}" for name in ("cache", "files", "hub", "plugins", "seeding")
-    )
+    exempt = ("rlhf.errors", "rlhf.config.", "rlhf.envs.tasks.datasets")
+    exempt += tuple(f"rlhf.utils.{name}" for name in ("files", "hub", "plugins", "seeding"))
     while waiting:
         file = root / (waiting.pop().replace(".", "/") + ".py")
         if not file.exists() or file in reached:

@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 from rlhf.algorithms.distillation import generalized_jsd
 from rlhf.config.loader import load_config
-from rlhf.models.divergence import TeacherTargets, chunked_divergence
+from rlhf.models.head import TeacherTargets, chunked_divergence
 from tests.distillation import slow_distillation as slow
 from tests.helpers import tiny
 from tests.helpers.adapters import save_stock_adapter

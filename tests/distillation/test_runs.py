@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from rlhf import evaluate
-from rlhf.models.nf4 import packed_layers
+from rlhf.models.adapters.quantization import packed_layers
 from tests.distillation import slow_distillation as slow
 from tests.helpers import tiny
 from tests.helpers.running import teacher_of

@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from rlhf.models import model_files
+from rlhf.models.export import model_files
 from tests.helpers.running import trainer_for
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from rlhf.core.collators import fill_packs
-from rlhf.distributed.balance import deal_to_ranks, even_share, rebalance
+from rlhf.distributed.sharing import deal_to_ranks, even_share, rebalance
 
 
 def loads_after(costs_by_rank):

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from rlhf.config.loader import load_config
-from rlhf.distributed import network
+from rlhf.distributed import launch
 from rlhf.errors import UserError
-from rlhf.utils import cards
+from rlhf.utils import devices
 from tests.helpers import launching
 from tests.helpers.running import ROOT
 
@@ -39,7 +39,7 @@ def machine(tmp_path, monkeypatch):
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         if visible is not None:
             monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-        monkeypatch.setattr(cards, "_DEVICE_FILES", tmp_path)
+        monkeypatch.setattr(devices, "_DEVICE_FILES", tmp_path)
         monkeypatch.setattr(torch.version, "cuda", build)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
@@ -87,7 +87,7 @@ def test_a_card_that_torch_has_no_code_for_is_named(monkeypatch):
     monkeypatch.setattr(torch, "ones", launch)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 0))
     with pytest.raises(UserError, match=r"build of torch for compute capability 7\.0"):
-        cards.check_card_computes(torch.device("cuda", 0))
+        devices.check_card_computes(torch.device("cuda", 0))
 
 
 def test_more_processes_than_cards_are_refused(monkeypatch):
@@ -96,7 +96,7 @@ def test_more_processes_than_cards_are_refused(monkeypatch):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
     with pytest.raises(UserError, match="--nproc-per-node 2"):
-        cards.require_card()
+        devices.require_card()
 
 
 def gloo_interface(monkeypatch, hosts, interfaces, local_size=8):
@@ -110,9 +110,9 @@ def gloo_interface(monkeypatch, hosts, interfaces, local_size=8):
         for name, address in (interfaces | {"lo": "127.0.0.1", "docker0": "172.17.0.1"}).items()
     }
     states = dict.fromkeys(addresses, SimpleNamespace(isup=True))
-    monkeypatch.setattr(network.psutil, "net_if_addrs", lambda: addresses)
-    monkeypatch.setattr(network.psutil, "net_if_stats", lambda: states)
-    network.choose_gloo_interface()
+    monkeypatch.setattr(launch.psutil, "net_if_addrs", lambda: addresses)
+    monkeypatch.setattr(launch.psutil, "net_if_stats", lambda: states)
+    launch.choose_gloo_interface()
     return variables.get("GLOO_SOCKET_IFNAME")
 
 

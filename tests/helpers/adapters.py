@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from rlhf.models.loading import Pretrained
+from rlhf.models.loading.pretrained import Pretrained
 
 PROBE = torch.tensor([[5, 9, 40, 77, 3, 120, 64, 8, 200, 31]])
 # A run of the toy recipe on a byte tokenizer, in which every adapter moves.

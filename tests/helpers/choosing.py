@@ -6,7 +6,7 @@ import torch
 import transformers
 from tokenizers import processors
 
-from rlhf.tasks.shopping import shopping_labels
+from rlhf.envs.tasks.shopping import shopping_labels
 from tests.helpers import tiny
 
 CARTPOLE = [

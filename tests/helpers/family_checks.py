@@ -15,7 +15,7 @@ from rlhf.checkpoint.run_folder import read_log
 from rlhf.config.loader import load_config
 from rlhf.distributed.launch import apply_launcher
 from rlhf.models.longrope import original_context
-from rlhf.models.trunks import headless, path_of
+from rlhf.models.structure import headless, path_of
 from rlhf.run.plan import open_trainer
 from rlhf.run.settle import join_ranks
 from tests.helpers import tiny

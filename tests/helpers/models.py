@@ -7,14 +7,13 @@ import torch
 
 from rlhf.data.episode import Episode
 from rlhf.inference.engine import DecodeEngine
-from rlhf.inference.generate_sampler import GenerateSampler
-from rlhf.inference.sampler_model import SamplerModel
+from rlhf.inference.plain_samplers import GenerateSampler
+from rlhf.inference.sampler_model import LiveWeights, SamplerModel
 from rlhf.inference.sampling import Response, StopRule
-from rlhf.inference.weight_sync import LiveWeights
 from rlhf.models.actor_critic import PolicyNetwork
 from rlhf.models.capabilities import enable_fast_paths
-from rlhf.models.multimodal import set_text_attention
 from rlhf.models.precision import Precision
+from rlhf.models.structure import set_text_attention
 from rlhf.models.weights import ModelWeights
 from tests.helpers import tiny
 

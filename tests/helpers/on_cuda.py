@@ -6,14 +6,13 @@ import torch
 
 from rlhf.config.schema import LoraConfig
 from rlhf.inference.engine import DecodeEngine
-from rlhf.inference.sampler_model import SamplerModel
+from rlhf.inference.sampler_model import LiveWeights, SamplerModel
 from rlhf.inference.sampling import StopRule
-from rlhf.inference.weight_sync import LiveWeights
 from rlhf.models.actor_critic import PolicyNetwork
+from rlhf.models.adapters.lora import add_lora
 from rlhf.models.capabilities import enable_fast_paths
 from rlhf.models.head import Entropy
-from rlhf.models.lora import add_lora
-from rlhf.models.microbatch import Microbatch
+from rlhf.models.layouts.microbatch import Microbatch
 from rlhf.models.precision import Precision
 from rlhf.models.weights import ModelWeights
 

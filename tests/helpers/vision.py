@@ -10,7 +10,7 @@ import transformers
 from PIL import Image
 from tokenizers import processors
 
-from rlhf.models.loading import Pretrained
+from rlhf.models.loading.pretrained import Pretrained
 from rlhf.utils.versions import has_transformers
 from tests.helpers import families
 from tests.helpers.byte_models import byte_tokenizer

@@ -17,13 +17,13 @@ from rlhf.data import image_store
 from rlhf.data.audit import checked
 from rlhf.data.examples import ExampleEncoder, mark_trained
 from rlhf.data.image_files import open_image
-from rlhf.data.image_tokens import decode_with_images, locate_tokens
+from rlhf.data.image_store import decode_with_images, locate_tokens
 from rlhf.data.prompts import encode_prompts
 from rlhf.data.sets import EncodedSet
 from rlhf.data.splits import load_sources
 from rlhf.errors import UserError
-from rlhf.models.loading import Pretrained
-from rlhf.models.policy_files import PolicyFiles
+from rlhf.models.loading.policy_files import PolicyFiles
+from rlhf.models.loading.pretrained import Pretrained
 from tests.helpers import tiny
 from tests.helpers.byte_models import END, assistant, user
 from tests.helpers.vision import needs_images, picture, question

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 import rlhf
 from rlhf import evaluate, export
 from rlhf.data.image_store import ImageStore
-from rlhf.models import image_feeder
+from rlhf.models.vision import images
 from scripts import check_images
 from tests.helpers import tiny
 from tests.helpers.families import IMAGE
@@ -178,7 +178,7 @@ def test_an_image_is_encoded_once_and_a_full_cache_changes_nothing(
     num_probe_images = 2
     assert len(encoded_keys) == len(set(encoded_keys)) == NUM_ROWS + num_probe_images
 
-    monkeypatch.setattr(image_feeder, "_CACHE_BYTES", 0)
+    monkeypatch.setattr(images, "_CACHE_BYTES", 0)
     uncached = runs.train(*options)
     assert len(encoded_keys) > 2 * (NUM_ROWS + num_probe_images)
     torch.testing.assert_close(uncached.tensors(), cached.tensors(), atol=1e-4, rtol=0)

@@ -5,10 +5,9 @@ import random
 import pytest
 
 from rlhf.inference import engine
-from rlhf.inference.cache import PagedCache
-from rlhf.inference.pages import PagePool
+from rlhf.inference.cache import PagedCache, PagePool
+from rlhf.inference.engine import GraphedSteps
 from rlhf.inference.sampling import Response
-from rlhf.inference.steps import GraphedSteps
 from tests.helpers.models import both_paths, sample, sampler_for, tokens_of
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from rlhf.inference.steps import decode_step
+from rlhf.inference.engine import decode_step
 from tests.helpers import tiny
 from tests.helpers.models import FAMILIES, both_paths, sample, sampler_for, tokens_of
 

@@ -9,7 +9,7 @@ from rlhf.inference import engine
 from rlhf.inference.cache import PagedCache
 from rlhf.kernels.cpu import head, linear
 from rlhf.models.head import Entropy
-from rlhf.models.microbatch import Microbatch
+from rlhf.models.layouts.microbatch import Microbatch
 from tests.helpers import tiny
 from tests.helpers.models import (
     CPU,

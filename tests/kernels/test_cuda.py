@@ -11,7 +11,8 @@ from rlhf.inference import cache, projections
 from rlhf.kernels.cuda import head as fused_head
 from rlhf.kernels.cuda import rotary
 from rlhf.kernels.cuda.attention import HAS_PAGED_FLASH
-from rlhf.models import experts, fused_layers, head, varlen
+from rlhf.models import fused_layers, head, precision
+from rlhf.models.layouts import varlen
 from tests.helpers import tiny
 from tests.helpers.models import CPU, random_episodes, sample, tokens_of
 from tests.helpers.on_cuda import CUDA, PlacedPolicy
@@ -31,7 +32,7 @@ CHECKS = [
     fused_layers.NORM_CHECK,
     fused_layers.ROTARY_CHECK,
     projections.PRODUCT_CHECK,
-    experts.PRODUCT_CHECK,
+    precision.PRODUCT_CHECK,
 ]
 
 

@@ -11,17 +11,17 @@ from rlhf.core.microbatches import episode_runner
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
 from rlhf.inference.local import local_sampler
-from rlhf.inference.padded_sampler import PaddedSampler
+from rlhf.inference.plain_samplers import PaddedSampler
 from rlhf.inference.sampling import StopRule
 from rlhf.kernels.cpu.delta import fuse_delta_steps
 from rlhf.models.actor_critic import PolicyNetwork
 from rlhf.models.capabilities import enable_fast_paths
-from rlhf.models.layers import checkpoint_activations
-from rlhf.models.loader import LoadedNetwork, ModelLoader
-from rlhf.models.microbatch import Microbatch
-from rlhf.models.packing import Pack
-from rlhf.models.padding import PaddedRows, split_by_length
-from rlhf.models.recurrent import find_mixers
+from rlhf.models.layouts.microbatch import Microbatch
+from rlhf.models.layouts.packing import Pack
+from rlhf.models.layouts.padding import PaddedRows, split_by_length
+from rlhf.models.layouts.recurrent import find_mixers
+from rlhf.models.loading.loader import LoadedNetwork, ModelLoader
+from rlhf.models.structure import checkpoint_activations
 from rlhf.models.weights import ModelWeights
 from tests.helpers import tiny
 from tests.helpers.families import make_family, save_family

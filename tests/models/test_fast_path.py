@@ -7,11 +7,11 @@ import torch
 
 from rlhf.models.actor_critic import PolicyNetwork, ValueHead
 from rlhf.models.capabilities import enable_fast_paths
-from rlhf.models.flex import FlexPack
 from rlhf.models.head import Entropy
-from rlhf.models.microbatch import Microbatch
-from rlhf.models.packing import Pack
-from rlhf.models.padding import PaddedRows
+from rlhf.models.layouts.flex import FlexPack
+from rlhf.models.layouts.microbatch import Microbatch
+from rlhf.models.layouts.packing import Pack
+from rlhf.models.layouts.padding import PaddedRows
 from tests.helpers import tiny
 from tests.helpers.models import CPU, FAMILIES, both_paths, plain_scores, random_episodes
 from tests.helpers.running import relative_error

@@ -8,9 +8,9 @@ import torch
 from rlhf.kernels.cuda.self_check import SelfCheck
 from rlhf.models.fused_layers import fuse_operators
 from rlhf.models.head import output_logits
-from rlhf.models.inputs import hidden_states
-from rlhf.models.layers import checkpoint_activations
-from rlhf.models.packing import Pack
+from rlhf.models.layouts.inputs import hidden_states
+from rlhf.models.layouts.packing import Pack
+from rlhf.models.structure import checkpoint_activations
 from tests.helpers.models import CPU, both_paths, random_episodes
 from tests.helpers.running import relative_error
 

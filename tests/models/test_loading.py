@@ -10,8 +10,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from rlhf.errors import UserError
-from rlhf.models.loading import LoadOptions, Pretrained
-from rlhf.models.trunks import has_tied_head
+from rlhf.models.loading.pretrained import LoadOptions, Pretrained
+from rlhf.models.structure import has_tied_head
 from tests.helpers import tiny
 from tests.helpers.adapters import (
     GRPO,
@@ -198,7 +198,7 @@ def test_a_revision_is_loaded_and_an_exported_adapter_names_it(runs, tmp_path, m
         (repository / "refs" / branch).write_text(commit)
         snapshots[branch] = tiny.save_model(repository / "snapshots" / commit, seed=seed)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr("rlhf.models.loading.is_local", lambda name, key: True)
+    monkeypatch.setattr("rlhf.models.loading.pretrained.is_local", lambda name, key: True)
 
     options = ["model.name=lab/tiny", "model.revision=v2", "model.lora.rank=2", "optim.lr=0"]
     final = runs.train(*options, "critic.kind=separate").path / "final"

@@ -5,8 +5,8 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from rlhf.models.attention import AttentionSpec
-from rlhf.models.packing import Pack
+from rlhf.models.layouts.attention import AttentionSpec
+from rlhf.models.layouts.packing import Pack
 from tests.helpers.models import CPU
 
 SEQUENCES = [[1] * 10 + [2] * 30, [1] * 10 + [3] * 20, [4] * 25]
@@ -33,7 +33,7 @@ def attend(by_span, window):
 @pytest.mark.parametrize("by_span", [False, True])
 def test_the_result_is_the_same_and_no_whole_mask_is_kept(by_span, window):
     expected, largest_with_mask = attend(by_span, window)
-    with patch("rlhf.models.long_attention._MAX_MASK_CELLS", 0):
+    with patch("rlhf.models.layouts.long_attention._MAX_MASK_CELLS", 0):
         found, largest = attend(by_span, window)
     torch.testing.assert_close(found, expected)
     assert largest < largest_with_mask == 30 * 40

@@ -5,10 +5,8 @@ import torch
 
 from rlhf.config.schema import LoraConfig
 from rlhf.errors import UserError
-from rlhf.inference.sampler_model import SamplerModel
-from rlhf.inference.weight_sync import LiveWeights
-from rlhf.models.lora import adapters_off, add_lora
-from rlhf.models.lora_targets import find_targets
+from rlhf.inference.sampler_model import LiveWeights, SamplerModel
+from rlhf.models.adapters.lora import adapters_off, add_lora, find_targets
 from rlhf.models.precision import Precision
 from rlhf.models.weights import ModelWeights
 from tests.helpers.adapters import (

@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import load_file
 
 from rlhf.distributed.world import World
-from rlhf.models import model_files
-from rlhf.models.loading import Pretrained
-from rlhf.models.model_files import ModelFiles
+from rlhf.models.export import model_files
+from rlhf.models.export.model_files import ModelFiles
+from rlhf.models.loading.pretrained import Pretrained
 from rlhf.models.weights import ModelWeights
 from tests.helpers import families
 

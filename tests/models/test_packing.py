@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from rlhf.models.packing import Pack, split_by_tokens
+from rlhf.models.layouts.packing import Pack, split_by_tokens
 from tests.helpers.models import CPU
 
 

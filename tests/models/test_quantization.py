@@ -8,8 +8,8 @@ import transformers
 from safetensors.torch import load_file
 
 from rlhf.errors import UserError
-from rlhf.models.loading import LoadOptions, Pretrained
-from rlhf.models.nf4 import packed_layers
+from rlhf.models.adapters.quantization import packed_layers
+from rlhf.models.loading.pretrained import LoadOptions, Pretrained
 from tests.helpers import tiny
 from tests.helpers.adapters import (
     GRPO,

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from rlhf.distributed.tensors import full_tensor
-from rlhf.models.loading import Pretrained
+from rlhf.models.loading.pretrained import Pretrained
 from tests.helpers import tiny
 from tests.helpers.adapters import edit_config, edit_tensors, load_declared
 from tests.helpers.running import critic_of

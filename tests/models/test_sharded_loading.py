@@ -11,8 +11,8 @@ from rlhf.config.loader import load_config
 from rlhf.distributed.tensors import full_tensor
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
-from rlhf.models.loader import ModelLoader
-from rlhf.models.loading import Pretrained
+from rlhf.models.loading.loader import ModelLoader
+from rlhf.models.loading.pretrained import Pretrained
 from tests.helpers import families, tiny
 from tests.helpers.running import record_gradients, relative_error
 

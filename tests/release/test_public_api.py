@@ -8,7 +8,15 @@ import pytest
 from tests.helpers.running import ROOT
 from tests.release.surface import describe
 
-RELEASED = json.loads((ROOT / "tests/fixtures/release-0.1.0/api.json").read_text())
+# The snapshot also holds names of `rlhf.envs` that the manual never showed, and those are free.
+SHOWN_ENVS = ("rlhf.envs:", "rlhf.envs.tools:ToolUse", "rlhf.envs.calculator:")
+RELEASED = {
+    address: description
+    for address, description in json.loads(
+        (ROOT / "tests/fixtures/release-0.2.0/api.json").read_text()
+    ).items()
+    if not address.startswith("rlhf.envs") or address.startswith(SHOWN_ENVS)
+}
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import rlhf
 from rlhf.checkpoint.formats import read_checkpoint
-from rlhf.models.stored_names import adapted_paths
+from rlhf.models.loading.stored_names import adapted_paths
 from tests.helpers.adapters import assert_same_logits, load
 from tests.helpers.running import ROOT
 from tests.release.test_stored_formats import assert_reproduces

@@ -17,12 +17,11 @@ from rlhf.__main__ import main
 from rlhf.config.schema import LoraConfig
 from rlhf.distributed.world import World
 from rlhf.errors import RunError, UserError
-from rlhf.models import model_files
-from rlhf.models.base_files import BaseFiles
-from rlhf.models.export import Exporter
-from rlhf.models.loading import LoadOptions, Pretrained
-from rlhf.models.lora import add_lora
-from rlhf.models.usage import Usage
+from rlhf.models.adapters.lora import add_lora
+from rlhf.models.export import model_files
+from rlhf.models.export.exporter import BaseFiles, Exporter
+from rlhf.models.export.usage import Usage
+from rlhf.models.loading.pretrained import LoadOptions, Pretrained
 from rlhf.models.weights import ModelWeights
 from tests.helpers import byte_models, families, tiny
 from tests.helpers.adapters import edit_config, edit_tensors, load
@@ -220,7 +219,7 @@ def test_the_cards_code_loads_the_revision_that_was_trained(tmp_path, monkeypatc
         (repository / "refs" / branch).write_text(str(seed) * 40)
         tiny.save_model(repository / "snapshots" / (str(seed) * 40), seed=seed)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr("rlhf.models.loading.is_local", lambda name, key: True)
+    monkeypatch.setattr("rlhf.models.loading.pretrained.is_local", lambda name, key: True)
     trained = {}
     for revision in (None, "v2"):
         exporter, trained[revision] = exporter_of("lab/tiny", 2, options=LoadOptions(revision))

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from rlhf.envs.tasks.datasets import GENERATED
 from rlhf.rewards.gsm8k import brief_answer_reward, is_correct, reward
-from rlhf.tasks.datasets import GENERATED
 
 
 @pytest.mark.parametrize(

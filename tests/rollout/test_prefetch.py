@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM
 from rlhf.algorithms import Batch
 from rlhf.config.loader import load_config
 from rlhf.core.objective import LossWeights
-from rlhf.distributed.metrics import MetricAccumulator
-from rlhf.kernels.cpu.openmp import release_workers
-from rlhf.models.microbatch import ModelOutputs
+from rlhf.distributed.sharing import MetricAccumulator
+from rlhf.kernels.cpu.runtime import release_workers
+from rlhf.models.layouts.microbatch import ModelOutputs
 from tests.helpers.models import plain_scores
 from tests.helpers.running import objective_of
 

@@ -6,11 +6,11 @@ import random
 import pytest
 
 from rlhf.config.schema import SandboxConfig
-from rlhf.models.loader import ModelLoader
+from rlhf.envs.tasks.functions import list_functions, split_tasks
+from rlhf.models.loading.loader import ModelLoader
 from rlhf.rewards.code import extract_program
+from rlhf.sandbox.opening import python_tool
 from rlhf.sandbox.suites import read_tests
-from rlhf.sandbox.tool import python_tool
-from rlhf.tasks.functions import list_functions, split_tasks
 from tests.helpers import tiny
 from tests.helpers.byte_models import assistant, byte_tokenizer, save_byte_model, user
 from tests.helpers.scripted import script_policy

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rlhf.data.episode import Episode
-from rlhf.inference.steps import EagerSteps
+from rlhf.inference.engine import EagerSteps
 from tests.helpers import tiny
 from tests.helpers.models import sample
 from tests.helpers.on_cuda import CUDA, PlacedPolicy

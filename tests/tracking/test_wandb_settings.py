@@ -5,7 +5,7 @@ import wandb
 
 from rlhf import UserError
 from rlhf.config.schema import WandbConfig
-from rlhf.tracking.wandb_settings import choose_mode, project_name
+from rlhf.tracking.wandb_log import choose_mode, project_name
 from tests.tracking.wandb_server import API_KEY
 
 

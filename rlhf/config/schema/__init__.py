@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rlhf.config.schema.data import DataConfig
-from rlhf.config.schema.model import CriticConfig, LoraConfig, ModelConfig
+from rlhf.config.schema.model import CriticConfig, LoraConfig, ModelConfig, TeacherConfig
 from rlhf.config.schema.option import option
-from rlhf.config.schema.reward import RewardConfig, RewardSource
+from rlhf.config.schema.reward import RewardConfig, RewardSource, SandboxConfig
 from rlhf.config.schema.rollout import AgentConfig, EnvConfig, RolloutConfig, VllmConfig
 from rlhf.config.schema.run import (
     CheckpointConfig,
@@ -19,8 +19,6 @@ from rlhf.config.schema.run import (
     RunConfig,
     WandbConfig,
 )
-from rlhf.config.schema.sandbox import SandboxConfig
-from rlhf.config.schema.teacher import TeacherConfig
 from rlhf.config.schema.training import (
     AlgorithmConfig,
     KLConfig,

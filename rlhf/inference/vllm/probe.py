@@ -11,8 +11,8 @@ from rlhf.data.episode import Episode
 from rlhf.inference.vllm.client import Server
 from rlhf.models.actor_critic import PolicyNetwork
 from rlhf.models.head import tempered_logprobs
-from rlhf.models.microbatch import Microbatch
-from rlhf.models.padding import PaddedRows
+from rlhf.models.layouts.microbatch import Microbatch
+from rlhf.models.layouts.padding import PaddedRows
 from rlhf.models.precision import Precision
 
 TOP_TOKENS = 5

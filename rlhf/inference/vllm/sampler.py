@@ -8,8 +8,7 @@ from functools import partial
 from rlhf.errors import RunError
 from rlhf.inference.sampling import NO_LIMITS, FollowUps, Limits, OnProgress, Response, StopRule
 from rlhf.inference.vllm.client import Server
-from rlhf.inference.vllm.served import ServedModel
-from rlhf.inference.vllm.weight_sync import VllmWeightSync
+from rlhf.inference.vllm.weight_sync import ServedModel, VllmWeightSync
 from rlhf.utils.threads import in_background
 
 _POLL_SECONDS = 0.02

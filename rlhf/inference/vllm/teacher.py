@@ -10,8 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from rlhf.data.episode import Episode
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
-from rlhf.inference.vllm.client import PLAIN_SAMPLING, Refused, Server, Unavailable
-from rlhf.inference.vllm.recovery import ServerPool
+from rlhf.inference.vllm.client import PLAIN_SAMPLING, Refused, Server, ServerPool, Unavailable
 from rlhf.models.teacher import Ends
 
 _TOKENS_PER_REQUEST = 2**16

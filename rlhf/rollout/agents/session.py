@@ -13,7 +13,7 @@ from rlhf.data.prompts import Prompt
 from rlhf.rollout.agents.history import Call
 from rlhf.rollout.agents.server import AgentServer, invalid_key
 from rlhf.rollout.agents.wire import MODEL, Answer, ApiError, ChatRequest
-from rlhf.usercode.clock import Timer, clock
+from rlhf.usercode.runner import Timer, clock
 
 ARGUMENTS = ("row", "seed", "base_url", "api_key", "model")
 

@@ -1,0 +1,180 @@
+"""Sequences laid end to end without padding, with their common prefixes held once.
+
+The sequences form a tree: a system prompt, then each prompt, then each of its responses. A segment
+of the tree attends to its ancestors and to itself.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from rlhf.data.episode import common_length
+from rlhf.models.layouts.attention import AttentionSpec, attention, causal_bias
+from rlhf.models.layouts.inputs import ModelInput, to_device
+from rlhf.models.layouts.long_attention import long_attention, mask_is_too_large
+from rlhf.models.layouts.varlen import Span, VarlenLayout
+from rlhf.utils.devices import is_gpu
+
+# Each segment has a cost of its own, so a prefix is shared only if that saves this many tokens.
+_MIN_SAVING = 8
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Consecutive tokens that the same sequences share."""
+
+    offset: int  # of its first token in the pack
+    position: int  # of its first token in its sequences
+    length: int
+    ancestors: tuple[int, ...]  # the indices of the segments before it, from the root down
+
+    @property
+    def tokens(self) -> range:
+        """Where its tokens lie in the pack."""
+        return range(self.offset, self.offset + self.length)
+
+
+class Pack:
+    """A layout of several sequences in a single row.
+
+    Attributes:
+        tokens: (1, N) token ids.
+        positions: (1, N), each token's position in its own sequences.
+        segments: The tree's segments, in depth-first order.
+        paths: `paths[i][t]` is where token t of sequence i lies in `tokens`.
+    """
+
+    def __init__(self, sequences: Sequence[list[int]], device: torch.device) -> None:
+        self.segments: list[Segment] = []
+        self.paths: list[list[int]] = [[] for _ in sequences]
+        tokens: list[int] = []
+        positions: list[int] = []
+        for segment, rows in _prefix_tree(sequences):
+            end = segment.position + segment.length
+            self.segments.append(segment)
+            tokens += sequences[rows[0]][segment.position : end]
+            positions += range(segment.position, end)
+            for row in rows:
+                self.paths[row] += segment.tokens
+        self.tokens = to_device([tokens], device)
+        self.positions = to_device([positions], device)
+        self._biases: dict[tuple[Segment, int | None], Tensor] = {}
+
+    def as_input(self) -> ModelInput:
+        """Return the input of a forward pass over this pack."""
+        return ModelInput(self.tokens, self.positions, self)
+
+    def attend(self, layer: AttentionSpec, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Compute attention, on CUDA in a single call. See `Layout.attend` for the shapes."""
+        if is_gpu(query.device) and self.varlen.has_kernel(layer, query, key, value):
+            return self.varlen.attend_at_once(layer, query, key, value)
+        if query.is_cpu and query.dtype == torch.bfloat16:
+            # A CPU's attention kernel takes about twice as long in bf16.
+            with torch.autocast("cpu", enabled=False):
+                output = self._attend_by_segment(layer, query.float(), key.float(), value.float())
+            return output.bfloat16()
+        return self._attend_by_segment(layer, query, key, value)
+
+    @cached_property
+    def varlen(self) -> VarlenLayout:
+        """The same layout, as spans of queries that each have their ancestors' keys."""
+        spans = []
+        for segment in self.segments:
+            ancestors = [self.segments[index].tokens for index in segment.ancestors]
+            spans.append(Span(segment.length, [*ancestors, segment.tokens]))
+        return VarlenLayout(spans, self.tokens.device)
+
+    def _attend_by_segment(
+        self, layer: AttentionSpec, query: Tensor, key: Tensor, value: Tensor
+    ) -> Tensor:
+        lengths = [segment.length for segment in self.segments]
+        queries = query.split(lengths, 2)
+        keys = key.split(lengths, 2)
+        values = value.split(lengths, 2)
+        outputs = []
+        for index, segment in enumerate(self.segments):
+            visible = (*segment.ancestors, index)
+            states = (queries[index], _joined(keys, visible), _joined(values, visible))
+            if (segment.ancestors or layer.window) and mask_is_too_large(layer, *states[:2]):
+                output = long_attention(layer, *states)
+            else:
+                output = attention(layer, *states, self._bias(segment, layer, query.dtype))
+            outputs.append(output.transpose(1, 2))
+        return torch.cat(outputs, 1)
+
+    def _bias(self, segment: Segment, layer: AttentionSpec, dtype: torch.dtype) -> Tensor | None:
+        """Return a segment's mask, which the layers share, or None if it is plainly causal."""
+        if not (segment.ancestors or layer.window or layer.softcap):
+            return None
+        if (segment, layer.window) not in self._biases:
+            positions = self.positions[0, segment.offset : segment.offset + segment.length]
+            num_keys = segment.position + segment.length
+            bias = causal_bias(positions, num_keys, layer.window, dtype)
+            self._biases[segment, layer.window] = bias
+        return self._biases[segment, layer.window]
+
+
+def _joined(parts: Sequence[Tensor], indices: Sequence[int]) -> Tensor:
+    if len(indices) == 1:
+        return parts[indices[0]]
+    return torch.cat([parts[index] for index in indices], 2)
+
+
+def _prefix_tree(sequences: Sequence[list[int]]) -> list[tuple[Segment, list[int]]]:
+    """Return the segments in depth-first order, each with the sequences that pass through it."""
+    tree: list[tuple[Segment, list[int]]] = []
+    offset = 0
+    # Among sorted sequences, the first and the last have exactly the prefix that all share.
+    all_rows = sorted(range(len(sequences)), key=sequences.__getitem__)
+    pending: list[tuple[list[int], int, tuple[int, ...]]] = [(all_rows, 0, ())]
+    while pending:
+        rows, start, ancestors = pending.pop()
+        end = common_length(sequences[rows[0]], sequences[rows[-1]])
+        longer_rows = [row for row in rows if len(sequences[row]) > end]
+        ends_a_sequence = len(longer_rows) < len(rows)
+        saving = (len(rows) - 1) * (end - start)
+        if end > start and (ends_a_sequence or saving >= _MIN_SAVING):
+            tree.append((Segment(offset, start, end - start, ancestors), rows))
+            offset += end - start
+            ancestors = (*ancestors, len(tree) - 1)
+            start = end
+        branches = itertools.groupby(longer_rows, key=lambda row: sequences[row][end])
+        pending += reversed([(list(branch), start, ancestors) for _, branch in branches])
+    return tree
+
+
+def split_by_tokens(
+    sequences: Sequence[list[int]], rows: list[int], budget: int
+) -> list[list[int]]:
+    """Cut `rows` into parts whose packs hold at most `budget` tokens.
+
+    A sequence that is longer than the budget gets a part of its own.
+    """
+    parts: list[list[int]] = []
+    used = 0
+    for row, cost in zip(rows, added_tokens(sequences, rows), strict=True):
+        if parts and used + cost <= budget:
+            parts[-1].append(row)
+            used += cost
+        else:
+            parts.append([row])
+            used = len(sequences[row])
+    return parts
+
+
+def added_tokens(sequences: Sequence[list[int]], rows: list[int]) -> list[int]:
+    """For each of `rows`, bound the tokens that it adds to a pack that holds the row before."""
+    costs = []
+    previous: list[int] = []
+    for row in rows:
+        shared = common_length(previous, sequences[row])
+        cost = len(sequences[row]) - shared
+        if shared:
+            cost += _MIN_SAVING  # a prefix that saves less than this is repeated
+        costs.append(cost)
+        previous = sequences[row]
+    return costs

@@ -1,0 +1,1 @@
+"""Read checkpoints, and put their models on the ranks."""

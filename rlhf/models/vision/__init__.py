@@ -1,0 +1,1 @@
+"""What lets a model read images."""
