@@ -166,8 +166,9 @@ class Loss(ABC):
         is_proportional: If true, a token whose advantage is 0 has no gradient, so a response of
             such tokens needs no backward pass. It is not inherited.
         reads: What `prepare` is shown of the minibatch. `everything` is all of it, padded. `tokens`
-            is all its tokens as one row. `totals` is each response as one token, with the sums of
-            its log-probs and its mean advantage. It is not inherited.
+            is the log-probs and advantages of all its tokens, as one row. `totals` is each response
+            as one token, with the sums of its log-probs and its mean advantage. It is not
+            inherited.
 
     Examples:
         >>> class Reinforce(Loss):

@@ -15,6 +15,8 @@ from rlhf.algorithms.parts import WhitenedAdvantage
 from rlhf.core.ragged import RaggedBatch
 from rlhf.errors import UserError
 
+_LOGPROBS = ("prepared", "old_logprobs", "sampler_logprobs", "ref_logprobs")
+
 
 def with_advantages(advantage: Advantage, batch: RaggedBatch) -> RaggedBatch:
     """Return the batch with its `advantages`, and with its `returns` if there is a critic."""
@@ -74,7 +76,7 @@ def with_prepared(
     if loss.reads == "totals":
         seen = _log_prob_totals(view)
     elif loss.reads == "tokens":
-        seen = view.gather_end_to_end()
+        seen = view.gather_end_to_end(["mask", "advantages", *_LOGPROBS])
     else:
         seen = view.gather_padded()
     prepared = loss.prepare(seen.prepared, replace(seen, prepared=torch.zeros_like(seen.prepared)))
@@ -93,12 +95,11 @@ def _log_prob_totals(batch: RaggedBatch) -> Batch:
         return batch.gather_rows(batch.row_sums(select(batch[name], batch["mask"])))[:, None]
 
     lengths = totals("mask")
-    names = ("prepared", "old_logprobs", "sampler_logprobs", "ref_logprobs")
     responses = Batch.of(
         lengths > 0,
         groups=batch.gather_rows(batch["groups"]),
         advantages=totals("advantages") / lengths.clamp(min=1),
-        **{name: totals(name) for name in names if name in batch.local.per_token},
+        **{name: totals(name) for name in _LOGPROBS},
     )
     return batch.labelled(responses)
 

@@ -262,12 +262,13 @@ class RaggedBatch:
 
         This and `gather_end_to_end` alone cost a rank memory for the others' tokens.
         """
-        whole = self._gather()
+        whole = self._gather(self.local)
         return self.labelled(whole.padded(list(range(self.size)), self.max_width))
 
-    def gather_end_to_end(self) -> Batch:
-        """Return all ranks' positions in order, as one row. Every rank must call this."""
-        fields = {name: values[None] for name, values in self._gather().per_token.items()}
+    def gather_end_to_end(self, names: Sequence[str]) -> Batch:
+        """Return some fields of all ranks' positions, as one row. Every rank must call this."""
+        own = replace(self.local, per_token={name: self[name] for name in names}, per_row={})
+        fields = {name: values[None] for name, values in self._gather(own).per_token.items()}
         return Batch.of(step=self.step, **fields)
 
     def keep_local_run(self, values: Tensor) -> Tensor:
@@ -275,8 +276,8 @@ class RaggedBatch:
         widths = self.gather_rows(self.local.spans.widths).tolist()
         return values[Spans(widths).positions(self.local.indices)]
 
-    def _gather(self) -> RaggedRows:
-        outgoing = dict.fromkeys(range(self.world.size), self.local)
+    def _gather(self, own: RaggedRows) -> RaggedRows:
+        outgoing = dict.fromkeys(range(self.world.size), own)
         whole = RaggedRows.join(self.world.exchange(outgoing))
         return whole.take(sorted(range(self.size), key=whole.indices.__getitem__))
 

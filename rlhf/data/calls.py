@@ -3,6 +3,8 @@
 JSON between `<tool_call>` tags or as the whole reply is not here, since `ToolUse` reads that.
 """
 
+# ruff: noqa: RUF001 (DeepSeek's tokens are spelt with full-width bars)
+
 from collections.abc import Collection, Container
 from dataclasses import dataclass
 from typing import Any, NamedTuple

@@ -187,7 +187,7 @@ def _write(
             raise UserError(f"The weight {path} is too large for float16. Choose another --dtype.")
     stop_ids = () if source.is_classifier else result.stop_ids(source, tokenizer)
     usage = Usage.of_run(result.settings, stop_ids)
-    exporter = Exporter(weights, lora, source, tokenizer, World(), usage)
+    exporter = Exporter(weights, lora, source, tokenizer, World("cpu"), usage)
     exporter.write_into(folder, dtype)
     return _outputs(model, probe), exporter.example(folder, name)
 

@@ -12,6 +12,8 @@ from tests.config.record_recipes import RECORD
 
 RELEASED = json.loads(RECORD.read_text())
 DEFAULTS = RELEASED.pop("defaults")
+# These stand for the released values, unless the stage or the environment says otherwise.
+NEW_DEFAULTS = {"wandb.project": None}
 # `guess_number` was released with settings that failed on some seeds. A resume accepts these.
 RETUNED = {
     "algorithm.entropy_coef": 0.1,
@@ -28,7 +30,7 @@ def test_a_released_recipe_keeps_its_values(name):
     values = flatten(asdict(load_config([f"+recipe={recipe}", f"hardware={hardware}"])))
     added_options = OPTIONS.keys() - DEFAULTS.keys()
     released_values = {key: value for key, value in values.items() if key not in added_options}
-    expected = DEFAULTS | RELEASED[name]
+    expected = DEFAULTS | NEW_DEFAULTS | RELEASED[name]
     # On a GPU the microbatch now follows the free memory. No result or resume depends on its size.
     if hardware == "gpu" and not recipe.startswith("tldr"):
         expected["update.microbatch_tokens"] = "auto"

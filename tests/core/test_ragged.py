@@ -85,8 +85,12 @@ def test_a_built_in_advantage_gives_its_padded_result_without_the_whole_batch(ad
 @pytest.mark.parametrize("loss", PREPARING, ids=repr)
 def test_a_built_in_loss_prepares_its_padded_result_without_the_whole_batch(loss):
     def prepare(ragged):
-        with patch.object(ragged.world, "exchange", None):
+        # Only a loss that reads single tokens is sent any, and those are not padded.
+        exchange = ragged.world.exchange if loss.reads == "tokens" else None
+        with patch.object(ragged.world, "exchange", exchange):
             return with_prepared(loss, ragged["old_values"], ragged, ragged["old_logprobs"])
+
+    assert loss.reads != "everything"
 
     for seed in range(8):
         found, batch = on_scattered(seed, prepare)
