@@ -165,10 +165,10 @@ class Loss(ABC):
         aggregation: The only aggregation mode that gives the intended loss, or None for any.
         is_proportional: If true, a token whose advantage is 0 has no gradient, so a response of
             such tokens needs no backward pass. It is not inherited.
-        reads: What `prepare` is shown of the minibatch. `everything` is all of it, padded. `tokens`
-            is the log-probs and advantages of all its tokens, as one row. `totals` is each response
-            as one token, with the sums of its log-probs and its mean advantage. It is not
-            inherited.
+        reads: What `prepare` is shown of the minibatch. `everything` is all of it, padded. The
+            others show only the advantages, and the current, old and sampler's log-probs: `tokens`
+            as one row of all tokens, and `totals` as one token a response, with the sums of its
+            log-probs and its mean advantage. It is not inherited.
 
     Examples:
         >>> class Reinforce(Loss):

@@ -15,7 +15,7 @@ from rlhf.algorithms.parts import WhitenedAdvantage
 from rlhf.core.ragged import RaggedBatch
 from rlhf.errors import UserError
 
-_LOGPROBS = ("prepared", "old_logprobs", "sampler_logprobs", "ref_logprobs")
+_LOGPROBS = ("prepared", "old_logprobs", "sampler_logprobs")
 
 
 def with_advantages(advantage: Advantage, batch: RaggedBatch) -> RaggedBatch:
