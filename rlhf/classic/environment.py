@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable
 from copy import deepcopy
+from dataclasses import asdict
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,7 +16,7 @@ from gymnasium import spaces
 from rlhf.classic.gaussian import Bounds
 from rlhf.classic.situation import Situation
 from rlhf.config.schema import EnvConfig
-from rlhf.data.episode import Ending, Episode
+from rlhf.data.episode import Ending, Episode, Transcript
 from rlhf.errors import RunError, UserError, first_line
 from rlhf.usercode.failures import CallFailed, call_inline, describe_failure
 from rlhf.usercode.runner import Runner
@@ -192,19 +193,24 @@ class Checked(gymnasium.Env[Situation, Any]):
             outcome = self._call(self._step_runner, partial(self._step_inner, action))
         except CallFailed as failure:
             cause = self._apply_failure_policy(failure)
-            self.ended = self._summary("length")
-            self.ended.failures = 1
-            self.ended.failure_cause = cause
+            self.ended = self._episode("length")
+            self.ended.score.failures = 1
+            self.ended.score.failure_cause = cause
             return self.situation, 0.0, False, True, {}
         self._failures_in_a_row = 0
         self.situation, reward, terminated, truncated, info = outcome
         self._return += reward
         if terminated or truncated:
-            self.ended = self._summary("stop" if terminated else "length")
-            self.ended.reward = self._return
+            self.ended = self._episode("stop" if terminated else "length")
+            self.ended.score.reward = self._return
             if "is_success" in info:
-                self.ended.extras["success"] = float(info["is_success"])
+                self.ended.score.extras["success"] = float(info["is_success"])
         return self.situation, reward, terminated, truncated, {}
+
+    def summary(self) -> dict[str, Any]:
+        """Return the episode that has ended as plain data, which can go to other ranks."""
+        assert self.ended is not None
+        return asdict(self.ended)
 
     def bookmark(self) -> dict[str, Any]:
         """Return all that is needed to come back to this point, as plain data."""
@@ -268,15 +274,14 @@ class Checked(gymnasium.Env[Situation, Any]):
     def _position(self) -> str:
         return f"{self._name}, episode {self._episode_number}, step {len(self.actions)}"
 
-    def _summary(self, ending: Ending) -> Episode:
+    def _episode(self, ending: Ending) -> Episode:
         separator = "; " if self._opening.choices else " "
         return Episode(
             tokens=[],
             actions=[],
             logprobs=[0.0] * len(self.actions),
             ending=ending,
-            prompt=self._opening.text,
-            response=separator.join(self._action_names),
+            transcript=Transcript(self._opening.text, separator.join(self._action_names)),
         )
 
     def _replay(self, saved: dict[str, Any]) -> bool:

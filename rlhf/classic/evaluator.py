@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -89,8 +89,8 @@ class ChoiceEvaluator:
                     for index, decision in zip(situations, decisions, strict=True):
                         if index in local_envs:
                             local_envs[index].step(decision.action)
-            ended = self.world.gather_interleaved([vars(env.ended) for env in local_envs.values()])
-        return [replace(Episode(**fields), group=index) for index, fields in enumerate(ended)]
+            ended = self.world.gather_interleaved([env.summary() for env in local_envs.values()])
+        return [Episode.from_json(fields, index) for index, fields in enumerate(ended)]
 
     def _open_situations(self, local_envs: list[Checked]) -> dict[int, Situation]:
         """Return the situation of each episode that has not ended, on any rank, by its index."""

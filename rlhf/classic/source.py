@@ -1,7 +1,6 @@
 """Rollouts of T steps in each of N environments."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -111,7 +110,7 @@ def _step(env: Checked, action: Any) -> _Transition:
     successor, reward, terminated, truncated, _ = env.step(action)
     if not (terminated or truncated):
         return _Transition(reward, terminated, truncated, None, successor, None)
-    episode = vars(env.ended)
+    episode = env.summary()
     start, _ = env.reset()
     return _Transition(reward, terminated, truncated, successor, start, episode)
 
@@ -143,7 +142,7 @@ class _Trajectories:
             episode.append(decision)
             if transition.episode is None:
                 continue
-            summary = replace(Episode(**transition.episode), group=len(self.episodes))
+            summary = Episode.from_json(transition.episode, len(self.episodes))
             self.episodes.append(summary)
             _set_episode_length(episode, summary.length)
             episode.clear()

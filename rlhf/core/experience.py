@@ -193,7 +193,7 @@ def _sampled_batch(
         batch = batch.with_rows(term_scores=term_scores, term_weights=term_weights)
     return batch.with_rows(
         scored=torch.tensor([episode.reward is not None for episode in episodes], dtype=torch.bool),
-        baselines=torch.tensor([episode.baseline or 0.0 for episode in episodes]),
+        baselines=torch.tensor([episode.score.baseline or 0.0 for episode in episodes]),
     )
 
 

@@ -144,8 +144,8 @@ class Generator:
         columns = {group: loggable_columns(prompt) for group, prompt in prompt_of_group.items()}
         for (draw, _), (prompt, episode) in zip(requests, results, strict=True):
             episode.group = draw.group
-            episode.prompt = prompt.text
-            episode.columns = columns[draw.group]
+            episode.transcript.prompt = prompt.text
+            episode.transcript.columns = columns[draw.group]
         return [prompt for prompt, _ in results], [episode for _, episode in results]
 
     def _check_room(self, groups: Sequence[PromptGroup], limits: Limits) -> None:

@@ -198,7 +198,9 @@ class Reward:
         keeps that. Every rank must call this.
         """
         rows = [
-            row for row, each in enumerate(episodes) if not each.failures and each.reward is None
+            row
+            for row, each in enumerate(episodes)
+            if not each.score.failures and each.reward is None
         ]
         prompts = [prompts[row] for row in rows]
         episodes = [episodes[row] for row in rows]
@@ -233,41 +235,41 @@ class Reward:
         logger.warning("%s. reward.on_failure=%s applies to %d responses.", cause, policy, count)
 
     def _add_up(self, episode: Episode, results: list[RewardResult]) -> None:
-        scores = [turn_reward for _, turn_reward in episode.turn_rewards]
+        scores = [turn_reward for _, turn_reward in episode.score.turn_rewards]
         if self._environment_pays:
             scores.append(0.0)
         filter_scores = list(scores)
-        episode.terms = [(1.0, sum(scores)) if scores else _NO_TERM]
+        episode.score.terms = [(1.0, sum(scores)) if scores else _NO_TERM]
         lacks_a_term = False
         for term, result in zip(self.terms, results, strict=True):
             score = result.score
             if result.failure:
-                episode.failures += 1
-                episode.failure_cause = result.failure
+                episode.score.failures += 1
+                episode.score.failure_cause = result.failure
                 score = self.options.failure_score
                 lacks_a_term |= score is None and term.weight != 0
             is_only_logged = term.weight == 0 and len(self.terms) > 1
             if score is None or is_only_logged:
-                episode.terms.append(_NO_TERM)
+                episode.score.terms.append(_NO_TERM)
                 continue
-            episode.terms.append((term.weight, score))
+            episode.score.terms.append((term.weight, score))
             filter_score = score if result.filter_score is None else result.filter_score
             scores.append(term.weight * score)
             filter_scores.append(term.weight * filter_score)
             if result.token_scores:
-                so_far = episode.token_rewards or [0.0] * len(result.token_scores)
+                so_far = episode.score.token_rewards or [0.0] * len(result.token_scores)
                 pairs = zip(so_far, result.token_scores, strict=True)
-                episode.token_rewards = [paid + term.weight * more for paid, more in pairs]
+                episode.score.token_rewards = [paid + term.weight * more for paid, more in pairs]
         if scores and not lacks_a_term:
-            episode.reward = sum(scores)
-            episode.filter_score = sum(filter_scores)
+            episode.score.reward = sum(scores)
+            episode.score.filter_score = sum(filter_scores)
 
     def _add_extras(self, episode: Episode, results: list[RewardResult]) -> None:
         term_names = {term.name for term in self.terms}
         for term, result in zip(self.terms, results, strict=True):
             if term.name and result.score is not None:
-                episode.extras[term.name] = result.score
+                episode.score.extras[term.name] = result.score
             for name, value in result.extras.items():
-                if name in episode.extras or name in term_names:
+                if name in episode.score.extras or name in term_names:
                     name = f"{term.name}/{name}"
-                episode.extras[name] = value
+                episode.score.extras[name] = value

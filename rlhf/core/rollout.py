@@ -116,7 +116,7 @@ def collect(
     with world.phase("reward"), memory_advice("Lower update.microbatch_tokens."):
         reward.score(prompts, episodes, version)
     for episode in episodes:
-        episode.environment = None
+        episode.transcript.environment = None
     if scores_in_place:
         _, episodes = _reunite_groups(batch, samples, prompts, episodes, world)
 

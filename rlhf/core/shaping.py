@@ -58,15 +58,15 @@ class RewardShaper:
             score_was_replaced = not episode.finished and self.config.unfinished_score is not None
             if score_was_rescaled or score_was_replaced:
                 continue
-            for position, turn_reward in episode.turn_rewards:
+            for position, turn_reward in episode.score.turn_rewards:
                 row[position] += turn_reward
                 row[-1] -= turn_reward
-            if episode.token_rewards and episode.reward is not None:
+            if episode.score.token_rewards and episode.reward is not None:
                 # What an observation's token earns goes to the action before it.
                 actions = torch.tensor(episode.actions[episode.start :])
                 earners = (torch.arange(len(row)) * actions).cummax(0).values
-                row.index_add_(0, earners, torch.tensor(episode.token_rewards))
-                row[last_action] -= sum(episode.token_rewards)
+                row.index_add_(0, earners, torch.tensor(episode.score.token_rewards))
+                row[last_action] -= sum(episode.score.token_rewards)
         return rewards
 
     def terms(self, episodes: list[Episode], num_terms: int) -> tuple[Tensor, Tensor]:
@@ -79,7 +79,8 @@ class RewardShaper:
         num_parts = 1 + max(num_terms, 1)  # 1 is the environment's
         table = torch.zeros(len(episodes), 1, num_parts, 2)
         for row, episode in enumerate(episodes):
-            table[row, 0, : len(episode.terms)] = torch.tensor(episode.terms).view(-1, 2)
+            terms = episode.score.terms
+            table[row, 0, : len(terms)] = torch.tensor(terms).view(-1, 2)
         weights, scores = table.unbind(-1)
         replacements = penalize(
             torch.full((len(episodes),), torch.nan),  # this stays where a score is not replaced
@@ -97,5 +98,5 @@ class RewardShaper:
         if self.config.mask_unfinished and not episode.finished:
             return False
         if not needs_reward:
-            return not episode.failures
+            return not episode.score.failures
         return episode.reward is not None

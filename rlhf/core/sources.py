@@ -168,10 +168,10 @@ class GreedyBaselines:
         index_of_group = {outcome.group: index for index, outcome in enumerate(greedy)}
         for episode in rollout.samples:
             index = index_of_group[episode.group]
-            episode.baseline = scores[index]
+            episode.score.baseline = scores[index]
             if greedy[index].reward is None:  # without a baseline there is no advantage
-                episode.reward = None
-                episode.failures += greedy[index].failures
+                episode.score.reward = None
+                episode.score.failures += greedy[index].failures
         rollout.outcomes = gather_outcomes(rollout.episodes, self.generator.world)
         rollout.has_baselines = True
         return rollout
@@ -192,7 +192,7 @@ class OptimalBaselines:
         rollout = self.source.collect(position)
         values = {group.group: self.value_of(group) for group in rollout.groups}
         for episode in rollout.samples:
-            episode.baseline = values[episode.group]
+            episode.score.baseline = values[episode.group]
         rollout.has_baselines = True
         rollout.source_metrics |= self.first_metrics
         self.first_metrics = {}

@@ -62,7 +62,7 @@ class TeacherScorer:
         kl = kl_estimate(logprobs, self._teacher_logprobs(episodes), torch.tensor(True), "k3")
         rows = kl.split([episode.response_width for episode in episodes])
         for episode, row in zip(episodes, rows, strict=True):
-            episode.extras["teacher_kl"] = row.sum().item() / episode.length
+            episode.score.extras["teacher_kl"] = row.sum().item() / episode.length
 
     def _teacher_logprobs(self, episodes: list[Episode]) -> Tensor:
         """Return the teacher's log-probabilities (N,), with 0 where there is no action."""
@@ -123,9 +123,9 @@ def _score_ends(
             if episode.tokens[position] not in stops:
                 continue
             context = episode.tokens[:position]
-            if episode.rows:
-                row = next(row for row in reversed(episode.rows) if position in row)
-                context = [episode.tokens[t] for t in row[: row.index(position)]]
+            if episode.sequence_positions:
+                path = next(each for each in episode.sequence_positions[::-1] if position in each)
+                context = [episode.tokens[t] for t in path[: path.index(position)]]
             actions = [False] * len(context) + [True]
             kept_sets = episode.kept_sets[number : number + 1]
             for token in candidates:

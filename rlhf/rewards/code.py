@@ -188,10 +188,11 @@ def extract_program(answer: str, sign: str = _ANY_PROGRAM) -> str:
 
 def _whole_answer(prompt: Prompt, episode: Episode) -> str:
     """Return the last reply without its thought, and with the start that the prompt gave it."""
-    is_first_reply = sum(message["role"] == "assistant" for message in episode.messages) == 1
-    if prompt.messages and prompt.is_prefilled and is_first_reply and not episode.thought:
-        return prompt.messages[-1]["content"] + episode.answer
-    return episode.answer
+    transcript = episode.transcript
+    is_first_reply = sum(message["role"] == "assistant" for message in transcript.messages) == 1
+    if prompt.messages and prompt.is_prefilled and is_first_reply and not transcript.thought:
+        return prompt.messages[-1]["content"] + transcript.answer
+    return transcript.answer
 
 
 def _describe(prompt: Prompt) -> str:

@@ -180,17 +180,21 @@ class TrlForm:
         }
         kwargs["prompts"] = [deepcopy(prompt.content) for prompt in prompts]
         kwargs["completions"] = [
-            episode.response if isinstance(prompt.content, str) else deepcopy(episode.messages)
+            episode.response
+            if isinstance(prompt.content, str)
+            else deepcopy(episode.transcript.messages)
             for prompt, episode in zip(prompts, episodes, strict=True)
         ]
         for name in self._parts:
             if name in self._parameters.names:
-                kwargs[name] = [getattr(episode, _TRL_PARTS[name]) for episode in episodes]
+                kwargs[name] = [
+                    getattr(episode.transcript, _TRL_PARTS[name]) for episode in episodes
+                ]
         kwargs["completion_ids"] = [episode.tokens[episode.start :] for episode in episodes]
         kwargs["finished"] = [episode.finished for episode in episodes]
         kwargs["trainer_state"] = SimpleNamespace(global_step=step, max_steps=self._max_steps)
         if self._has_environments:
-            kwargs["environments"] = [episode.environment for episode in episodes]
+            kwargs["environments"] = [episode.transcript.environment for episode in episodes]
         return (), kwargs
 
     def read(self, returned: Any, episodes: list[Episode], origin: str) -> list[RewardResult]:

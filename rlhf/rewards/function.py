@@ -203,5 +203,7 @@ class FunctionScorer:
 
 def _answer_alone(episode: Episode) -> Episode:
     """Return the episode as an answer check reads it: its last reply, without the thought."""
-    ending = "stop" if episode.has_answered else episode.ending
-    return replace(episode, response=episode.answer, thought="", transcript=[], ending=ending)
+    transcript = episode.transcript
+    ending = "stop" if transcript.has_answered else episode.ending
+    answer = replace(transcript, response=transcript.answer, thought="", conversation=[])
+    return replace(episode, transcript=answer, ending=ending)

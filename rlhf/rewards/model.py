@@ -39,12 +39,12 @@ class ModelScorer:
     def _encode(self, prompt: Prompt, episode: Episode) -> list[int]:
         tokenizer = self.model.tokenizer
         if prompt.messages is not None and tokenizer.chat_template:
-            (tokens,) = encode_chats(tokenizer, [prompt.with_reply(episode.messages)])
+            (tokens,) = encode_chats(tokenizer, [prompt.with_reply(episode.transcript.messages)])
         else:
             # A continuation brings its own leading space; a chat turn does not.
             is_continuation = prompt.messages is None or prompt.is_prefilled
             separator = "" if is_continuation else "\n\n"
-            contents = [message["content"] for message in episode.messages]
+            contents = [message["content"] for message in episode.transcript.messages]
             (tokens,) = encode_texts(tokenizer, [separator.join([prompt.text, *contents])])
         if len(tokens) > self.model.context:
             raise UserError(

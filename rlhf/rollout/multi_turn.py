@@ -130,9 +130,9 @@ def stop_unless_skipping(options: EnvConfig, cause: str, failure: BaseException 
 
 def warn_of_failures(episodes: list[Episode]) -> None:
     """Say how many of a rollout's episodes were skipped, and why the first one was."""
-    failed = [episode for episode in episodes if episode.failures]
+    failed = [episode for episode in episodes if episode.score.failures]
     if failed:
-        cause = failed[0].failure_cause
+        cause = failed[0].score.failure_cause
         logger.warning("%s. env.on_failure=skip applies to %d episodes.", cause, len(failed))
 
 
@@ -172,7 +172,7 @@ class Conversations:
             if self._settings.is_stopping():
                 return []
             if isinstance(opening, ToolOpening):
-                conversation.episode.environment = opening.instance
+                conversation.episode.transcript.environment = opening.instance
             if opening is not None:
                 conversation.prompt = self._reworded(conversation.prompt, opening)
             conversation.append(conversation.prompt.tokens, are_actions=False)
@@ -234,9 +234,9 @@ class Conversations:
             cause = self._describe(failure, when)
             stop_unless_skipping(self._options, cause, failure)
             episode = conversation.episode
-            episode.failures += 1
-            episode.failure_cause = cause.removesuffix(".")
-            episode.turn_rewards.clear()
+            episode.score.failures += 1
+            episode.score.failure_cause = cause.removesuffix(".")
+            episode.score.turn_rewards.clear()
             return None
 
     def _describe(self, error: BaseException, when: str) -> str:
@@ -261,7 +261,7 @@ class Conversations:
         limit = self._room(conversation)
         if self._options.max_turn_tokens is not None:
             limit = min(limit, self._options.max_turn_tokens)
-        if conversation.episode.failures:
+        if conversation.episode.score.failures:
             limit = 1  # its reset failed, but every row of a batch needs an action
         seed = derive_seed(conversation.seed, conversation.turns)
         turn = Turn(list(conversation.episode.tokens), seed, limit)
@@ -275,15 +275,17 @@ class Conversations:
         episode.logprobs += turn.logprobs
         episode.kept_sets += turn.kept_sets
         reply = decode_response(turn, self._settings.reader)
-        episode.response = reply.text
-        episode.thought = reply.thought
-        episode.answer = reply.answer
-        episode.has_answered = turn.ending != "length" and not self._options.has_tools
-        episode.transcript.append(episode.last_message)
-        episode.extras["turns"] = float(conversation.turns)
+        episode.transcript.response = reply.text
+        episode.transcript.thought = reply.thought
+        episode.transcript.answer = reply.answer
+        episode.transcript.has_answered = turn.ending != "length" and not self._options.has_tools
+        episode.transcript.conversation.append(episode.transcript.last_message)
+        episode.score.extras["turns"] = float(conversation.turns)
         episode.ending = "length"  # unless the environment says that it is done
         conversation.is_cut_off = self._is_cut_off(turn)
-        if episode.failures or (conversation.is_cut_off and not self._environments.hears_cut_off):
+        if episode.score.failures or (
+            conversation.is_cut_off and not self._environments.hears_cut_off
+        ):
             self._close_environment(conversation)
             return
         assert conversation.environment is not None
@@ -309,10 +311,12 @@ class Conversations:
     def _take_feedback(self, conversation: _Conversation, feedback: Feedback) -> bool:
         """Add the feedback to the episode, and return whether the episode goes on."""
         episode = conversation.episode
-        episode.extras |= feedback.metrics
-        episode.extras["turns"] = float(conversation.turns)
+        episode.score.extras |= feedback.metrics
+        episode.score.extras["turns"] = float(conversation.turns)
         if feedback.reward != 0:
-            episode.turn_rewards.append((conversation.tokens_after_prompt - 1, feedback.reward))
+            episode.score.turn_rewards.append(
+                (conversation.tokens_after_prompt - 1, feedback.reward)
+            )
         if conversation.is_cut_off:
             return False
         if feedback.done:
@@ -325,7 +329,7 @@ class Conversations:
         if len(tokens) >= self._room(conversation):
             return False
         conversation.append(tokens, are_actions=False)
-        episode.transcript += feedback.observation
+        episode.transcript.conversation += feedback.observation
         return True
 
     def _encode(self, conversation: _Conversation, messages: list[dict[str, Any]]) -> list[int]:

@@ -1,6 +1,6 @@
 """Where the samplers' token ids meet text: a response becomes a reply, or an episode."""
 
-from rlhf.data.episode import Episode
+from rlhf.data.episode import Episode, Transcript
 from rlhf.data.thoughts import Reply, ReplyReader
 from rlhf.errors import RunError
 from rlhf.inference.sampling import Response
@@ -28,7 +28,5 @@ def single_turn_episode(response: Response, reader: ReplyReader) -> Episode:
         logprobs=response.logprobs,
         kept_sets=response.kept_sets,
         ending=response.ending,
-        response=reply.text,
-        thought=reply.thought,
-        answer=reply.answer,
+        transcript=Transcript(response=reply.text, thought=reply.thought, answer=reply.answer),
     )

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from rlhf.config.schema import UpdateConfig
 from rlhf.core.reward import Reward
 from rlhf.core.sizing import MEASURED_ROWS
-from rlhf.data.episode import Episode
+from rlhf.data.episode import Episode, Transcript
 from rlhf.data.examples import mark_trained
 from rlhf.data.image_store import decode_with_images
 from rlhf.data.prompts import Prompt
@@ -106,8 +106,7 @@ def _try_reward(
         tokens=prompt.tokens + tokens,
         actions=[False] * prompt.size + [True] * len(tokens),
         logprobs=[0.0] * len(tokens),
-        response=_TRIAL_RESPONSE,
-        environment=instance,
+        transcript=Transcript(response=_TRIAL_RESPONSE, environment=instance),
     )
     reward.score([prompt], [episode], 0)
     logger.info("The reward of the response %r to it is %s.", _TRIAL_RESPONSE, episode.reward)

@@ -88,16 +88,16 @@ def sample_rows(episodes: Iterable[Episode], step: int, split: str) -> list[Row]
             "reward": episode.reward,
             "length": episode.length,
             "ending": episode.ending,
-            "extras": episode.extras,
+            "extras": episode.score.extras,
         }
-        if episode.has_separate_thought:
-            row["thought"] = episode.thought
-        if episode.columns:
-            row["columns"] = episode.columns
-        if episode.calls:
-            row["calls"] = episode.calls
-        elif episode.transcript:
-            row["transcript"] = episode.transcript
+        if episode.transcript.has_separate_thought:
+            row["thought"] = episode.transcript.thought
+        if episode.transcript.columns:
+            row["columns"] = episode.transcript.columns
+        if episode.transcript.calls:
+            row["calls"] = episode.transcript.calls
+        elif episode.transcript.conversation:
+            row["transcript"] = episode.transcript.conversation
         rows.append(json_safe(row))
     return rows
 

@@ -59,7 +59,7 @@ def test_a_key_opens_only_its_own_address_and_ends_with_its_episode(play):
         return 1
 
     episodes = play(agent, "rollout.prompts=3", "env.concurrency=2")
-    assert [episode.extras["turns"] for episode in episodes] == [1, 1, 1]
+    assert [episode.score.extras["turns"] for episode in episodes] == [1, 1, 1]
     assert len({key for _, key in accesses}) == 3
     assert all(url.endswith("/v1") for url, _ in accesses)
     port = ports.get()
@@ -118,7 +118,7 @@ def test_bad_requests_get_openais_errors_and_leave_no_trace(play):
         return 1
 
     (episode,) = play(agent, "env.max_turns=1")
-    assert (episode.reward, episode.extras["turns"], episode.ending) == (1, 1, "length")
+    assert (episode.reward, episode.score.extras["turns"], episode.ending) == (1, 1, "length")
 
 
 def test_a_request_of_megabytes_is_refused_before_it_is_tokenized(play, monkeypatch):
@@ -134,7 +134,7 @@ def test_a_request_of_megabytes_is_refused_before_it_is_tokenized(play, monkeypa
         return 1
 
     (episode,) = play(agent)
-    assert (episode.reward, episode.extras["turns"]) == (1, 1)
+    assert (episode.reward, episode.score.extras["turns"]) == (1, 1)
     assert max(tokenized) < 20_000
 
 
@@ -221,7 +221,7 @@ def test_a_tool_call_that_comes_back_as_json_extends_its_row(
         return float(ask([*HELLO, reply, result]).message.content == "Done.")
 
     (episode,) = play(agent, byte_model, *SCRIPTED)
-    assert (episode.reward, episode.rows) == (1, [])
+    assert (episode.reward, episode.sequence_positions) == (1, [])
     text = tokenizer.decode(episode.tokens)
     assert text.endswith(f"[user]a b<end>[assistant]{CALL}[tool]<end>7<end>[assistant]Done.<end>")
     assert episode.tokens.count(tokenizer.eos_token_id) == 4  # The result's is only text.

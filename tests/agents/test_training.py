@@ -59,7 +59,7 @@ def forking(row, base_url, api_key):
 def stock_logprobs(model, episode):
     """Score each action in the first sequence that holds it, with an unpadded stock pass."""
     by_position = {}
-    rows = episode.rows or [range(len(episode.tokens))]
+    rows = episode.sequence_positions or [range(len(episode.tokens))]
     for positions, tokens in zip(rows, episode.sequences, strict=True):
         logprobs = model(torch.tensor([tokens])).logits[0].log_softmax(-1)
         for place, position in enumerate(positions):
@@ -81,8 +81,8 @@ def test_a_continued_call_keeps_the_sampled_ids_and_a_rewritten_one_forks(play):
     hidden = {tiny.PAD, tiny.BOS, 3, 4, 5}  # The agent never sees these, so it cannot send them.
     assert any(hidden & set(each.tokens[each.start : each.start + 3]) for each in episodes)
     for episode in episodes:
-        assert [call["row"] for call in episode.calls] == [0, 0, 1]
-        assert episode.extras == {"turns": 3, "forks": 1}
+        assert [call["row"] for call in episode.transcript.calls] == [0, 0, 1]
+        assert episode.score.extras == {"turns": 3, "forks": 1}
         expected = stock_logprobs(tiny.make_model(), episode)
         assert episode.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
@@ -96,7 +96,7 @@ def test_a_forked_episode_counts_once_in_its_group_and_in_the_loss(runs, tmp_pat
         gradients = record_gradients(trainer)
         experience = experience_from(trainer, episodes, 0.0)
         assert trainer.updater.update(experience)["policy/logprob_gap"] < 1e-4
-    assert {len(episode.rows) for episode in episodes} == {2, 3}
+    assert {len(episode.sequence_positions) for episode in episodes} == {2, 3}
 
     model = tiny.make_model(family).double()
     rewards = torch.tensor([episode.reward for episode in episodes]).view(2, 3)
@@ -195,7 +195,7 @@ def test_a_reward_in_openrlhfs_form_reads_the_last_conversation(play):
         ask(user("j j j"))
 
     (episode,) = play(agent, f"reward.function={HERE}:after_the_prompt")
-    assert episode.extras["forks"] == episode.reward == 1
+    assert episode.score.extras["forks"] == episode.reward == 1
 
 
 def after_the_prompt(queries, prompts, labels):
@@ -264,8 +264,8 @@ def test_an_agent_that_runs_into_its_limit_is_cut_off(play):
             asker(base_url, api_key)(user("a"))
 
     (episode,) = play(agent, "env.max_turns=3")
-    assert (episode.reward, episode.ending, episode.failures) == (0, "length", 0)
-    assert episode.extras["turns"] == 3
+    assert (episode.reward, episode.ending, episode.score.failures) == (0, "length", 0)
+    assert episode.score.extras["turns"] == 3
 
 
 def test_an_agent_that_shortens_a_history_which_is_too_long_is_not_cut_off(play):

@@ -103,7 +103,7 @@ def test_what_an_environment_pays_is_a_term(runs):
     options = ["env.name=tests.helpers.rank_worker:Opening", "env.max_turn_tokens=2"]
     with runs.trainer(*GROUPS, *options) as trainer:
         episodes, batch = experience_of(trainer)
-    paid = [sum(reward for _, reward in episode.turn_rewards) for episode in episodes]
+    paid = [sum(reward for _, reward in episode.score.turn_rewards) for episode in episodes]
     scores = [episode.reward - amount for episode, amount in zip(episodes, paid, strict=True)]
     groups = [episode.group for episode in episodes]
     expected = slow_math.gdpo([paid, scores], [1, 1], [0] * len(groups), groups)

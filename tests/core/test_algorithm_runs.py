@@ -126,7 +126,7 @@ def test_remaxs_baseline_is_the_greedy_score(runs):
         greedy = collect(
             trainer.generator, trainer.reward, rollout.groups, temperature=0.0
         ).episodes
-    assert [episode.baseline for episode in rollout.samples] == [
+    assert [episode.score.baseline for episode in rollout.samples] == [
         episode.reward for episode in greedy
     ]
 
@@ -190,7 +190,7 @@ def test_vstar_is_the_soft_maximum_and_unsolved_prompts_can_be_left_out(runs):
     for draw, episode in zip(rollout.groups, rollout.samples, strict=True):
         own = scores[draw.index]
         assert max(own) == 1
-        assert episode.baseline == pytest.approx(
+        assert episode.score.baseline == pytest.approx(
             0.5 * math.log(fmean(math.exp(score / 0.5) for score in own))
         )
 
@@ -198,7 +198,7 @@ def test_vstar_is_the_soft_maximum_and_unsolved_prompts_can_be_left_out(runs):
 def test_a_vstar_column_skips_stage_one(runs, tmp_path, estimated):
     rows = [row | {"vstar": 0.25} for row in tiny.toy_rows()]
     with runs.trainer(*APO, f"data.path={tiny.write_rows(tmp_path / 'v.jsonl', rows)}") as trainer:
-        assert {episode.baseline for episode in trainer.source.collect(0).episodes} == {0.25}
+        assert {episode.score.baseline for episode in trainer.source.collect(0).episodes} == {0.25}
     assert not estimated
     tiny.write_rows(tmp_path / "v.jsonl", [*rows, {"prompt": "a"}])
     assert "must be a number" in runs.refusal(*APO, f"data.path={tmp_path}/v.jsonl")

@@ -7,13 +7,13 @@ from statistics import stdev
 import pytest
 
 from rlhf.core.evaluator import mean_with_error, summarize
-from rlhf.data.episode import Episode, Outcome
+from rlhf.data.episode import Episode, Outcome, Score
 from tests.helpers import tiny
 
 
 def summary(rewards_by_row):
     outcomes = [
-        Outcome.of(Episode([1, 2], [False, True], [0.0], group=group, reward=reward))
+        Outcome.of(Episode([1, 2], [False, True], [0.0], group=group, score=Score(reward)))
         for group, rewards in enumerate(rewards_by_row)
         for reward in rewards
     ]
@@ -33,7 +33,9 @@ def test_unscored_samples_of_a_scored_prompt_are_counted_too():
 
 def test_a_measure_that_is_logged_for_some_prompts_says_for_how_many():
     episodes = [
-        Episode([1, 2], [False, True], [0.0], group=group, reward=1.0, extras={"accuracy": value})
+        Episode(
+            [1, 2], [False, True], [0.0], group=group, score=Score(1.0, extras={"accuracy": value})
+        )
         for group, value in enumerate([1.0, math.nan, math.nan])
     ]
     metrics = summarize(list(map(Outcome.of, episodes)), 1, "eval/", {0: 0, 1: 1, 2: 2})

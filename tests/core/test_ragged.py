@@ -16,7 +16,7 @@ from rlhf.algorithms.registry import ADVANTAGES, LOSSES
 from rlhf.algorithms.regression import REBEL
 from rlhf.core.estimation import with_advantages, with_prepared
 from rlhf.core.ragged import RaggedBatch, RaggedRows
-from rlhf.data.episode import Episode
+from rlhf.data.episode import Episode, Score
 from tests.helpers.running import experience_from
 from tests.helpers.thread_world import on_ranks
 
@@ -167,7 +167,9 @@ def test_a_long_episode_pads_no_short_one_in_the_experience_or_the_update(runs, 
     def episode(group, length):
         tokens = [1, 6 + group % 10, *[7] * length]
         actions = [False, False, *[True] * length]
-        return Episode(tokens, actions, [-2.0] * length, group=group, reward=float(length % 3))
+        return Episode(
+            tokens, actions, [-2.0] * length, group=group, score=Score(float(length % 3))
+        )
 
     episodes = [episode(0, 4000), *(episode(row // 2, 1 + row % 2) for row in range(1, 600))]
     options = [f"algorithm={algorithm}", "rollout.samples=2", "update.microbatch_tokens=8192"]

@@ -174,4 +174,4 @@ def test_a_call_runs_and_one_in_a_thought_does_not(
         episode = trainer.source.collect(0).episodes[0]
     reply = tokenizer.decode(episode.tokens[episode.start :])
     assert reply == f"{first_turn}{observation}[assistant]42<end>"
-    assert (episode.extras["tool_calls"], episode.extras["tool_errors"]) == (1, 0)
+    assert (episode.score.extras["tool_calls"], episode.score.extras["tool_errors"]) == (1, 0)

@@ -135,4 +135,4 @@ async def score(
         f"reward.function={tmp_path}/reward.py:score",
     ]
     for episode in episodes_of(runs, f"model.name={chat_model}", *options):
-        assert (episode.reward, episode.extras) == (3 * episode.length, {"step": 0})
+        assert (episode.reward, episode.score.extras) == (3 * episode.length, {"step": 0})

@@ -96,7 +96,9 @@ def options(byte_model, tmp_path):
 def rollouts(runs, *options, count=1):
     with runs.trainer(*options) as trainer:
         found = [trainer.source.collect(0).samples for _ in range(count)]
-    return [sorted(episodes, key=lambda each: each.columns["start"]) for episodes in found]
+    return [
+        sorted(episodes, key=lambda each: each.transcript.columns["start"]) for episodes in found
+    ]
 
 
 def text_of(episode):
@@ -116,7 +118,7 @@ def test_methods_are_called_in_order_and_instances_are_scored_and_reused(
     options += [f"env.factory={HERE}:Register", f"reward.function={HERE}:values"]
     for episodes in rollouts(runs, *options, "env.tools=[builtin:calculator]", count=2):
         assert [each.reward for each in episodes] == pytest.approx([6.06, 6.06, 14.14, 14.14])
-        assert [each.extras["get_reward"] for each in episodes] == [6, 6, 14, 14]
+        assert [each.score.extras["get_reward"] for each in episodes] == [6, 6, 14, 14]
         tools, _, conversation = text_of(episodes[0]).partition("[user]")
         names = [tool["function"]["name"] for tool in json.loads(tools)]
         assert names == ["calculator", "add", "double"]
@@ -317,7 +319,7 @@ def test_an_openrlhf_agent_reads_and_writes_markup(runs, options, monkeypatch, n
     assert text_of(episode) == f"{prompt}One.<end>[user]Again.<end>[assistant]Two.<end>"
     assert episode.tokens.count(END) == text_of(episode).count("<end>")
     assert (episode.reward, episode.length, episode.ending) == (1.5, 10, "stop")
-    assert episode.extras == {"turns": 2, "scores": 1, "label": ord("x")}
+    assert episode.score.extras == {"turns": 2, "scores": 1, "label": ord("x")}
     histories = {states["observation_text"] for states in Critic.seen}
     assert histories == {prompt, f"{prompt}One.[user]Again.<end>[assistant]"}
 

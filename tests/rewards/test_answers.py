@@ -69,7 +69,7 @@ def test_a_reply_that_is_cut_off_before_it_has_answered_earns_nothing(say, rewar
 
 def test_a_whole_reply_counts_although_its_conversation_met_a_limit(say):
     episode = say("#### 4")
-    episode.has_answered = True
+    episode.transcript.has_answered = True
     assert scores("builtin:gsm8k", [{"answer": "4"}], [episode]) == [1]
 
 

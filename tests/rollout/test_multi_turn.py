@@ -77,7 +77,7 @@ def test_sampled_ids_are_kept_and_observations_are_masked(runs, tmp_path, family
     with runs.trainer(*TALK, *options) as trainer:
         episodes, batch = experience_of(trainer)
     for row, episode in enumerate(episodes):
-        assert (episode.reward, episode.extras["turns"], episode.finished) == (6, 3, True)
+        assert (episode.reward, episode.score.extras["turns"], episode.finished) == (6, 3, True)
         chosen = torch.tensor(episode.actions[episode.start :])
         tokens = torch.tensor(episode.tokens)
         expected = (
@@ -250,7 +250,11 @@ def test_a_tool_call_goes_through_the_template_and_no_id_is_encoded_again(
     assert chatml.decode(episode.tokens).endswith(
         "</tool_call><end>\n<go>tool\n42<end>\n<go>assistant\n42<end>"
     )
-    assert (episode.response, episode.finished, episode.extras["tool_calls"]) == ("42", True, 1)
+    assert (episode.response, episode.finished, episode.score.extras["tool_calls"]) == (
+        "42",
+        True,
+        1,
+    )
 
 
 def test_a_template_that_hides_the_tools_is_refused(runs, tmp_path):

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import pytest
 
-from rlhf.data.episode import Episode
+from rlhf.data.episode import Episode, Transcript
 from tests.helpers.rewards import scores
 
 
@@ -247,7 +247,10 @@ def test_a_program_gets_pytests_verdict_or_its_row_is_refused(sandbox, tmp_path)
                 cases.append((name, style, row, source, program, program == programs[0]))
 
     expected = plain_verdicts(tmp_path, [(source, program) for *_, source, program, _ in cases])
-    episodes = [Episode([0, 0], [False, True], [0.0], answer=case[4]) for case in cases]
+    episodes = [
+        Episode([0, 0], [False, True], [0.0], transcript=Transcript(answer=case[4]))
+        for case in cases
+    ]
     # With `skip`, the rows that would refuse the run are those without a score.
     ours = scores("builtin:code", [case[2] for case in cases], episodes, on_failure="skip")
 

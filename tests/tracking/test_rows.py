@@ -8,7 +8,7 @@ import torch
 from rlhf.algorithms import Batch
 from rlhf.checkpoint.logs import read_log
 from rlhf.config.secrets import register_secret
-from rlhf.data.episode import Episode
+from rlhf.data.episode import Episode, Transcript
 from rlhf.tracking.rows import trace_row
 from tests.helpers.tiny import varied
 
@@ -64,7 +64,7 @@ def test_a_secret_in_an_observation_stays_out_of_the_trace():
         tokens=tokens,
         actions=[False, True] + [False] * 9,
         logprobs=[0.0],
-        transcript=[{"role": "tool", "content": "hunter-22"}],
+        transcript=Transcript(conversation=[{"role": "tool", "content": "hunter-22"}]),
     )
     batch = Batch.of(torch.ones(1, 10))
     row = trace_row(episode, batch, 1, lambda ids: bytes(ids).decode(), has_reference=True)

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from rlhf.classic.situation import Decision, Situation
-from rlhf.data.episode import Episode
+from rlhf.data.episode import Episode, Score
 from rlhf.utils import wire
 
 RECORDS = [
-    Episode([5] * 40, [False, True] * 20, [-0.1] * 20, reward=0.3, turn_rewards=[(3, 0.5)]),
+    Episode([5] * 40, [False, True] * 20, [-0.1] * 20, score=Score(0.3, turn_rewards=[(3, 0.5)])),
     Decision(Situation((0.1, 2.0), "", (), (True, False)), 0, distribution=[0.0, -torch.inf]),
     [-(2**62), *range(20)],
     [1, 1.0, True, None, "1"] * 8,

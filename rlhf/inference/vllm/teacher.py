@@ -99,7 +99,7 @@ class ServedTeacher:
         responses = []
         for episode in episodes:
             logprobs = [0.0] * len(episode.tokens)
-            for positions in episode.rows or [list(range(len(episode.tokens)))]:
+            for positions in episode.sequence_positions or [list(range(len(episode.tokens)))]:
                 for position, logprob in zip(positions[1:], answers.popleft(), strict=True):
                     if episode.actions[position]:
                         logprobs[position] = logprob

@@ -77,10 +77,10 @@ class Microbatch:
 
 def _joined_path(episode: Episode, paths: Iterator[Sequence[int]]) -> Sequence[int]:
     """Take the paths of an episode's sequences, and return one whose entry t - 1 predicts t."""
-    if not episode.rows:
+    if not episode.sequence_positions:
         return next(paths)
     joined = [0] * len(episode.tokens)
-    for positions in episode.rows:
+    for positions in episode.sequence_positions:
         for position, predictor in zip(positions[1:], next(paths), strict=True):
             joined[position - 1] = predictor
     return joined

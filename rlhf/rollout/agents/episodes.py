@@ -257,9 +257,9 @@ class AgentEpisodes:
             episode.ending = "length"
         reward = self._reward(run, episode)
         if reward is not None:
-            episode.reward = reward
-            episode.filter_score = reward
-            episode.terms = [(1.0, reward)]
+            episode.score.reward = reward
+            episode.score.filter_score = reward
+            episode.score.terms = [(1.0, reward)]
         self._episodes[session] = episode
 
     def _reward(self, run: Future[Any], episode: Episode) -> float | None:
@@ -279,8 +279,8 @@ class AgentEpisodes:
         stop_unless_skipping(self._options, f"{cause}.", error)
 
         def keep(episode: Episode) -> None:
-            episode.failures = 1
-            episode.failure_cause = cause
+            episode.score.failures = 1
+            episode.score.failure_cause = cause
             episode.ending = "length"
             self._episodes[session] = episode
 

@@ -83,29 +83,34 @@ def to_episode(answered: list[Call], max_new_tokens: int) -> Episode:
     row_of_call: dict[Call, int] = {}
     for call in calls:
         response = call.response
-        row = len(episode.rows)
+        row = len(episode.sequence_positions)
         known: list[int] = []
         if call.parent is not None:
             parent_row = row_of_call[call.parent]
-            known = episode.rows[parent_row][: len(call.parent.tokens)]
-            if len(known) == len(episode.rows[parent_row]):  # No other call has continued it.
+            known = episode.sequence_positions[parent_row][: len(call.parent.tokens)]
+            if len(known) == len(
+                episode.sequence_positions[parent_row]
+            ):  # No other call has continued it.
                 row = parent_row
-        if row == len(episode.rows):
-            episode.rows.append(known)
+        if row == len(episode.sequence_positions):
+            episode.sequence_positions.append(known)
         row_of_call[call] = row
 
         context = response.prompt[len(known) :]
         start = len(episode.tokens)
         episode.tokens += context + response.tokens
-        episode.rows[row] += range(start, len(episode.tokens))
+        episode.sequence_positions[row] += range(start, len(episode.tokens))
         episode.actions += [False] * len(context) + [True] * len(response.tokens)
         episode.logprobs += response.logprobs
         episode.kept_sets += response.kept_sets
-        episode.calls.append({"row": row, "messages": call.new_messages})
+        episode.transcript.calls.append({"row": row, "messages": call.new_messages})
 
-    episode.extras = {"turns": float(len(calls)), "forks": float(len(episode.rows) - 1)}
-    if len(episode.rows) == 1:
-        episode.rows = []
+    episode.score.extras = {
+        "turns": float(len(calls)),
+        "forks": float(len(episode.sequence_positions) - 1),
+    }
+    if len(episode.sequence_positions) == 1:
+        episode.sequence_positions = []
     episode.longest_reply = max(len(call.response.tokens) for call in calls)
     _add_last_conversation(episode, calls[-1])
     # A reply that stops at a lower limit, such as the agent's own max_tokens, is not cut off.
@@ -121,8 +126,8 @@ def _add_last_conversation(episode: Episode, last: Call) -> None:
     first = last
     while first.parent is not None:
         first = first.parent
-    episode.transcript = last.messages[len(first.request.messages) :]
-    episode.response = last.reply.text
-    episode.thought = last.reply.thought
-    episode.answer = last.reply.answer
+    episode.transcript.conversation = last.messages[len(first.request.messages) :]
+    episode.transcript.response = last.reply.text
+    episode.transcript.thought = last.reply.thought
+    episode.transcript.answer = last.reply.answer
     episode.ending = last.response.ending
