@@ -33,7 +33,7 @@ class Prefetcher:
         self, source: RolloutSource[Episode], generator: Generator, total_steps: int
     ) -> None:
         generator.is_ahead = True
-        self._source = source
+        self.source = source
         self._generator = generator
         self._max_staleness = generator.options.max_staleness
         self._total_steps = total_steps
@@ -88,7 +88,7 @@ class Prefetcher:
         idle_seconds = time.perf_counter() - self._idle_since
         self._progress.clear_seconds()
         self._activate_newest()
-        rollout = self._source.collect(position)
+        rollout = self.source.collect(position)
         release_workers()
         rollout.source_metrics |= self._progress.seconds()
         rollout.source_metrics["perf/sampler_wait_seconds"] = idle_seconds

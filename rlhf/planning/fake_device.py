@@ -2,8 +2,6 @@
 
 The step's bookkeeping on the host therefore runs as it always does. Whatever the host reads from
 the device is 1.
-
-Every layer repeats the same operators, and torch's own cache takes several times as long.
 """
 
 from collections.abc import Hashable, Iterator
@@ -12,9 +10,12 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
+import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, UntypedStorage
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed.tensor import DTensor
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -35,6 +36,7 @@ _PLAIN_TYPES = (
 aten = torch.ops.aten
 _GET_DEVICE = torch.ops.prim.device.default
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
+_FSDP_DEVICE = "torch.distributed.fsdp._fully_shard._fully_shard._get_device_from_mesh"
 _HOST = torch.device("cpu")
 _DATA: Any = torch._C.TensorBase.data
 
@@ -89,7 +91,10 @@ class Call:
 
 
 class ShapeCache:
-    """Runs calls on fake tensors. A real input counts as if it were on `device`."""
+    """Runs calls on fake tensors. A real input counts as if it were on `device`.
+
+    Every layer repeats the same operators, and torch's own cache takes several times as long.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -162,12 +167,21 @@ def _describe(result: Any, inputs: list[Tensor]) -> Any:
 
 
 @contextmanager
-def fake_device(device: torch.device, ledger: Ledger, capacity: int) -> Iterator[None]:
+def fake_device(
+    device: torch.device, ledger: Ledger, capacity: int, num_ranks: int
+) -> Iterator[None]:
     """Make the tensors of a planned device fake, and enter them in the ledger.
 
     Code that asks CUDA about memory is answered from the ledger, for a card of `capacity` bytes.
+    Collectives send nothing, and the process must be in no process group.
     """
-    resize = UntypedStorage.resize_
+    resize, embedding = UntypedStorage.resize_, F.embedding
+
+    def lookup(tokens: Tensor, weight: Tensor, *args: Any, **options: Any) -> Tensor:
+        if not options.get("sparse"):
+            return embedding(tokens, weight, *args, **options)
+        # A sparse gradient is small, and has no fake form.
+        return weight.detach()[tokens].requires_grad_(weight.requires_grad)
 
     def resize_and_note(storage: UntypedStorage, size: int) -> UntypedStorage:
         resize(storage, size)
@@ -182,6 +196,10 @@ def fake_device(device: torch.device, ledger: Ledger, capacity: int) -> Iterator
         "reset_peak_memory_stats": lambda _: setattr(ledger, "peak", ledger.allocated),
     }
     with ExitStack() as stack:
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=num_ranks)
+        stack.callback(dist.destroy_process_group)
+        stack.enter_context(patch(_FSDP_DEVICE, lambda mesh: device))
+        stack.enter_context(patch.object(F, "embedding", lookup))
         stack.enter_context(patch.object(UntypedStorage, "resize_", resize_and_note))
         stack.enter_context(patch.object(torch.utils, "swap_tensors", _swap))
         stack.enter_context(patch.object(Tensor, "data", property(_DATA.__get__, _set_data)))

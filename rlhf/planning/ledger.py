@@ -47,7 +47,6 @@ _PART_OF_MODULE = {
     "rlhf.inference.cache": CACHE,
     "rlhf.inference.cpu_cache": CACHE,
     "rlhf.inference.sampler_model": SAMPLER_WEIGHTS,
-    "rlhf.planning.ranks": BUCKETS,
 }
 
 

@@ -1,22 +1,25 @@
 """Build a run as `rlhf.train` does, on a fake device and fake ranks, and take one step of it."""
 
+import logging
 import math
+import os
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 from unittest.mock import patch
 
-import torch
-
 from rlhf.config.keys import with_changes
-from rlhf.core.loop import TrainingLoop
+from rlhf.core.microbatches import LocalMicrobatch, MicrobatchRunner
+from rlhf.core.prefetch import Prefetcher
 from rlhf.core.sizing import TrialPasses
+from rlhf.core.trainer import Trainer
+from rlhf.data.episode import Episode
 from rlhf.distributed.tensors import local_shard
-from rlhf.models.actor_critic import trained_parameters
+from rlhf.models.actor_critic import Trainable, trained_parameters
 from rlhf.models.head import Entropy
 from rlhf.models.structure import is_checkpointed
 from rlhf.models.teacher import LocalTeacher
@@ -30,11 +33,11 @@ from rlhf.planning.ledger import (
     TRAINED,
     Ledger,
 )
-from rlhf.planning.ranks import fake_ranks
-from rlhf.planning.stand_ins import NoServers, stand_ins
+from rlhf.planning.stand_ins import MirroredWorld, NoServers, PlannedLoader, stand_in_models
 from rlhf.planning.workload import LongestResponses, Workload
 from rlhf.run.plan import build, prepare
 from rlhf.run.settle import settle_training
+from rlhf.supervised.trainer import SupervisedTrainer
 from rlhf.utils.devices import PLANNED_CPU, PLANNED_GPU
 
 
@@ -74,174 +77,150 @@ def rehearse(workload: Workload, capacity: int) -> Footprint:
     config = workload.config
     device = PLANNED_GPU if config.hardware == "gpu" else PLANNED_CPU
     ledger = Ledger()
+    world = MirroredWorld(workload.num_ranks, device, ledger)
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        stack.enter_context(stand_ins(config, folder, ledger))
-        world = stack.enter_context(fake_ranks(workload.num_ranks, device))
-        stack.enter_context(fake_device(device, ledger, capacity))
+        stack.enter_context(patch.dict(os.environ, RLHF_CACHE_DIR=str(folder / "cache")))
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable()
+        stack.enter_context(fake_device(device, ledger, capacity, world.size))
         config = workload.stand_in_config(folder)
         if config.hardware == "cpu":  # the host is the device, so offloading saves nothing
             config = with_changes(config, {"parallel.offload": False})
-        samplers: dict[str, Any] = {}
-        if config.vllm.urls:
-            samplers["open_sampler"] = lambda stop: (None, NoServers())
-        loop = stack.enter_context(
-            build(prepare(settle_training(config, world), world), **samplers)
-        )
-        return _Rehearsal(loop, workload, ledger).run()
+        config = settle_training(config, world)
+        plan = prepare(config, world, stand_in_models(config))
+        servers = {"open_sampler": lambda stop: (None, NoServers())} if config.vllm.urls else {}
+        loop = stack.enter_context(build(plan, PlannedLoader(config, world), **servers))
+        assert isinstance(loop, Trainer | SupervisedTrainer)
+        return _take_step(loop, workload, ledger)
 
 
-class _Rehearsal:
-    """Takes a step that is cut down to the passes that decide its memory."""
+def _take_step(loop: Trainer | SupervisedTrainer, workload: Workload, ledger: Ledger) -> Footprint:
+    """Take a step that is cut down to the passes that decide its memory."""
+    longest, sampler, teacher = workload.sequence_tokens, None, None
+    if isinstance(loop, Trainer):
+        policy, updater = loop.policy, loop.updater
+        updater.options = replace(updater.options, epochs=1, minibatches=1, target_kl=None)
+        updater.skips_idle_rows = False  # in the worst case, every row has an advantage
+        networks: list[Trainable] = [each for each in (policy.actor, policy.critic) if each]
+        entropy = updater.objective.entropy
+        trial = TrialPasses(networks, policy.runner, entropy, longest, policy.teacher_in_loss)
+        runner = policy.runner = _FirstMicrobatches(trial, workload, ledger)
+        if policy.teacher is not None:
+            policy.teacher = replace(policy.teacher, runner=runner)
+            teacher = policy.teacher.teacher
+        if isinstance(loop.source, Prefetcher):  # `_phases` adds its thread's peak to the others
+            loop.source = loop.source.source
+    else:
+        networks = [loop.learner.model]
+        trial = TrialPasses(networks, loop.learner.runner, Entropy.SKIP, longest)
+        runner = _FirstMicrobatches(trial, workload, ledger)
+        loop.learner = replace(loop.learner, runner=runner)
+    for network in networks:
+        ledger.name([*network.module.parameters(), *network.module.buffers()], TRAINED)
+    ledger.name_the_rest(FROZEN)
 
-    def __init__(self, loop: TrainingLoop, workload: Workload, ledger: Ledger) -> None:
-        self._loop = loop
+    # From the second step on, the optimiser's state is there throughout.
+    ledger.phase = "update"
+    trial.hold_gradients()
+    runner.name_gradients()
+    loop.optimizer.step()
+    ledger.name_the_rest(OPTIMIZER)
+    ledger.exchanged.clear()
+
+    if isinstance(loop, Trainer):
+        sampler = loop.generator.sampler
+        loop.generator.sampler = LongestResponses(sampler, workload)
+        loop.policy.version = 1
+        loop.generator.publish()
+    loop.take_step(2)
+
+    saved = [tensor for _, tensor in loop.optimizer.tensors()]
+    phases = _phases(ledger, 0 if sampler is None else workload.config.rollout.max_staleness)
+    actor: Any = networks[0].module
+    # A sharded model is read a weight at a time. Any other is loaded whole, in float32.
+    sizes = [4 * weight.numel() for weight in actor.parameters()]
+    taught = teacher.network.parameters() if isinstance(teacher, LocalTeacher) else ()
+    teacher_sizes = [4 * weight.numel() for weight in taught]
+    layout = workload.config.parallel
+    copies = 2 if FROZEN in phases["update"] or layout.offload else 1
+    whole = max(copies * sum(sizes), sum(teacher_sizes))
+    return Footprint(
+        phases=phases,
+        exchanged=_exchanged(ledger, workload, runner.scales, phases["update"].get(BUCKETS, 0)),
+        offloaded=ledger.host_peak,
+        loading=max(sizes + teacher_sizes) if layout.mode == "fsdp2" else whole,
+        checkpoint=sum(tensor.numel() * tensor.element_size() for tensor in saved),
+        checkpoint_share=sum(local_shard(tensor).nbytes for tensor in saved),
+        microbatch_tokens=runner.collator.token_budget or longest,
+        rows_in_flight=getattr(sampler, "max_rows", None),
+        recomputes=is_checkpointed(actor.model),
+    )
+
+
+class _FirstMicrobatches(MicrobatchRunner[Episode]):
+    """Runs each phase's first microbatch. In the update, a full one then adds to it.
+
+    Attributes:
+        scales: For each phase, how many times its passes go into those of a whole step.
+    """
+
+    def __init__(self, trial: TrialPasses, workload: Workload, ledger: Ledger) -> None:
+        super().__init__(**vars(trial.runner))
+        self.scales: dict[str, float] = {}
+        self._trial = trial
         self._workload = workload
         self._ledger = ledger
-        self._step = cast(Any, loop)
-        self._sampler = None
-        self._teacher_in_loss = None
-        # For each phase, how many times its passes go into those of a whole step.
-        self._scales: dict[str, float] = {}
-        if workload.config.stage == "rl":
-            updater = self._step.updater
-            updater.options = replace(updater.options, epochs=1, minibatches=1, target_kl=None)
-            updater.skips_idle_rows = False  # in the worst case, every row has an advantage
-            policy = updater.policy
-            self._runner = policy.runner
-            self._trainables = [network for network in (policy.actor, policy.critic) if network]
-            self._entropy = updater.objective.entropy
-            self._teacher_in_loss = policy.teacher_in_loss
-        else:
-            learner = self._step.learner
-            self._runner = learner.runner
-            self._trainables = [learner.model]
-            self._entropy = Entropy.SKIP
-        self._networks: list[Any] = [network.module for network in self._trainables]
-        self._weights = [w for net in self._networks for w in trained_parameters(net).values()]
 
-    def run(self) -> Footprint:
-        ledger = self._ledger
-        optimizer = self._loop.optimizer
-        for network in self._networks:
-            ledger.name([*network.parameters(), *network.buffers()], TRAINED)
-        ledger.name_the_rest(FROZEN)
+    def microbatches(
+        self, samples: Sequence[Episode], rows: list[int] | None = None, interruptible: bool = True
+    ) -> Iterator[LocalMicrobatch]:
+        workload, phase = self._workload, self._ledger.phase
+        rows = list(range(len(samples))) if rows is None else rows
+        num_parts = len(self.collator.split(samples, rows))
+        passes = num_parts / len(rows) * workload.rank_responses
+        self.scales[phase] = math.ceil(passes)
+        if phase == "update":
+            self.scales[phase] = workload.num_updates * math.ceil(passes / workload.num_minibatches)
 
-        # From the second step on, the optimiser's state is there throughout.
-        ledger.phase = "update"
-        for weight in self._weights:
-            weight.grad = torch.zeros_like(weight)
-        self._name_gradients()
-        optimizer.step()
-        ledger.name_the_rest(OPTIMIZER)
-        ledger.exchanged.clear()
+        yield next(super().microbatches(samples, rows, interruptible))
+        self.name_gradients()
+        if phase == "update" and num_parts > 1:
+            # The longest sequences may leave a part of the budget unused, which shorter ones fill.
+            share = math.ceil(workload.sequence_tokens / workload.config.parallel.context)
+            self._trial.run(max(self.collator.token_budget, share))
+            self.scales[phase] /= 2
 
-        if self._workload.config.stage == "rl":
-            self._replace_sampler()
-        microbatches = self._first_microbatches(self._runner.microbatches)
-        with patch.object(self._runner, "microbatches", microbatches):
-            self._loop.take_step(2)
-        saved = [tensor for _, tensor in optimizer.tensors()]
-        phases = self._phases()
-        return Footprint(
-            phases=phases,
-            exchanged=self._exchanged(phases),
-            offloaded=ledger.host_peak,
-            loading=self._loading_bytes(phases["update"]),
-            checkpoint=sum(tensor.numel() * tensor.element_size() for tensor in saved),
-            checkpoint_share=sum(local_shard(tensor).nbytes for tensor in saved),
-            microbatch_tokens=self._runner.collator.token_budget or self._workload.sequence_tokens,
-            rows_in_flight=getattr(self._sampler, "max_rows", None),
-            recomputes=is_checkpointed(self._networks[0].model),
-        )
+    def name_gradients(self) -> None:
+        """Count the gradients that are live under their own part."""
+        for network in self._trial.networks:
+            weights = trained_parameters(network.module).values()
+            self._ledger.name([w.grad for w in weights if w.grad is not None], GRADIENTS)
 
-    def _loading_bytes(self, parts: dict[str, int]) -> int:
-        """A sharded model is read a weight at a time. Any other is loaded whole, in float32."""
-        config = self._workload.config
-        sizes = [4 * weight.numel() for weight in self._networks[0].parameters()]
-        teacher_sizes = [4 * weight.numel() for weight in self._teacher_weights()]
-        if config.parallel.mode == "fsdp2":
-            return max(sizes + teacher_sizes)
-        has_frozen_copy = FROZEN in parts or config.parallel.offload
-        return max(2 * sum(sizes) if has_frozen_copy else sum(sizes), sum(teacher_sizes))
 
-    def _teacher_weights(self) -> list[torch.nn.Parameter]:
-        if self._workload.config.stage != "rl":
-            return []
-        scorer = self._step.policy.teacher
-        teacher = scorer and scorer.teacher
-        return list(teacher.network.parameters()) if isinstance(teacher, LocalTeacher) else []
+def _phases(ledger: Ledger, staleness: int) -> dict[str, dict[str, int]]:
+    phases = ledger.parts_by_phase()
+    phases.pop("sizing", None)  # its trials may overshoot, into the optimiser's room
+    phases.pop("publish", None)
+    phases["update"] = phases.pop("update")
+    if staleness:
+        # The sampler works beside every other phase, while newer weights wait for it.
+        sampling = Counter(phases.pop("sample"))
+        resident = {part: sampling[part] for part in (TRAINED, FROZEN, OPTIMIZER, BUCKETS)}
+        beside = sampling - Counter(resident)
+        beside[SAMPLER_WEIGHTS] *= staleness
+        for phase in phases.keys() - {"load"}:
+            phases[phase] = dict(Counter(phases[phase]) + beside)
+    return phases
 
-    def _replace_sampler(self) -> None:
-        generator = self._step.generator
-        self._sampler = generator.sampler
-        generator.sampler = LongestResponses(self._sampler, self._workload)
-        generator.policy.version = 1
-        generator.publish()
 
-    def _first_microbatches(self, microbatches: Any) -> Any:
-        """Keep each phase's first microbatch. In the update, a full one then adds to it."""
-
-        def shortened(samples: Sequence[Any], rows: Any = None, *args: Any) -> Iterator[Any]:
-            phase = self._ledger.phase
-            all_rows = list(range(len(samples))) if rows is None else rows
-            num_parts = len(self._runner.collator.split(samples, all_rows))
-            self._scales[phase] = self._passes(phase, num_parts / len(all_rows))
-            yield next(microbatches(samples, rows, *args))
-            self._name_gradients()
-            if phase == "update" and num_parts > 1:
-                self._run_full_microbatch()
-                self._scales[phase] /= 2
-
-        return shortened
-
-    def _run_full_microbatch(self) -> None:
-        """The longest sequences may leave a part of the budget unused, which shorter ones fill."""
-        longest = self._workload.sequence_tokens
-        share = math.ceil(longest / self._workload.config.parallel.context)
-        trial = TrialPasses(
-            self._trainables, self._runner, self._entropy, longest, self._teacher_in_loss
-        )
-        trial.run(max(self._runner.collator.token_budget, share))
-
-    def _passes(self, phase: str, passes_per_response: float) -> int:
-        """Return the microbatches that a rank runs in this phase of a whole step."""
-        workload = self._workload
-        passes = passes_per_response * workload.rank_responses
-        if phase != "update" or workload.config.stage != "rl":
-            return math.ceil(passes)
-        update = workload.config.update
-        return update.epochs * update.minibatches * math.ceil(passes / update.minibatches)
-
-    def _name_gradients(self) -> None:
-        self._ledger.name([w.grad for w in self._weights if w.grad is not None], GRADIENTS)
-
-    def _phases(self) -> dict[str, dict[str, int]]:
-        phases = self._ledger.parts_by_phase()
-        phases.pop("sizing", None)  # its trials may overshoot, into the optimiser's room
-        phases.pop("publish", None)
-        phases["update"] = phases.pop("update")
-        staleness = self._workload.config.rollout.max_staleness
-        if staleness and self._sampler is not None:
-            # The sampler works beside every other phase, while newer weights wait for it.
-            sampling = Counter(phases.pop("sample"))
-            resident = {part: sampling[part] for part in (TRAINED, FROZEN, OPTIMIZER, BUCKETS)}
-            beside = sampling - Counter(resident)
-            beside[SAMPLER_WEIGHTS] *= staleness
-            for phase in phases.keys() - {"load"}:
-                phases[phase] = dict(Counter(phases[phase]) + beside)
-        return phases
-
-    def _exchanged(self, phases: dict[str, dict[str, int]]) -> dict[str, int]:
-        workload = self._workload
-        batch_rows = max(workload.config.update.token_budget // workload.sequence_tokens, 1)
-        scales = self._scales | {"reward": math.ceil(workload.rank_responses / batch_rows)}
-        exchanged = {
-            phase: size * scales.get(phase, 1) for phase, size in self._ledger.exchanged.items()
-        }
-        # DDP reduces and then gathers its buckets, once for each update.
-        epochs = workload.config.update.epochs if workload.config.stage == "rl" else 1
-        reduced = 2 * phases["update"].get(BUCKETS, 0) * epochs * workload.num_minibatches
-        exchanged["update"] = exchanged.get("update", 0) + reduced
-        share_of_others = 1 - 1 / workload.num_ranks
-        return {phase: round(size * share_of_others) for phase, size in exchanged.items()}
+def _exchanged(
+    ledger: Ledger, workload: Workload, scales: dict[str, float], bucket_bytes: int
+) -> dict[str, int]:
+    batch_rows = max(workload.config.update.token_budget // workload.sequence_tokens, 1)
+    scales = scales | {"reward": math.ceil(workload.rank_responses / batch_rows)}
+    exchanged = {phase: size * scales.get(phase, 1) for phase, size in ledger.exchanged.items()}
+    # DDP reduces and then gathers its buckets, once for each update.
+    exchanged["update"] = exchanged.get("update", 0) + 2 * bucket_bytes * workload.num_updates
+    share_of_others = 1 - 1 / workload.num_ranks
+    return {phase: round(size * share_of_others) for phase, size in exchanged.items()}

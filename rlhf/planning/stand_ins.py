@@ -1,107 +1,112 @@
-"""Every part of a run that a rehearsal replaces, apart from the device and the ranks."""
+"""What a rehearsal passes to `prepare` and `build` in place of ranks, files and servers."""
 
-import logging
-import os
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from pathlib import Path
-from typing import Any
-from unittest.mock import patch
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
 
 from rlhf.config.schema import Config
 from rlhf.data.episode import Episode
 from rlhf.distributed.parallelize import Parallelizer
+from rlhf.distributed.tensors import read_deferred
+from rlhf.distributed.world import World
 from rlhf.inference.vllm.teacher import ServedTeacher
 from rlhf.kernels.cpu.linear import is_sped_up
+from rlhf.models.actor_critic import trained_parameters
+from rlhf.models.loading.loader import ModelLoader
 from rlhf.models.loading.pretrained import Pretrained
+from rlhf.models.loading.trained import open_model, open_policy
 from rlhf.models.reward_model import RewardModel
-from rlhf.planning.ledger import Ledger
+from rlhf.planning.ledger import BUCKETS, Ledger
 from rlhf.planning.workload import EOS_ID, stand_in_tokenizer
+from rlhf.utils.plugins import Objects
 from rlhf.utils.progress import Progress
 
+T = TypeVar("T")
 
-@contextmanager
-def stand_ins(config: Config, folder: Path, ledger: Ledger) -> Iterator[None]:
-    """Replace what would read a file, reach a server or start a thread, and follow the phases."""
-    tokenizer = stand_in_tokenizer()
-    enter_phase = Progress.phase
-    score = RewardModel.score
-    place_frozen = Parallelizer.place_frozen
+
+class MirroredWorld(World):
+    """Rank 0 of a world whose other ranks have the same work as this one, and say what it says."""
+
+    def __init__(self, size: int, device: torch.device, ledger: Ledger) -> None:
+        self.rank = 0
+        self.size = size
+        self.device = device
+        self.stop_signal = 0
+        self.progress = Progress()
+        self.ledger = ledger
 
     @contextmanager
-    def phase(progress: Progress, name: str) -> Iterator[None]:
-        with enter_phase(progress, name), patch.object(ledger, "phase", name):
-            yield
+    def phase(self, name: str) -> Iterator[None]:
+        outer, self.ledger.phase = self.ledger.phase, name
+        try:
+            with super().phase(name):
+                yield
+        finally:
+            self.ledger.phase = outer
 
-    def score_one_batch(model: RewardModel, sequences: list[list[int]]) -> list[float]:
-        score(model, sequences[: max(config.update.token_budget // len(sequences[0]), 1)])
-        return [0.0] * len(sequences)
+    def open_side_channel(self) -> Callable[[], None]:
+        return lambda: None
 
-    def place_as_stored(parallel: Parallelizer, model: nn.Module, layers: list[nn.Module]) -> None:
-        if config.hardware == "cpu" and not parallel.is_sharded:
-            _keep_published_dtype(model, config.model.trust_remote_code)
-        place_frozen(parallel, model, layers)
+    def sum(self, values: Tensor) -> Tensor:
+        return values.to("cpu", copy=True)
 
-    replacements: list[AbstractContextManager[Any]] = [
-        patch.dict(os.environ, RLHF_CACHE_DIR=str(folder / "cache")),
-        patch.object(logging.getLogger("rlhf"), "handlers", [logging.NullHandler()]),
-        patch.object(Pretrained, "tokenizer", lambda _: tokenizer),
-        patch.object(Pretrained, "eos_ids", lambda *_: frozenset([EOS_ID])),
-        patch.object(Progress, "phase", phase),
-        patch.object(RewardModel, "score", score_one_batch),
-        patch.object(ServedTeacher, "__init__", _without_server),
-        patch.object(ServedTeacher, "learn_ends", lambda *_: None),
-        patch.object(ServedTeacher, "logprobs", _made_up_logprobs),
-        patch.object(Parallelizer, "place_frozen", place_as_stored),
-        patch("rlhf.models.loading.policy_files.ImageStore", lambda *_: None),
-        patch("rlhf.kernels.cpu.fused._tied_embedding", _lookup_without_gradient),
-        patch("rlhf.core.trainer.Prefetcher", _InTurn),
-    ]
-    with ExitStack() as stack:
-        for replacement in replacements:
-            stack.enter_context(replacement)
-        yield
+    def gather(self, value: T) -> list[T]:
+        return [value] * self.size
+
+    def exchange(self, outgoing: Mapping[int, T]) -> list[T]:
+        return list(outgoing.values())
+
+    def broadcast(self, values: Tensor) -> Tensor:
+        return values
 
 
-def _without_server(teacher: ServedTeacher, *_: Any) -> None:
-    teacher.fingerprint = ""
-    teacher.context = None
-    teacher.ends = None
-    teacher.num_ids = 2**31
+def stand_in_models(config: Config) -> Objects:
+    """Return the run's models as `prepare` takes them, by the keys that name them."""
+    models: dict[str, object] = {"model.name": _ConfigOnly(open_policy(config.model, None))}
+    if config.stage != "rl":
+        return models
+    for key, name in (("critic.name", config.critic.name), ("teacher.name", config.teacher.name)):
+        if key == "teacher.name" and config.teacher.url:
+            models[key] = _TeacherWithoutServer()
+        elif name:
+            models[key] = _ConfigOnly(open_model(name, key, config.model.trust_remote_code))
+    return models
 
 
-def _made_up_logprobs(_: ServedTeacher, episodes: list[Episode]) -> list[list[float]]:
-    return [[-2.0] * episode.response_width for episode in episodes]
+class _ConfigOnly(Pretrained):
+    """A checkpoint of which only the config is read. It reads the workload's made-up text."""
+
+    def __init__(self, source: Pretrained) -> None:
+        vars(self).update(vars(source))
+        self._is_classifier = source.is_classifier
+
+    @property
+    def is_classifier(self) -> bool:
+        return self._is_classifier
+
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return stand_in_tokenizer()
+
+    def eos_ids(self, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
+        return frozenset([EOS_ID])
+
+    def image_store(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        return None
 
 
-def _lookup_without_gradient(module: nn.Embedding, tokens: Tensor) -> Tensor:
-    """A CPU gives a tied embedding a sparse gradient, which is small and has no fake form."""
-    return module.weight.detach()[tokens].requires_grad_(module.weight.requires_grad)
+class _TeacherWithoutServer(ServedTeacher):
+    def __init__(self) -> None:
+        self.fingerprint, self.context, self.ends, self.num_ids = "", None, None, 2**31
 
-
-def _keep_published_dtype(frozen: nn.Module, trust_remote_code: bool) -> None:
-    """A CPU keeps a frozen matrix in bf16 if its numbers allow it. Without them, ask the config."""
-    model: Any = getattr(frozen, "model", frozen)
-    published = Pretrained(model.config.name_or_path, "model.name", trust_remote_code).config
-    if published.dtype != torch.bfloat16:
-        return
-    embedding = model.get_input_embeddings().weight
-    for layer in model.modules():
-        if is_sped_up(layer) and layer.weight is not embedding:
-            layer.weight.data = layer.weight.bfloat16()
-
-
-class _InTurn:
-    """Stands in for the thread that samples ahead. The phases' peaks are added up afterwards."""
-
-    def __init__(self, source: Any, *_: Any) -> None:
-        self.collect = source.collect
-
-    def close(self) -> None:
+    def learn_ends(self, policy_eos: frozenset[int], stop_ids: frozenset[int]) -> None:
         pass
+
+    def logprobs(self, episodes: list[Episode]) -> list[list[float]]:
+        return [[-2.0] * episode.response_width for episode in episodes]
 
 
 class NoServers:
@@ -109,3 +114,59 @@ class NoServers:
 
     def capture(self, version: int) -> Callable[[], None]:
         return lambda: None
+
+
+class PlannedLoader(ModelLoader):
+    """Places models that have no numbers."""
+
+    def __init__(self, config: Config, world: MirroredWorld) -> None:
+        super().__init__(world, config.model, config.parallel, config.update, config.run.seed)
+        self.parallel = _Parallelizer(world, config, self.precision.matmul_dtype)
+
+    def load_reward_model(self, source: Pretrained, label: int | None) -> RewardModel:
+        return _OneBatch(super().load_reward_model(_ConfigOnly(source), label))
+
+
+class _OneBatch(RewardModel):
+    """Runs only the first batch, since the others take no more memory."""
+
+    def __init__(self, model: RewardModel) -> None:
+        vars(self).update(vars(model))
+
+    def score(self, sequences: list[list[int]]) -> list[float]:
+        super().score(sequences[: max(self._token_budget // len(sequences[0]), 1)])
+        return [0.0] * len(sequences)
+
+
+class _Parallelizer(Parallelizer):
+    def __init__(self, world: MirroredWorld, config: Config, matmul_dtype: torch.dtype) -> None:
+        super().__init__(world, config.parallel, matmul_dtype)
+        self._config = config
+        self._ledger = world.ledger
+        self._buckets: list[Tensor] = []
+
+    def place_trained(self, model: nn.Module, layers: list[nn.Module]) -> nn.Module:
+        if self.is_sharded or self._world.size == 1:
+            return super().place_trained(model, layers)
+        # DDP's reducer reads numbers, so only its buckets are made: as large as the gradients.
+        read_deferred(model, self._device)
+        weights = trained_parameters(model.to(self._device)).values()
+        self._buckets += [torch.empty_like(weight) for weight in weights]
+        self._ledger.name(self._buckets, BUCKETS)
+        return model
+
+    def place_frozen(self, model: nn.Module, layers: list[nn.Module]) -> None:
+        if self._config.hardware == "cpu" and not self.is_sharded:
+            _keep_published_dtype(getattr(model, "model", model), self._config)
+        super().place_frozen(model, layers)
+
+
+def _keep_published_dtype(model: Any, config: Config) -> None:
+    """A CPU keeps a frozen matrix in bf16 if its numbers allow it. Without them, ask the config."""
+    published = Pretrained(model.config.name_or_path, "model.name", config.model.trust_remote_code)
+    if published.config.dtype != torch.bfloat16:
+        return
+    embedding = model.get_input_embeddings().weight
+    for layer in model.modules():
+        if is_sped_up(layer) and layer.weight is not embedding:
+            layer.weight.data = layer.weight.bfloat16()

@@ -77,6 +77,11 @@ class Workload:
         return self.config.update.minibatches if self.config.stage == "rl" else 1
 
     @property
+    def num_updates(self) -> int:
+        """The optimiser's steps in a step."""
+        return self.config.update.epochs * self.num_minibatches if self.config.stage == "rl" else 1
+
+    @property
     def rank_responses(self) -> int:
         """A rank's responses in a step."""
         return math.ceil(self.num_prompts * self.group_size / self.num_ranks)
@@ -103,7 +108,6 @@ class Workload:
             "checkpoint.every": 0,
             "eval.every": 0,
             "critic.warmup_steps": 0,
-            "teacher.key_variable": None,
             "algorithm.resample_rounds": 0,
             "rollout.prompts": num_prompts,
             "rollout.stop": [],

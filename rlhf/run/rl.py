@@ -50,10 +50,11 @@ class RLPlan:
             files = self.task.files
             self.critic = None
             if self.algorithm.head is not None and config.critic.name:
-                self.critic = files.open_critic(config.critic.name, config.model)
+                name = config.critic.name
+                self.critic = objects.get("critic.name") or files.open_critic(name, config.model)
             elif self.algorithm.head is not None and config.critic.kind == "separate":
                 self.critic = open_policy(config.model, None)
-            self.teacher = open_teacher(config, files, world)
+            self.teacher = objects.get("teacher.name") or open_teacher(config, files, world)
         self.sampling = SamplingPlan(
             config, self.task, world, objects, True, self.critic, self.teacher
         )

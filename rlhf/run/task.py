@@ -54,7 +54,7 @@ class Task:
             check_available(config.data.path, "data.path")
         # Training loads a checkpoint later, with its optimiser, and keeps the base as reference.
         checkpoint = None if for_training else named_checkpoint(config.run.resume)
-        source = open_policy(config.model, checkpoint)
+        source = objects.get("model.name") or open_policy(config.model, checkpoint)
         self.code = EpisodeCode(config, objects)
         data = self.code.with_tools(config.data)
         self.files = PolicyFiles(source, data)

@@ -38,13 +38,7 @@ class PolicyFiles:
         set_chat_template(tokenizer, data)
         self.eos_ids = source.eos_ids(tokenizer)
         self.usage: Usage | None = None
-        self.image_store = None
-        token_id = getattr(source.config, "image_token_id", None)
-        if source.is_multimodal and token_id is not None:
-            load_processor = partial(source.processor().load, tokenizer)
-            self.image_store = ImageStore(tokenizer, load_processor, token_id)
-        elif source.processor_kwargs:
-            raise UserError(f"model.processor_kwargs is set, but {source.name} reads only text.")
+        self.image_store = source.image_store(tokenizer)
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:

@@ -27,6 +27,7 @@ from transformers import (
 from transformers.utils import cached_file
 
 from rlhf.config.schema import ModelConfig
+from rlhf.data.image_store import ImageStore
 from rlhf.errors import UserError, first_line
 from rlhf.models.adapters import quantization
 from rlhf.models.adapters.quantization import widen_layers
@@ -249,6 +250,15 @@ class Pretrained:
         has_processor = any(self._has_file(self.name, file) for file in PROCESSOR_CONFIGS)
         name = self.name if has_processor else self.base
         return ProcessorFiles(name, self.config, self._hub_options(name), self.processor_kwargs)
+
+    def image_store(self, tokenizer: PreTrainedTokenizerBase) -> ImageStore | None:
+        """Return a new store for the images that it is to be shown, unless it reads only text."""
+        token_id = getattr(self.config, "image_token_id", None)
+        if self.is_multimodal and token_id is not None:
+            return ImageStore(tokenizer, partial(self.processor().load, tokenizer), token_id)
+        if self.processor_kwargs:
+            raise UserError(f"model.processor_kwargs is set, but {self.name} reads only text.")
+        return None
 
     def save_processor(self, folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
         """Write the tokenizer, and a multimodal checkpoint's processor, for an export."""
