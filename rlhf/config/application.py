@@ -6,18 +6,15 @@ import logging
 from collections.abc import Sequence
 from typing import Any, cast
 
-from hydra._internal.config_loader_impl import get_overrides_dirname
-from hydra._internal.defaults_list import DefaultsList
-from hydra._internal.hydra import Hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from rlhf.config.checks import check_combinations
-from rlhf.config.composition import PRIMARY_CONFIG, Composition, RecipeLoader, calling_hydra
+from rlhf.config.composition import PRIMARY_CONFIG, RecipeLoader, calling_hydra
 from rlhf.config.layers import without_section
-from rlhf.config.loader import choose_hardware, resolve_for_hardware
+from rlhf.config.loader import Composition, choose_hardware, resolve_for_hardware
 from rlhf.config.overrides import from_hydra_grammar, is_sweep, parse_override, to_hydra_grammar
 from rlhf.config.resolution import register_variables, to_node, watching_environment
 from rlhf.config.secrets import mask_credentials, redact, stored_form
@@ -48,13 +45,7 @@ class ApplicationLoader(RecipeLoader):
             self.validate_sweep_overrides_legal(parsed, run_mode, from_shell)
         composition = self.compose(overrides)
         config = self.load_hydra_settings(composition.hydra_overrides, run_mode)
-
-        task_overrides = [override for override in parsed if not override.is_hydra_override()]
-        config.hydra.overrides.task = [override.input_line for override in task_overrides]
-        naming = config.hydra.job.config.override_dirname
-        config.hydra.job.override_dirname = get_overrides_dirname(
-            task_overrides, naming.exclude_keys, naming.item_sep, naming.kv_sep
-        )
+        self.note_overrides(config.hydra, parsed)
         with open_dict(config):
             config.merge_with(_written_options(composition, run_mode))
         return config
@@ -70,7 +61,7 @@ class ApplicationLoader(RecipeLoader):
 
     def compute_defaults_list(
         self, config_name: str | None, overrides: list[str], run_mode: RunMode
-    ) -> DefaultsList:
+    ) -> Any:
         hydra_overrides = self.compose(overrides).hydra_overrides
         return super().compute_defaults_list(config_name, hydra_overrides, run_mode)
 
@@ -118,7 +109,9 @@ def describe_config(
 
 
 def _hydra_settings(config: DictConfig, resolve: bool) -> Any:
-    settings = Hydra.get_sanitized_hydra_cfg(config).hydra
+    settings = config.hydra
+    with open_dict(settings):
+        del settings["hydra_help"], settings["help"]
     written = cast(dict[str, Any], OmegaConf.to_container(settings))
     if not resolve:
         return written
@@ -158,7 +151,7 @@ def describe_hydra(arguments: Sequence[str], config_dir: str | None, topic: str)
             overrides = [to_hydra_grammar(argument, allow_sweep=False) for argument in arguments]
             # Hydra would report a mistake with a traceback.
             loader.load_configuration(PRIMARY_CONFIG, overrides, RunMode.RUN)
-            Hydra("rlhf", loader).show_info(topic, PRIMARY_CONFIG, overrides)
+            loader.application().show_info(topic, PRIMARY_CONFIG, overrides)
     finally:
         # Hydra prints through the root logger, which it sets up for that purpose.
         root_logger.handlers = handlers

@@ -1,33 +1,201 @@
-"""Have Hydra choose the files of a config and their order, and lay the command line over them."""
+"""Have Hydra choose the files of a config and their order, and read them as layers.
 
+Hydra's public API composes a whole config by its own rules, and takes no file by its path. So this
+file, and no other, uses `hydra._internal`.
+"""
+
+import copy
+import functools
+import io
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
+import yaml
 from hydra import version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.config_repository import IConfigRepository
+from hydra._internal.config_loader_impl import ConfigLoaderImpl, get_overrides_dirname
+from hydra._internal.config_repository import ConfigRepository, IConfigRepository
 from hydra._internal.defaults_list import create_defaults_list
+from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
-from hydra.core.default_element import DefaultsTreeNode, GroupDefault, InputDefault
+from hydra.core.default_element import ConfigDefault, DefaultsTreeNode, GroupDefault, InputDefault
+from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override as HydraOverride
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException, MissingConfigException
+from hydra.plugins.config_source import ConfigResult, ConfigSource
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rlhf.config import layers
-from rlhf.config.keys import OPEN_SECTIONS, OPTIONS, SECTIONS, check_key, flatten, is_within
-from rlhf.config.layers import Layer
+from rlhf.config.keys import OPTIONS, check_key, flatten, takes_text, takes_text_list
+from rlhf.config.layers import Layer, without_preset
 from rlhf.config.overrides import Override
-from rlhf.config.recipes import CONFIGS_FOLDER, GROUPS, RecipeRepository, is_yaml_path
-from rlhf.config.resolution import hiding_environment_on_error
+from rlhf.config.recipes import (
+    CONFIGS_FOLDER,
+    RECIPES_FOLDER,
+    algorithm_files,
+    is_yaml_path,
+    recipe_files,
+    yaml_files,
+)
 from rlhf.errors import UserError, suggest
 
 PRIMARY_CONFIG = "rlhf"
+GROUPS = ("recipe", "algorithm")
+
+
+class RecipeRepository(ConfigRepository):
+    """Hydra's search path, with what recipes and algorithms may do beyond an ordinary group.
+
+    They may be named by a path, need no `# @package _global_` line, and may write
+    `algorithm: NAME` for `override /algorithm: NAME`. A file is read only when Hydra asks for it,
+    so a malformed neighbour breaks nothing.
+    """
+
+    # The folder of the recipe that was asked for. Hydra copies the repository for each config.
+    _recipe_folder: Path | None = None
+
+    def group_exists(self, config_path: str) -> bool:
+        return config_path == "recipe" or super().group_exists(config_path)
+
+    def config_exists(self, config_path: str) -> bool:
+        return self._find_file(config_path) is not None or super().config_exists(config_path)
+
+    def get_group_options(
+        self, group_name: str, results_filter: ObjectType | None = ObjectType.CONFIG
+    ) -> list[str]:
+        options = super().get_group_options(group_name, results_filter)
+        if group_name == "recipe" and results_filter != ObjectType.GROUP:
+            return sorted({*options, *recipe_files()})
+        return options
+
+    def load_config(self, config_path: str) -> ConfigResult | None:
+        group = config_path.partition("/")[0]
+        path = self._find_file(config_path)
+        loaded = self._load_file(group, path) if path else super().load_config(config_path)
+        if loaded is None or group == "hydra":
+            return loaded
+        if not isinstance(loaded.config, DictConfig):
+            raise UserError(f"{path or config_path} must hold keys and values, not a list.")
+        if loaded.header["package"] is None and _sets_top_level_keys(group, loaded.config):
+            loaded.header["package"] = "_global_"
+        if group == "recipe":
+            self._declare_algorithm(loaded.config, loaded.defaults_list)
+        return loaded
+
+    def _find_file(self, config_path: str) -> Path | None:
+        group, _, name = config_path.partition("/")
+        if group in GROUPS and is_yaml_path(name) and Path(name).expanduser().is_file():
+            return Path(name).expanduser()
+        if group == "recipe" and name in recipe_files():
+            return recipe_files()[name]
+        source = self._find_object_source(config_path, ObjectType.CONFIG)
+        if source is not None and source.scheme() == "file" and group != "hydra":
+            return Path(source.path, config_path.removesuffix(".yaml") + ".yaml")
+        return None
+
+    def _load_file(self, group: str, path: Path) -> ConfigResult:
+        text, content = _read_yaml(path)
+        entries = content.pop("defaults", None) or []
+        if not isinstance(entries, list):
+            entries = [entries]
+        if entries and "_self_" not in entries:
+            entries.append("_self_")  # Hydra's default too, but it may warn that this is missing.
+        if group == "recipe" and self._recipe_folder is None:
+            self._recipe_folder = path.parent
+        defaults: list[InputDefault] = []
+        for entry in entries:
+            if group in GROUPS and not isinstance(entry, dict):
+                defaults.append(self._parent(group, str(entry), path))
+            else:
+                defaults += self._create_defaults_list(str(path), OmegaConf.create([entry]))
+        return ConfigResult(
+            provider="rlhf",
+            path=str(path),
+            config=OmegaConf.create(content),
+            header=ConfigSource._get_header_dict(text),
+            defaults_list=defaults,
+        )
+
+    def _parent(self, group: str, name: str, child: Path) -> InputDefault:
+        """Return the defaults entry for a file that `child` inherits from."""
+        if is_yaml_path(name):
+            return ConfigDefault(path=f"/{group}/{name}")
+        if name == "_self_" or "/" in name or "@" in name:
+            return self._create_defaults_list(str(child), OmegaConf.create([name]))[0]
+        files = yaml_files(child.parent)
+        if group == "recipe":
+            # Ours keep their names, so that a user's quickstart.yaml may inherit from `quickstart`.
+            files |= recipe_files()
+            files |= yaml_files(self._recipe_folder or child.parent, RECIPES_FOLDER)
+        else:
+            files |= algorithm_files()
+        if name in files and files[name] != self._find_file(f"{group}/{name}"):
+            name = str(files[name])
+        return ConfigDefault(path=f"/{group}/{name}")
+
+    def _declare_algorithm(self, recipe: DictConfig, defaults: list[InputDefault] | None) -> None:
+        """Tell Hydra of an algorithm that the recipe names among its keys."""
+        content: Any = OmegaConf.to_container(recipe)
+        name = content.get("algorithm")
+        if isinstance(name, dict):
+            name = name.get("name")
+        elif name is not None:
+            recipe.algorithm = {"name": str(name)}
+        if name is not None and defaults is not None and self.config_exists(f"algorithm/{name}"):
+            defaults.append(GroupDefault(group="/algorithm", value=str(name), override=True))
+
+
+def _sets_top_level_keys(group: str, content: DictConfig) -> bool:
+    """Whether a file without a `# @package` line is laid out like the whole config."""
+    if group == "algorithm":
+        return not all(f"algorithm.{name!s}" in OPTIONS for name in content)
+    return group == "recipe"
+
+
+def _read_yaml(path: Path) -> tuple[str, dict[str, Any]]:
+    """Return a file's text and its keys."""
+    try:
+        text = path.read_text(json.detect_encoding(path.read_bytes()))  # YAML allows any Unicode
+        content = copy.deepcopy(_parse_yaml(text))
+    except yaml.MarkedYAMLError as error:
+        # YAML's own message quotes the line, which may hold a secret.
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UserError(f"{path} is not valid YAML: {error.problem}, in line {line}.") from None
+    except UnicodeError:
+        raise UserError(f"{path} is not in Unicode. Save it as UTF-8.") from None
+    except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
+        raise UserError(f"{path} is not valid YAML: {error}") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold keys and values, not a list.")
+    return text, content
+
+
+@functools.lru_cache(maxsize=64)
+def _parse_yaml(text: str) -> Any:
+    content = OmegaConf.to_container(OmegaConf.load(io.StringIO(text)))
+    as_typed = yaml.load(text, yaml.BaseLoader)  # This loader reads every scalar as a string.
+    return _with_text_as_typed(content, as_typed, "")
+
+
+def _with_text_as_typed(value: Any, as_typed: Any, key: str) -> Any:
+    """Undo YAML's guesses, such as False for `No` and 8 for `010`, where an option takes text."""
+    if isinstance(value, dict) and isinstance(as_typed, dict):
+        prefix = key + "." if key else ""
+        return {
+            name: _with_text_as_typed(inner, as_typed.get(name, inner), f"{prefix}{name}")
+            for name, inner in value.items()
+        }
+    option = without_preset(key)
+    if value is not None and (takes_text(option) or takes_text_list(option)):
+        return as_typed
+    return value
 
 
 class RecipeLoader(ConfigLoaderImpl):
@@ -52,6 +220,19 @@ class RecipeLoader(ConfigLoaderImpl):
         """Return a config that holds only the `hydra` section, as Hydra composes it."""
         composed = ConfigLoaderImpl.load_configuration(self, PRIMARY_CONFIG, overrides, run_mode)
         return OmegaConf.masked_copy(composed, "hydra")
+
+    def note_overrides(self, settings: DictConfig, overrides: list[HydraOverride]) -> None:
+        """Write a job's overrides into Hydra's settings, as Hydra itself would."""
+        own = [override for override in overrides if not override.is_hydra_override()]
+        settings.overrides.task = [override.input_line for override in own]
+        naming = settings.job.config.override_dirname
+        settings.job.override_dirname = get_overrides_dirname(
+            own, naming.exclude_keys, naming.item_sep, naming.kv_sep
+        )
+
+    def application(self) -> Hydra:
+        """Return what runs a sweep, or prints `--info`, with this loader."""
+        return Hydra("rlhf", self)
 
 
 @contextmanager
@@ -163,119 +344,3 @@ def _default_of(tree: DefaultsTreeNode | InputDefault) -> InputDefault:
 
 def _chooses_algorithm(default: InputDefault) -> bool:
     return isinstance(default, GroupDefault) and default.group in ("algorithm", "/algorithm")
-
-
-class Composition:
-    """The files and overrides of one command, which give a config once the hardware is known.
-
-    Attributes:
-        hydra_overrides: The overrides that Hydra applies itself: choices from config groups, and
-            its own settings.
-    """
-
-    def __init__(self, loader: RecipeLoader, overrides: Sequence[Override]) -> None:
-        repository = loader.open_repository(overrides)
-        self._files = ConfigFiles(repository)
-        self._command_line: Layer = {}
-        self._deletions: list[Override] = []
-        self._selections: dict[str, Override] = {}
-        self._hydra_settings: list[Override] = []
-        for override in overrides:
-            group = override.key.partition("@")[0]
-            is_value = override.key in ("hydra", *OPTIONS) or isinstance(override.value, dict)
-            if not is_value and repository.group_exists(group):
-                self._select(override)
-            else:
-                self._change(override)
-        if "algorithm" not in self._selections and self._command_line.get("algorithm.name"):
-            self._select(Override("algorithm", self._command_line.pop("algorithm.name")))
-
-        selections = [str(selection) for selection in self._selections.values()]
-        self.hydra_overrides = selections + [str(setting) for setting in self._hydra_settings]
-        with hiding_environment_on_error():
-            self._recipe = self._files.recipe_layer(selections)
-        self._check_keys()
-
-    def values(self, hardware: str, *, check_deletions: bool = False) -> Layer:
-        """Return every key that is set, with interpolations unresolved.
-
-        Later layers win: the recipe's algorithm, the recipe, its preset for the hardware, an
-        algorithm that the command line swaps in, and the command line.
-        """
-        recipe = layers.for_hardware(self._recipe, hardware)
-        swapped_in = self._swapped_in_algorithm()
-        if swapped_in is None or swapped_in == recipe.get("algorithm.name", "ppo"):
-            files = layers.merge(layers.algorithm_of(recipe, self._files), recipe)
-        else:
-            recipe = layers.without_algorithm(recipe, swapped_in, self._files)
-            files = layers.merge(recipe, self._files.layer(swapped_in))
-        for deletion in self._deletions:
-            if check_deletions:
-                _check_deletion(deletion, files)
-            files = layers.without_section(files, deletion.key)
-        return layers.merge(files, self._command_line)
-
-    def _select(self, override: Override) -> None:
-        if override.key not in GROUPS:
-            self._selections[override.key] = override
-        elif override.prefix == "~" and override.key == "algorithm":
-            raise UserError("A run cannot do without an algorithm. Choose one with algorithm=NAME.")
-        elif override.prefix == "~" or not override.value:
-            self._selections.pop(override.key, None)
-        else:
-            # Both groups are in the defaults list already, so a `+` has nothing to add.
-            value = override.value if isinstance(override.value, list) else str(override.value)
-            self._selections[override.key] = Override(override.key, value)
-
-    def _change(self, override: Override) -> None:
-        if override.key.startswith("hydra."):
-            self._hydra_settings.append(override)
-        if override.prefix == "~":
-            remaining = layers.without_section(self._command_line, override.key)
-            if len(remaining) < len(self._command_line):
-                # It deletes an earlier override, so the files need not have the key.
-                override = Override(override.key, None)
-            self._command_line = remaining
-            self._deletions.append(override)
-            return
-        for key, value in flatten({override.key: override.value}, keep_empty=True).items():
-            if value == {} and key in SECTIONS:
-                continue
-            if value == {}:
-                self._command_line = layers.without_section(self._command_line, key)
-            self._command_line[key] = value
-
-    def _swapped_in_algorithm(self) -> str | None:
-        if "algorithm" not in self._selections:
-            return None
-        # Hydra resolves an interpolation in a group's choice, and so must this.
-        return str(OmegaConf.create([self._selections["algorithm"].value])[0])
-
-    def _check_keys(self) -> None:
-        swapped_in = self._swapped_in_algorithm()
-        stage = self._command_line.get("stage", self._recipe.get("stage", "rl"))
-        if swapped_in is not None and stage != "rl":
-            raise UserError(
-                f"algorithm={swapped_in} applies to RL recipes only, and this one has a "
-                "supervised stage."
-            )
-        deleted = [deletion.key for deletion in self._deletions if deletion.key not in SECTIONS]
-        for key in [*self._command_line, *deleted]:
-            if not is_within(key, "hydra"):
-                check_key(key, "on the command line")
-        groups = [key for key in self._selections if key != "algorithm"]
-        origin = "in " + " or ".join(f"the {key} {self._selections[key].value}" for key in groups)
-        for key in self._recipe:
-            if not is_within(key, "hydra"):
-                check_key(layers.without_preset(key), origin)
-
-
-def _check_deletion(deletion: Override, files: Layer) -> None:
-    """Refuse `~key` for a key that does not exist, and `~key=value` for another value."""
-    if deletion.prefix != "~":
-        return
-    key = deletion.key
-    if key.startswith(OPEN_SECTIONS) and not any(is_within(other, key) for other in files):
-        raise UserError(f"Cannot delete {key}, since nothing sets it.{suggest(key, files)}")
-    if deletion.value is not None and files.get(key) != deletion.value:
-        raise UserError(f"Cannot delete {key}, since the recipe gives it another value.")
