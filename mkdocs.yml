@@ -24,11 +24,15 @@ nav:
   - index.md
   - Getting started:
       - tutorial.md
+      - ppo.md
       - tuning.md
       - recipes.md
       - python.md
       - using.md
       - migrating.md
+  - Research:
+      - loop.md
+      - extending.md
   - Training:
       - algorithms.md
       - distillation.md
@@ -49,8 +53,12 @@ nav:
       - performance.md
   - Reference:
       - configuration.md
+      - variables.md
       - api.md
+      - glossary.md
+      - limits.md
       - results.md
+      - changelog.md
   - Development:
       - architecture.md
       - contributing.md
