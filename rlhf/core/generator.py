@@ -2,9 +2,8 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from rlhf.config.schema import RolloutConfig
 from rlhf.config.schema.option import section
@@ -18,8 +17,7 @@ from rlhf.inference.local import local_sampler
 from rlhf.inference.sampler_model import WeightSync
 from rlhf.inference.sampling import FollowUps, Limits, Response, Sampler, StopRule, Truncation
 from rlhf.kernels.cpu.runtime import release_workers
-from rlhf.rollout.interaction import Interaction
-from rlhf.rollout.sampling import single_turn_episode
+from rlhf.rollout.episodes import Driver, Interaction, Start, single_turn_episode
 from rlhf.tracking.rows import loggable_columns
 from rlhf.utils.devices import memory_advice
 from rlhf.utils.seeding import derive_seed
@@ -28,13 +26,6 @@ OpenSampler = Callable[[StopRule], tuple[Sampler, WeightSync]]
 
 # The other keys of the `rollout` section belong to the policy, to `batches` or to `collect`.
 _OPTIONS = ("top_p", "top_k", "stop", "max_rows", "compile", "max_staleness")
-
-
-class _Request(NamedTuple):
-    """One episode that this rank is to sample."""
-
-    draw: PromptGroup
-    seed: int
 
 
 class Generator:
@@ -125,24 +116,21 @@ class Generator:
         """
         self._check_room(groups, limits)
         pairs = list(itertools.product(groups, range(samples)))
-        share = even_share(len(pairs), self.world.rank, self.world.size)
+        pairs = pairs[even_share(len(pairs), self.world.rank, self.world.size)]
         # A response's random stream is named by its draw, so it does not depend on the batching.
-        requests = [_Request(draw, derive_seed(draw.seed, sample)) for draw, sample in pairs[share]]
+        starts = [Start(draw.prompt, draw.seed, derive_seed(draw.seed, i)) for draw, i in pairs]
         with (
             memory_advice("Lower rollout.max_rows or rollout.max_new_tokens."),
             self.world.phase("sample"),
             self.world.propagate_errors(),
         ):
-            if self.interaction is None:
-                results = self._single_turns(requests, temperature, limits)
-            else:
-                results = self._interactions(self.interaction, requests, temperature, limits)
+            results = self._play(starts, temperature, limits)
         release_workers()  # A thread that samples ahead may now wait long for the reward.
         self.world.stop_if_signalled()
 
-        prompt_of_group = {draw.group: draw.prompt for draw, _ in requests}
+        prompt_of_group = {draw.group: draw.prompt for draw, _ in pairs}
         columns = {group: loggable_columns(prompt) for group, prompt in prompt_of_group.items()}
-        for (draw, _), (prompt, episode) in zip(requests, results, strict=True):
+        for (draw, _), (prompt, episode) in zip(pairs, results, strict=True):
             episode.group = draw.group
             episode.transcript.prompt = prompt.text
             episode.transcript.columns = columns[draw.group]
@@ -159,42 +147,27 @@ class Generator:
                 "Prompts.load a max_prompt_tokens."
             )
 
-    def _single_turns(
-        self, requests: list[_Request], temperature: float, limits: Limits
+    def _play(
+        self, starts: list[Start], temperature: float, limits: Limits
     ) -> list[tuple[Prompt, Episode]]:
-        responses = [Response(draw.prompt.tokens, seed) for draw, seed in requests]
-        self._sample(responses, temperature, limits)
+        if self.interaction is not None:
+            limits = replace(limits, open_calls=self.interaction.open_calls(len(starts)))
+
+        def sample(responses: list[Response], follow_ups: FollowUps | None) -> None:
+            def goes_on(num_ended: int) -> bool:
+                self.world.progress.advance(min(num_ended, len(responses)), len(responses))
+                return not self.world.stop_signal
+
+            self.sampler.sample(responses, temperature, goes_on, follow_ups, limits)
+
+        if self.interaction is not None:
+            driver = Driver(self.interaction, limits.max_new_tokens or self.options.max_new_tokens)
+            return driver.play(starts, sample)
+        responses = [Response(start.prompt.tokens, start.seed) for start in starts]
+        sample(responses, None)
         if self.world.stop_signal:
             return []
-        reader = self.policy.files.reader
         return [
-            (draw.prompt, single_turn_episode(response, reader))
-            for (draw, _), response in zip(requests, responses, strict=True)
+            (start.prompt, single_turn_episode(response, self.policy.files.reader))
+            for start, response in zip(starts, responses, strict=True)
         ]
-
-    def _interactions(
-        self, interaction: Interaction, requests: list[_Request], temperature: float, limits: Limits
-    ) -> list[tuple[Prompt, Episode]]:
-        limits = replace(limits, open_calls=interaction.open_calls(len(requests)))
-        starts = [(draw.prompt, draw.seed, seed) for draw, seed in requests]
-        first_turns: list[Response] = []
-        with closing(interaction.episodes(limits.max_new_tokens)) as episodes:
-            try:
-                first_turns = episodes.begin(starts)
-            finally:
-                # Sampling begins with a collective, so a rank whose environment failed joins too.
-                self._sample(first_turns, temperature, limits, episodes if first_turns else None)
-            return episodes.results()
-
-    def _sample(
-        self,
-        responses: list[Response],
-        temperature: float,
-        limits: Limits,
-        follow_ups: FollowUps | None = None,
-    ) -> None:
-        def goes_on(num_ended: int) -> bool:
-            self.world.progress.advance(min(num_ended, len(responses)), len(responses))
-            return not self.world.stop_signal
-
-        self.sampler.sample(responses, temperature, goes_on, follow_ups, limits)

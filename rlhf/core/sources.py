@@ -181,7 +181,7 @@ class GreedyBaselines:
 class OptimalBaselines:
     """A rollout source that gives each episode its prompt's V* as baseline.
 
-    `first_metrics` go out with the first rollout, since a run may have no row before that.
+    `first_metrics` go out with the first rollout, since a run may log no record before that.
     """
 
     source: RolloutSource[Episode]

@@ -20,7 +20,7 @@ from rlhf.models.layouts.attention import AttentionSpec, Layout, attention, caus
 from rlhf.models.layouts.varlen import HeadShape
 from rlhf.utils.devices import is_planned
 
-SCRATCH_PAGE = 0  # rows that only pad a batch read and write here
+SCRATCH_PAGE = 0  # slots that only pad a batch read and write here
 
 
 class CachedTokens(NamedTuple):
@@ -36,9 +36,9 @@ def count_pages(num_tokens: int, page_size: int) -> int:
 
 
 def pages_needed(
-    prompts: Sequence[list[int]], max_new_tokens: int, num_rows: int, page_size: int
+    prompts: Sequence[list[int]], max_new_tokens: int, num_slots: int, page_size: int
 ) -> int:
-    """Bound the pages that any `num_rows` responses to these prompts hold at one time.
+    """Bound the pages that any `num_slots` responses to these prompts hold at one time.
 
     The responses to one prompt share the pages that it fills completely.
     """
@@ -47,8 +47,8 @@ def pages_needed(
     ]
     shared_pages = [len(prompt) // page_size for prompt in set(map(tuple, prompts))]
     # One more prompt may hold its pages for responses that still wait.
-    most_shared = heapq.nlargest(num_rows + 1, shared_pages)
-    return sum(heapq.nlargest(num_rows, own_pages)) + sum(most_shared)
+    most_shared = heapq.nlargest(num_slots + 1, shared_pages)
+    return sum(heapq.nlargest(num_slots, own_pages)) + sum(most_shared)
 
 
 class PagePool:
@@ -125,8 +125,8 @@ class LayerStates(NamedTuple):
 class CacheSize(NamedTuple):
     """How much a cache holds."""
 
-    num_rows: int  # of a decode step
-    capacity: int  # the most tokens in a row
+    num_slots: int  # of a decode step
+    capacity: int  # the most tokens in a slot
     num_pages: int
     page_size: int
 
@@ -150,8 +150,8 @@ class PagedCache:
     Attributes:
         keys: For each layer, (pages, page size, key heads, dim).
         values: The same for the values.
-        page_table: (rows, pages of a row), each row's pages in order.
-        position_shifts: (rows,), what the model's position is ahead of a token's index in its row.
+        page_table: (slots, pages of a slot), each slot's pages in order.
+        position_shifts: (slots,), how far the model's position is ahead of a token's index.
             It is 0 but for a model that places images on a grid.
         pool: Says which pages are in use.
         reads_in_place: For each layer, whether flash attention serves it.
@@ -164,9 +164,9 @@ class PagedCache:
         self.pool = PagePool(size.num_pages, size.page_size)
         self.keys = [self._allocate_keys(states.keys) for states in like]
         self.values = [self._allocate_values(states.values) for states in like]
-        pages_per_row = count_pages(size.capacity, size.page_size)
-        self.page_table = self.keys[0].new_zeros(size.num_rows, pages_per_row, dtype=torch.int32)
-        self.position_shifts = self.page_table.new_zeros(size.num_rows, dtype=torch.long)
+        pages_per_slot = count_pages(size.capacity, size.page_size)
+        self.page_table = self.keys[0].new_zeros(size.num_slots, pages_per_slot, dtype=torch.int32)
+        self.position_shifts = self.page_table.new_zeros(size.num_slots, dtype=torch.long)
         self.reads_in_place = [use_kernel and _has_paged_kernel(states) for states in like]
 
     def fill(self, prefill: Sequence[LayerStates], placements: Sequence[Placement]) -> None:
@@ -183,22 +183,22 @@ class PagedCache:
         located = self._locate([(turn.pages, len(turn.tokens)) for turn in turns])
         return self._upload(located)
 
-    def set_rows(self, pages_by_row: Sequence[list[int]]) -> None:
-        """Say which pages the first rows of the next steps use. Other rows get the scratch page."""
-        num_rows, width = self.page_table.shape
-        table = [pages + [SCRATCH_PAGE] * (width - len(pages)) for pages in pages_by_row]
-        table += [[SCRATCH_PAGE] * width] * (num_rows - len(table))
+    def set_slots(self, pages_by_slot: Sequence[list[int]]) -> None:
+        """Give the first slots of the next steps their pages. The others get the scratch page."""
+        num_slots, width = self.page_table.shape
+        table = [pages + [SCRATCH_PAGE] * (width - len(pages)) for pages in pages_by_slot]
+        table += [[SCRATCH_PAGE] * width] * (num_slots - len(table))
         self.page_table.copy_(torch.tensor(table, dtype=torch.int32), non_blocking=True)
 
     def set_position_shifts(self, shifts: list[int]) -> None:
-        """Give the first rows of the next steps their `position_shifts`, and the others 0."""
-        padding = [0] * (self.size.num_rows - len(shifts))
+        """Give the first slots of the next steps their `position_shifts`, and the others 0."""
+        padding = [0] * (self.size.num_slots - len(shifts))
         self.position_shifts.copy_(torch.tensor(shifts + padding), non_blocking=True)
 
     def layout(self, positions: Tensor, num_pages: int) -> Layout:
-        """Return the layout of a new token in each of the first rows.
+        """Return the layout of a new token in each of the first slots.
 
-        The tokens are at `positions` (rows,), all of which lie in a row's first `num_pages`.
+        The tokens are at `positions` (slots,), all of which lie in a slot's first `num_pages`.
         """
         return DecodeStep(self, positions, num_pages)
 
@@ -224,7 +224,7 @@ class PagedCache:
 
 
 class DecodeStep:
-    """The layout of one new token in each row. See `Layout.attend` for the shapes."""
+    """The layout of one new token in each slot. See `Layout.attend` for the shapes."""
 
     def __init__(self, cache: PagedCache, positions: Tensor, num_pages: int) -> None:
         self._cache = cache
@@ -240,7 +240,7 @@ class DecodeStep:
             self._offsets = Offsets(starts, starts * self._width, 1, self._width)
 
     def attend(self, layer: AttentionSpec, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Store the new keys and values, and attend over each row's pages."""
+        """Store the new keys and values, and attend over each slot's pages."""
         keys = self._cache.keys[layer.index]
         values = self._cache.values[layer.index]
         keys[self._pages, self._columns] = key[:, :, 0]
@@ -248,25 +248,25 @@ class DecodeStep:
         return self._read(layer, query[:, :, 0], keys, values)[:, None]
 
     def _read(self, layer: AttentionSpec, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """Return the attention (rows, heads, dim) of queries of that shape."""
+        """Return the attention (slots, heads, dim) of queries of that shape."""
         if self._cache.reads_in_place[layer.index]:
             paging = {"block_table": self._table, "seqused_k": self._lengths}
             return flash_attention(
                 query, keys, values, self._offsets, layer.scale, layer.window, **paging
             )
-        rows, heads, dim = query.shape
+        slots, heads, dim = query.shape
         # The query heads that share a key head stand in for its queries, so no key is repeated.
         output = attention(
             layer,
-            query.reshape(rows, keys.shape[2], -1, dim),
+            query.reshape(slots, keys.shape[2], -1, dim),
             keys[self._table].flatten(1, 2).transpose(1, 2),
             values[self._table].flatten(1, 2).transpose(1, 2),
             self._bias(layer.window, query.dtype)[:, None, None],
         )
-        return output.reshape(rows, heads, -1)
+        return output.reshape(slots, heads, -1)
 
     def _bias(self, window: int | None, dtype: torch.dtype) -> Tensor:
-        """Return the mask (rows, tokens of a row), which the layers share."""
+        """Return the mask (slots, tokens of a slot), which the layers share."""
         if window not in self._biases:
             self._biases[window] = causal_bias(self._positions, self._width, window, dtype)
         return self._biases[window]
@@ -284,7 +284,7 @@ def _has_paged_kernel(states: LayerStates) -> bool:
 def _compare_on_scattered_pages(
     device: torch.device, dtype: torch.dtype, shape: HeadShape, has_window: bool
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """Decode rows that end at the start, in the middle and at the end of pages out of order."""
+    """Decode slots that end at the start, in the middle and at the end of pages out of order."""
     random = random_tensors(device, dtype)
     layer = AttentionSpec(0, 2 * shape.key_dim**-0.5, 20 if has_window else None, None)
     sizes = [shape.heads, shape.key_heads, shape.key_heads]
@@ -294,7 +294,7 @@ def _compare_on_scattered_pages(
     pages = random(2, *cache.keys[0].shape)
     cache.keys[0].copy_(pages[0])
     cache.values[0].copy_(pages[1])
-    cache.set_rows([[5, 2, 7], [5, 1], [3], [6, 4]])
+    cache.set_slots([[5, 2, 7], [5, 1], [3], [6, 4]])
     positions = torch.tensor([600, FLASH_PAGE_SIZE, 4, 2 * FLASH_PAGE_SIZE - 1]).to(device)
     plain = cache.layout(positions, 3).attend(layer, query, key, value)
     cache.reads_in_place = [True]

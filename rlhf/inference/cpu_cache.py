@@ -39,8 +39,8 @@ class CpuCache(PagedCache):
 class _Lookup(NamedTuple):
     """The table rows that a step adds up. Layers of the same shape share them."""
 
-    key_rows: Tensor  # (rows * heads * pages, dim)
-    value_rows: Tensor  # (rows * heads, tokens)
+    key_rows: Tensor  # (slots * heads * pages, dim)
+    value_rows: Tensor  # (slots * heads, tokens)
 
 
 class _CpuDecodeStep(DecodeStep):
@@ -52,7 +52,7 @@ class _CpuDecodeStep(DecodeStep):
         return super().attend(layer, query.float(), key.float(), value.float()).to(value.dtype)
 
     def _read(self, layer: AttentionSpec, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        rows, heads, dim = query.shape
+        slots, heads, dim = query.shape
         layer_shape = (heads, *keys.shape)
         if layer_shape not in self._lookups:
             self._lookups[layer_shape] = self._make_lookup(heads, keys)
@@ -64,10 +64,10 @@ class _CpuDecodeStep(DecodeStep):
         if layer.softcap:
             scores = torch.tanh(scores / layer.softcap) * layer.softcap
         bias = self._bias(layer.window, keys.dtype)[:, None]
-        weights = scores.view(rows, heads, -1).add_(bias).softmax(-1)
+        weights = scores.view(slots, heads, -1).add_(bias).softmax(-1)
         value_table = values.transpose(1, 2).flatten(0, 2)
         output = _weighted_sums(value_table, lookup.value_rows, weights.flatten(0, 1))
-        return output.view(rows, heads, -1)
+        return output.view(slots, heads, -1)
 
     def _make_lookup(self, heads: int, keys: Tensor) -> _Lookup:
         _, page_size, key_heads, dim = keys.shape

@@ -39,7 +39,7 @@ from rlhf.models.head import output_logits
 from rlhf.models.layouts.inputs import ModelInput, hidden_states, to_device
 from rlhf.utils.devices import is_gpu
 
-_MIN_GRAPH_ROWS = 16  # a step with fewer rows is no quicker on a GPU
+_MIN_GRAPH_SLOTS = 16  # a step with fewer slots is no quicker on a GPU
 
 _CPU_PAGE_SIZE = 64
 
@@ -70,20 +70,20 @@ class EagerSteps:
     def __init__(self, step: Callable[..., Tensor] = decode_step) -> None:
         self.step = step
 
-    def padded_shape(self, cache: PagedCache, num_rows: int, num_pages: int) -> tuple[int, int]:
-        """Return the rows, and the pages of a row, at which to run a step that needs so many."""
-        return num_rows, num_pages
+    def padded_shape(self, cache: PagedCache, num_slots: int, num_pages: int) -> tuple[int, int]:
+        """Return the slots, and the pages of a slot, at which to run a step that needs so many."""
+        return num_slots, num_pages
 
     def finish(self) -> None:
         """Forget the cache and the weights of this rollout."""
 
 
 class CompiledSteps(EagerSteps):
-    """Runs a compiled `decode_step`, always with every row at its full length."""
+    """Runs a compiled `decode_step`, always with every slot at its full length."""
 
-    def padded_shape(self, cache: PagedCache, num_rows: int, num_pages: int) -> tuple[int, int]:
-        max_rows, max_pages = cache.page_table.shape
-        return max_rows, max_pages
+    def padded_shape(self, cache: PagedCache, num_slots: int, num_pages: int) -> tuple[int, int]:
+        max_slots, max_pages = cache.page_table.shape
+        return max_slots, max_pages
 
 
 class GraphedSteps(EagerSteps):
@@ -93,10 +93,10 @@ class GraphedSteps(EagerSteps):
         super().__init__(self._replay)
         self._graphs = graphs
 
-    def padded_shape(self, cache: PagedCache, num_rows: int, num_pages: int) -> tuple[int, int]:
-        max_rows, max_pages = cache.page_table.shape
-        num_rows = _next_power_of_two(max(num_rows, _MIN_GRAPH_ROWS))
-        return min(num_rows, max_rows), min(_next_power_of_two(num_pages), max_pages)
+    def padded_shape(self, cache: PagedCache, num_slots: int, num_pages: int) -> tuple[int, int]:
+        max_slots, max_pages = cache.page_table.shape
+        num_slots = _next_power_of_two(max(num_slots, _MIN_GRAPH_SLOTS))
+        return min(num_slots, max_slots), min(_next_power_of_two(num_pages), max_pages)
 
     def finish(self) -> None:
         self._graphs.clear()
@@ -125,14 +125,14 @@ class DecodeEngine:
     Args:
         model: The policy.
         stop: Says when a response ends.
-        max_rows: The most responses in flight.
+        max_rows: The most slots, each of which holds a response in flight.
         prefill_tokens: The most prompt tokens in one forward pass.
-        compiled_step: A compiled `decode_step`. Every step then runs all rows at their full
+        compiled_step: A compiled `decode_step`. Every step then runs all slots at their full
             length, and the cache is kept between calls.
 
     Attributes:
         burst: How many tokens are decoded before the host waits for the device and reads them.
-            What a row decodes past its end is thrown away.
+            What a slot decodes past its end is thrown away.
         page_size: How many tokens a page of the cache holds.
         steps: Runs the decode steps.
     """
@@ -181,7 +181,7 @@ class DecodeEngine:
                 longest = max(len(response.prompt) for response in responses)
                 room = min(2 * (longest + chooser.stop.max_new_tokens), calls.max_prompt_tokens)
                 fitting = FittingFollowUps(follow_ups, room)
-                fitting_calls = OpenCalls(room, calls.num_rows)
+                fitting_calls = OpenCalls(room, calls.num_slots)
                 self._fill_in(model, responses, chooser, on_progress, fitting, fitting_calls)
                 responses = fitting.held_back
 
@@ -213,7 +213,7 @@ class DecodeEngine:
             # `on_progress` returns False when the run is asked to stop.
             while on_progress(prefiller.num_ended + ended_in_batch):
                 batch.refill(queue)
-                if not batch.rows:
+                if not batch.slots:
                     return
                 ended_in_batch += self._decode_burst(model, batch, chooser)
 
@@ -231,20 +231,20 @@ class DecodeEngine:
         capacity = longest + max_new_tokens
         if isinstance(self.steps, CompiledSteps):
             return self._reuse_static_cache(capacity, like)
-        num_rows = calls.num_rows if calls else len(prompts)
-        size = self._unshared_size(min(self.max_rows, num_rows), capacity)
+        num_slots = calls.num_slots if calls else len(prompts)
+        size = self._unshared_size(min(self.max_rows, num_slots), capacity)
         if not has_turns:
-            num_pages = pages_needed(prompts, max_new_tokens, size.num_rows, size.page_size)
+            num_pages = pages_needed(prompts, max_new_tokens, size.num_slots, size.page_size)
             size = size._replace(num_pages=num_pages)
         if is_gpu(self._device):
             return PagedCache(like, size, use_kernel=True)
         return CpuCache(like, size)
 
-    def _unshared_size(self, num_rows: int, capacity: int) -> CacheSize:
-        """Return room for rows that share nothing, and for a prompt whose responses wait."""
-        pages_per_row = count_pages(capacity, self.page_size)
-        num_pages = (num_rows + 1) * pages_per_row
-        return CacheSize(num_rows, pages_per_row * self.page_size, num_pages, self.page_size)
+    def _unshared_size(self, num_slots: int, capacity: int) -> CacheSize:
+        """Return room for slots that share nothing, and for a prompt whose responses wait."""
+        pages_per_slot = count_pages(capacity, self.page_size)
+        num_pages = (num_slots + 1) * pages_per_slot
+        return CacheSize(num_slots, pages_per_slot * self.page_size, num_pages, self.page_size)
 
     def _reuse_static_cache(self, capacity: int, like: list[LayerStates]) -> PagedCache:
         """Return an empty cache, at the addresses of the last one if that is large enough."""
@@ -260,18 +260,18 @@ class DecodeEngine:
         self, model: PreTrainedModel, batch: RunningBatch, chooser: TokenChooser
     ) -> int:
         """Decode a few tokens with one wait for the device, and return how many responses ended."""
-        responses = [row.response for row in batch.rows]
+        responses = [slot.response for slot in batch.slots]
         room = min(chooser.stop.limit(response) - len(response.tokens) for response in responses)
         num_steps = min(self.burst, room)
         batch.make_room(num_steps)
-        most_pages = max(len(row.pages) for row in batch.rows)
-        num_rows, num_pages = self.steps.padded_shape(batch.cache, len(responses), most_pages)
-        # A compiled or graphed step has a fixed number of rows, which may be more than we have.
-        padding = [0] * (num_rows - len(responses))
+        most_pages = max(len(slot.pages) for slot in batch.slots)
+        num_slots, num_pages = self.steps.padded_shape(batch.cache, len(responses), most_pages)
+        # A compiled or graphed step has a fixed number of slots, which may be more than we have.
+        padding = [0] * (num_slots - len(responses))
         tokens = to_device([response.tokens[-1] for response in responses] + padding, self._device)
-        positions = to_device([row.length - 1 for row in batch.rows] + padding, self._device)
+        positions = to_device([slot.length - 1 for slot in batch.slots] + padding, self._device)
         # Each response's own random numbers choose its tokens, (num_steps, responses).
-        uniforms = torch.stack([row.next_uniforms(num_steps) for row in batch.rows], 1)
+        uniforms = torch.stack([slot.next_uniforms(num_steps) for slot in batch.slots], 1)
         uniforms = uniforms.to(self._device, non_blocking=True)
 
         chosen = []

@@ -147,11 +147,11 @@ class OpenCalls:
 
     Attributes:
         max_prompt_tokens: The longest prompt that may come.
-        num_rows: How many of them the cache should have room for. Any more wait their turn.
+        num_slots: How many of them the cache should have room for. Any more wait their turn.
     """
 
     max_prompt_tokens: int
-    num_rows: int
+    num_slots: int
 
 
 @dataclass(frozen=True)
@@ -209,15 +209,15 @@ class TokenChooser:
         tokens = torch.stack([step.tokens for step in steps], 1)
         logprobs = torch.stack([step.logprobs for step in steps], 1)
         # Float64 holds a token id exactly, so ids and log-probabilities travel together.
-        rows = torch.stack([tokens.double(), logprobs.double()], 2).tolist()
+        pairs = torch.stack([tokens.double(), logprobs.double()], 2).tolist()
         kept = [step.kept_sets for step in steps if step.kept_sets is not None]
         kept_sets = torch.stack(kept, 1).cpu().numpy() if kept else None
 
         num_ended = 0
-        for row, (response, choices) in enumerate(zip(responses, rows, strict=True)):
+        for slot, (response, choices) in enumerate(zip(responses, pairs, strict=True)):
             for step, (token, logprob) in enumerate(choices):
                 if kept_sets is not None and response.ending is None:
-                    ids = kept_sets[row, step]
+                    ids = kept_sets[slot, step]
                     response.kept_sets.append(ids[ids >= 0].tobytes())
                 if self.stop.extend(response, int(token), logprob):
                     num_ended += 1

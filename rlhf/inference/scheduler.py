@@ -90,7 +90,7 @@ class Continuation:
 
 
 @dataclass
-class Row:
+class Slot:
     """A response, the random numbers (max_new_tokens,) that choose its tokens, and its pages."""
 
     response: Response
@@ -115,7 +115,7 @@ class Row:
 class PrefilledPrompt:
     """A prompt's keys and values, and its responses that have a first token and wait for room."""
 
-    rows: deque[Row]
+    slots: deque[Slot]
     states: list[LayerStates]
     path: list[int]  # where the prompt lies in `states`
     shared_pages: list[int] = field(default_factory=list)  # those that it fills, once it has any
@@ -127,7 +127,7 @@ class Prefiller:
 
     model: PreTrainedModel
     chooser: TokenChooser
-    max_rows: int
+    max_slots: int
     token_budget: int
     device: torch.device
     cache: PagedCache | None = None  # the first prefill shows what shape it must have
@@ -166,32 +166,34 @@ class Prefiller:
         self, prefill: Prefill | Continuation, groups: list[list[Response]]
     ) -> Iterator[PrefilledPrompt]:
         hidden = hidden_states(self.model, prefill.as_input())[0]
-        row_groups = [self._new_rows(group) for group in groups]
-        rows: list[Row] = []
+        slot_groups = [self._new_slots(group) for group in groups]
+        slots: list[Slot] = []
         prompt_ends: list[int] = []
-        for group, path in zip(row_groups, prefill.paths, strict=True):
-            rows += group
+        for group, path in zip(slot_groups, prefill.paths, strict=True):
+            slots += group
             prompt_ends += [path[-1]] * len(group)
-        for start in range(0, len(rows), self.max_rows):
-            part = slice(start, start + self.max_rows)
-            self._choose_first_tokens(rows[part], hidden[to_device(prompt_ends[part], self.device)])
+        for start in range(0, len(slots), self.max_slots):
+            part = slice(start, start + self.max_slots)
+            self._choose_first_tokens(
+                slots[part], hidden[to_device(prompt_ends[part], self.device)]
+            )
 
-        for group, path in zip(row_groups, prefill.paths, strict=True):
-            open_rows = deque(row for row in group if not row.has_ended)
-            if open_rows:
-                yield PrefilledPrompt(open_rows, prefill.states, path)
+        for group, path in zip(slot_groups, prefill.paths, strict=True):
+            open_slots = deque(slot for slot in group if not slot.has_ended)
+            if open_slots:
+                yield PrefilledPrompt(open_slots, prefill.states, path)
 
-    def _new_rows(self, group: list[Response]) -> list[Row]:
+    def _new_slots(self, group: list[Response]) -> list[Slot]:
         shift = position_shift(self.model, group[0].prompt)
         count = self.chooser.stop.max_new_tokens
-        return [Row(response, response.uniforms(count), shift) for response in group]
+        return [Slot(response, response.uniforms(count), shift) for response in group]
 
-    def _choose_first_tokens(self, rows: list[Row], hidden: Tensor) -> None:
+    def _choose_first_tokens(self, slots: list[Slot], hidden: Tensor) -> None:
         logits = output_logits(self.model, hidden)
-        uniforms = torch.cat([row.next_uniforms(1) for row in rows])
+        uniforms = torch.cat([slot.next_uniforms(1) for slot in slots])
         uniforms = uniforms.to(self.device, non_blocking=True)
         choices = self.chooser.choose(logits, uniforms)
-        self.num_ended += self.chooser.record([row.response for row in rows], [choices])
+        self.num_ended += self.chooser.record([slot.response for slot in slots], [choices])
 
 
 def _split_by_cost(costs: dict[int, int], budget: int) -> list[list[int]]:
@@ -235,7 +237,7 @@ class WaitingQueue:
 
     def peek(self, wait: bool) -> PrefilledPrompt | None:
         """Return the first prompt that has waiting responses. `wait` waits for follow-ups."""
-        while self._head is None or not self._head.rows:
+        while self._head is None or not self._head.slots:
             self._head = next(self._prompts, None)
             if self._head is not None:
                 break
@@ -251,23 +253,23 @@ class RunningBatch:
 
     def __init__(self, cache: PagedCache, keeps_turns: bool) -> None:
         self.cache = cache
-        self.rows: list[Row] = []
+        self.slots: list[Slot] = []
         self._pool = cache.pool
-        self._max_rows = cache.size.num_rows
+        self._max_slots = cache.size.num_slots
         self._keeps_turns = keeps_turns
 
     def refill(self, queue: WaitingQueue) -> None:
         """Take out the responses that have ended, and let waiting ones in."""
-        for row in self.rows:
-            if row.has_ended:
-                self._retire(row)
-        self.rows = [row for row in self.rows if not row.has_ended]
+        for slot in self.slots:
+            if slot.has_ended:
+                self._retire(slot)
+        self.slots = [slot for slot in self.slots if not slot.has_ended]
 
         # The prompts of one prefill are copied together, which takes few launches.
         states: list[LayerStates] = []
         placements: list[Placement] = []
         # The queue is asked even when there is no room, so that environments hear of ended turns.
-        while (prompt := queue.peek(wait=not self.rows)) and len(self.rows) < self._max_rows:
+        while (prompt := queue.peek(wait=not self.slots)) and len(self.slots) < self._max_slots:
             if placements and prompt.states is not states:
                 self.cache.fill(states, placements)
                 placements = []
@@ -277,18 +279,18 @@ class RunningBatch:
             self.cache.fill(states, placements)
 
     def make_room(self, num_steps: int) -> None:
-        """Give each row the pages for its next steps, and tell the cache."""
-        for row in self.rows:
-            self._pool.grow(row.pages, row.length - 1 + num_steps)
-        self.cache.set_rows([row.pages for row in self.rows])
-        self.cache.set_position_shifts([row.position_shift for row in self.rows])
+        """Give each slot the pages for its next steps, and tell the cache."""
+        for slot in self.slots:
+            self._pool.grow(slot.pages, slot.length - 1 + num_steps)
+        self.cache.set_slots([slot.pages for slot in self.slots])
+        self.cache.set_position_shifts([slot.position_shift for slot in self.slots])
 
-    def _retire(self, row: Row) -> None:
+    def _retire(self, slot: Slot) -> None:
         if self._keeps_turns:
             # The last token was chosen, but never fed to the model.
-            self._pool.keep(row.response.prompt + row.response.tokens[:-1], row.pages)
+            self._pool.keep(slot.response.prompt + slot.response.tokens[:-1], slot.pages)
         else:
-            self._pool.release(row.pages)
+            self._pool.release(slot.pages)
 
     def _admit(self, prompt: PrefilledPrompt) -> list[Placement]:
         """Let one of a prompt's responses in, and return what must be copied for it."""
@@ -299,12 +301,12 @@ class RunningBatch:
             self._pool.grow(prompt.shared_pages, num_shared)
             placements.append(Placement(prompt.path[:num_shared], prompt.shared_pages))
 
-        row = prompt.rows.popleft()
-        row.pages = self._pool.share(prompt.shared_pages)
-        self._pool.grow(row.pages, len(prompt.path))
+        slot = prompt.slots.popleft()
+        slot.pages = self._pool.share(prompt.shared_pages)
+        self._pool.grow(slot.pages, len(prompt.path))
         if num_shared < len(prompt.path):
-            placements.append(Placement(prompt.path[num_shared:], row.pages[num_full_pages:]))
-        self.rows.append(row)
-        if not prompt.rows:
+            placements.append(Placement(prompt.path[num_shared:], slot.pages[num_full_pages:]))
+        self.slots.append(slot)
+        if not prompt.slots:
             self._pool.release(prompt.shared_pages)
         return placements

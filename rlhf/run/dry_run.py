@@ -19,7 +19,7 @@ from rlhf.distributed.world import World
 from rlhf.envs.protocol import ToolOpening
 from rlhf.models.loading.loader import ModelLoader
 from rlhf.models.loading.policy_files import PolicyFiles
-from rlhf.rollout.multi_turn import MultiTurnSettings
+from rlhf.rollout.conversations import Conversations
 from rlhf.run.plan import Plan
 from rlhf.run.rl import RLPlan
 from rlhf.run.supervised import SupervisedPlan
@@ -55,7 +55,7 @@ def _describe_rl(setup: RLPlan, world: World) -> Lengths:
     logger.info("The first prompt, as the model sees it:\n\n%s\n", first_prompt)
     _describe_template(setup.task.files)
     opening = None
-    if isinstance(multi_turn := setup.sampling.interaction, MultiTurnSettings):
+    if isinstance(multi_turn := setup.sampling.interaction, Conversations):
         with world.propagate_errors():
             row = multi_turn.row_of(prompts[0])
             environment, opening = multi_turn.env_runner.reset(row, config.run.seed)

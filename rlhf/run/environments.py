@@ -7,7 +7,7 @@ from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
@@ -28,15 +28,13 @@ from rlhf.errors import UserError
 from rlhf.models.loading.policy_files import PolicyFiles
 from rlhf.rewards.forms import label_of
 from rlhf.rewards.loading import Parameters, fingerprint
-from rlhf.rollout.multi_turn import MultiTurnSettings
+from rlhf.rollout.conversations import Conversations
+from rlhf.rollout.episodes import Interaction
 from rlhf.sandbox.opening import open_sandbox, python_tool
 from rlhf.usercode.runner import Runner
 from rlhf.usercode.workers import WorkerPool
 from rlhf.utils.plugins import NO_OBJECTS, Objects, load_named, load_object, require_package
 from rlhf.utils.threads import awaited
-
-if TYPE_CHECKING:  # Agents need an extra.
-    from rlhf.rollout.agents.episodes import Agent
 
 _AGENT_KEY = "agent.function"
 # The longest prompt of a model that states no context.
@@ -107,7 +105,7 @@ class EpisodeCode:
 
     def interaction(
         self, files: PolicyFiles, first: Prompt, prompt_limit: int | None, world: World
-    ) -> "MultiTurnSettings | Agent | None":
+    ) -> Interaction | None:
         """Return what plays the episodes, or None if each is a single response."""
         config = self._config
 
@@ -121,12 +119,11 @@ class EpisodeCode:
         runner, row_of = self.runner(files)
         if config.env.has_tools:
             _check_tools_are_shown(config, files, first)
-        return MultiTurnSettings(
+        return Conversations(
             env_runner=runner,
             row_of=row_of,
             options=config.env,
             data=files.data,
-            max_new_tokens=config.rollout.max_new_tokens,
             tokenizer=files.tokenizer,
             reader=files.reader,
             eos_ids=files.stop_ids,
@@ -259,11 +256,11 @@ def _agent(
     files: PolicyFiles,
     prompt_limit: int | None,
     is_stopping: Callable[[], bool],
-) -> "Agent":
+) -> Interaction:
     """Check the agent's function. Its server is not started yet."""
+    # Agents need an extra.
     from rlhf.rollout.agents.codec import ChatCodec, with_any_tool
-    from rlhf.rollout.agents.episodes import Agent
-    from rlhf.rollout.agents.session import ARGUMENTS
+    from rlhf.rollout.agents.session import ARGUMENTS, Agent
 
     # An agent may bring tools, so a reply also ends at the token that ends a call.
     tokenizer, data = files.tokenizer, files.data
@@ -288,15 +285,15 @@ def _agent(
         arguments = {key: value for key, value in offered.items() if parameters.accepts(key)}
         return awaited(function(**arguments))
 
+    max_prompt_tokens = prompt_limit or _MAX_PROMPT_TOKENS
     return Agent(
         name=name,
         function=call,
-        fingerprint=fingerprint(reference, function),
+        fingerprints=[name, fingerprint(reference, function), str(max_prompt_tokens)],
         options=config.env,
         codec=ChatCodec(tokenizer, config.data, files.stop_ids),
         reader=files.reader,
-        max_new_tokens=config.rollout.max_new_tokens,
-        max_prompt_tokens=prompt_limit or _MAX_PROMPT_TOKENS,
+        max_prompt_tokens=max_prompt_tokens,
         needs_reward=config.algorithm.uses_reward and not config.reward.is_set,
         is_stopping=is_stopping,
         longest_prompt=config.data.max_prompt_tokens,

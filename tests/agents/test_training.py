@@ -59,8 +59,8 @@ def forking(row, base_url, api_key):
 def stock_logprobs(model, episode):
     """Score each action in the first sequence that holds it, with an unpadded stock pass."""
     by_position = {}
-    rows = episode.sequence_positions or [range(len(episode.tokens))]
-    for positions, tokens in zip(rows, episode.sequences, strict=True):
+    layout = episode.sequence_positions or [range(len(episode.tokens))]
+    for positions, tokens in zip(layout, episode.sequences, strict=True):
         logprobs = model(torch.tensor([tokens])).logits[0].log_softmax(-1)
         for place, position in enumerate(positions):
             if episode.actions[position]:
@@ -150,7 +150,7 @@ def test_calls_share_the_batch_and_their_order_changes_no_token(play, monkeypatc
     decode = DecodeEngine._decode_burst
 
     def recording(engine, model, batch, chooser):
-        batch_sizes.append(len(batch.rows))
+        batch_sizes.append(len(batch.slots))
         return decode(engine, model, batch, chooser)
 
     monkeypatch.setattr(DecodeEngine, "_decode_burst", recording)

@@ -7,7 +7,7 @@ from rlhf.errors import UserError
 from rlhf.inference.sampling import Response
 from rlhf.rewards import builtin, gsm8k
 from rlhf.rewards.loading import fingerprint
-from rlhf.rollout.sampling import single_turn_episode
+from rlhf.rollout.episodes import single_turn_episode
 from tests.helpers.byte_models import byte_tokenizer
 from tests.helpers.rewards import reward_of, scores
 

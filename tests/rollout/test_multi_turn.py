@@ -232,7 +232,7 @@ def test_a_tool_call_goes_through_the_template_and_no_id_is_encoded_again(
                     [-1.0] * len(tokens),
                     "eos",
                 )
-            responses = follow_ups.poll(patience=True)
+            responses = follow_ups.poll(True)
 
     options = [
         f"model.name={model}",

@@ -17,7 +17,7 @@ from rlhf.data.thoughts import Reply
 from rlhf.envs.calls import JsonCallParser, ToolCall
 from rlhf.errors import UserError
 from rlhf.inference.sampling import Response
-from rlhf.rollout.agents.wire import ApiError, ChatRequest
+from rlhf.rollout.agents.server import ApiError, ChatRequest
 from rlhf.utils.seeding import derive_seed
 
 _ANY_TOOL = {

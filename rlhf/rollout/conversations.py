@@ -1,0 +1,229 @@
+"""Episodes with an environment.
+
+Tokens are only ever appended, so what was sampled is what is trained on.
+"""
+
+import logging
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from rlhf.config.schema import DataConfig
+from rlhf.data.chat import tokenize_rendered
+from rlhf.data.episode import Episode
+from rlhf.data.messages import Content
+from rlhf.data.observations import encode_observation
+from rlhf.data.prompts import Prompt, check_has_no_image, reworded
+from rlhf.envs.protocol import Environment, EnvRunner, Feedback, Markup, ToolOpening
+from rlhf.errors import UserError
+from rlhf.rollout.episodes import Driver, Interaction, Start, Turn, add_turn, decode_response
+from rlhf.usercode.failures import CallFailed, CallTimedOut
+from rlhf.usercode.runner import Runner
+from rlhf.utils.seeding import derive_seed
+
+logger = logging.getLogger(__name__)
+
+_DEFAULT_TURNS = 8
+
+
+@dataclass(kw_only=True)
+class Conversations(Interaction):
+    """What all of a run's conversations share."""
+
+    env_runner: EnvRunner
+    row_of: Callable[[Prompt], dict[str, Any]]  # what an environment's `reset` is told
+    data: DataConfig
+    tokenizer: PreTrainedTokenizerBase
+    eos_ids: frozenset[int]
+    prompt_limit: int | None
+
+    def __post_init__(self) -> None:
+        seconds = self.env_runner.seconds
+        self.runner = Runner("env", seconds, self.options.concurrency, self.is_stopping)
+        # An environment is closed even when the run is stopping.
+        self.closing_runner = Runner("env", seconds, self.options.concurrency)
+
+    @contextmanager
+    def playing(
+        self, driver: Driver, starts: list[Start]
+    ) -> Iterator[list[tuple[Prompt, Episode]]]:
+        conversations = [_Conversation(self, driver, start) for start in starts]
+        try:
+            self.env_runner.begin_rollout()
+            resets = [driver.call(conversation.reset) for conversation in conversations]
+            # The first turns come all at once, since the sampler sizes its cache by them.
+            for conversation, reset in zip(conversations, resets, strict=True):
+                wait([reset])
+                if self.is_stopping():
+                    break
+                conversation.begin(reset)
+            yield [(each.prompt, each.episode) for each in conversations]
+        finally:
+            wait(driver.cancel_calls())
+            closings = [conversation.close() for conversation in conversations]
+            # Its episode is whole, so a failure to close costs no more than a warning.
+            errors = [error for each in closings if each and (error := each.exception())]
+            if errors:
+                cause = self.describe(errors[0], "close")
+                logger.warning("%s %d environments may still be open.", cause, len(errors))
+
+    def describe(self, error: BaseException, when: str) -> str:
+        """Return the cause of a failure as a sentence."""
+        if isinstance(error, CallTimedOut):
+            return f"{self.env_runner.name}, in {when}, {error}."
+        return str(error)
+
+
+class _Conversation:
+    """One episode. Its methods come in the order in which they run."""
+
+    def __init__(self, shared: Conversations, driver: Driver, start: Start) -> None:
+        self.prompt = start.prompt
+        self.episode = Episode([], [], [])
+        self._shared = shared
+        self._options = shared.options
+        self._driver = driver
+        self._start = start
+        self._row = shared.row_of(start.prompt)
+        self._environment: Environment | None = None
+        self._closing: Future[None] | None = None
+        self._turns = 0
+        self._is_cut_off = False  # whether its last reply met the episode's limit
+
+    def reset(self) -> str | ToolOpening | None:
+        """Make the environment, and return its opening. This runs in another thread."""
+        env_runner = self._shared.env_runner
+        self._environment = environment = env_runner.create()
+        return env_runner.begin(environment, self._row, self._start.group_seed)
+
+    def begin(self, reset: Future[Any]) -> None:
+        """Ask for the first turn."""
+        shared = self._shared
+        opening = self._result(reset)
+        if isinstance(opening, ToolOpening):
+            self.episode.transcript.environment = opening.instance
+        if opening is not None:
+            self.prompt = _opened(self.prompt, opening, shared.tokenizer, shared.data)
+            size, limit = self.prompt.size, shared.prompt_limit
+            if size == 0 or (limit is not None and size > limit):
+                raise UserError(
+                    f"{shared.env_runner.name} opened with {size} tokens, and a prompt may "
+                    f"have from 1 to {limit}. Shorten it, or raise data.max_prompt_tokens."
+                )
+        self._ask(list(self.prompt.tokens))
+
+    def _room(self, tokens: list[int]) -> int:
+        """`max_new_tokens` bounds an episode's replies and observations together."""
+        return self._driver.max_new_tokens - (len(tokens) - self.prompt.size)
+
+    def _ask(self, tokens: list[int]) -> None:
+        limit = self._room(tokens)
+        if self._options.max_turn_tokens is not None:
+            limit = min(limit, self._options.max_turn_tokens)
+        if self.episode.score.failures:
+            limit = 1  # its reset failed, but every row of a batch needs an action
+        seed = derive_seed(self._start.seed, self._turns)
+        self._driver.ask(Turn(tokens, seed, limit), then=self._pass_on)
+
+    def _pass_on(self, turn: Turn) -> None:
+        """Add a turn that has ended to the episode, and give it to the environment."""
+        episode, env_runner, options = self.episode, self._shared.env_runner, self._options
+        reply = decode_response(turn, self._shared.reader)
+        add_turn(episode, turn, reply, num_known=len(episode.tokens))
+        self._turns += 1
+        episode.transcript.has_answered = turn.ending != "length" and not options.has_tools
+        episode.transcript.conversation.append(episode.transcript.last_message)
+        episode.score.extras["turns"] = float(self._turns)
+        episode.ending = "length"  # unless the environment says that it is done
+        # An episode goes on after a reply that was cut at its own turn's limit. With tools it does
+        # not, since a reply without a whole call would pass for the final answer.
+        self._is_cut_off = turn.ending == "length" and (
+            options.has_tools or len(turn.tokens) != options.max_turn_tokens
+        )
+        if episode.score.failures or (self._is_cut_off and not env_runner.hears_cut_off):
+            self.close()
+            return
+        assert self._environment is not None
+        arguments = (self._environment, reply.text, reply.marked_answer, self._turns)
+        self._driver.call(partial(env_runner.step, *arguments), then=self._go_on)
+
+    def _go_on(self, step: Future[Any]) -> None:
+        feedback = self._result(step)
+        if feedback is not None and (tokens := self._take_feedback(feedback)):
+            self._ask(tokens)
+        else:
+            self.close()
+
+    def _take_feedback(self, feedback: Feedback) -> list[int] | None:
+        """Add the feedback to the episode, and return the next turn's prompt if there is one."""
+        episode = self.episode
+        episode.score.extras |= feedback.metrics | {"turns": float(self._turns)}
+        if feedback.reward != 0:
+            last_position = len(episode.tokens) - self.prompt.size - 1
+            episode.score.turn_rewards.append((last_position, feedback.reward))
+        if self._is_cut_off:
+            return None
+        if feedback.done:
+            episode.ending = "stop"
+            return None
+        if self._turns >= (self._options.max_turns or _DEFAULT_TURNS):
+            return None
+        assert isinstance(feedback.observation, list)
+        tokens = episode.tokens + self._encode(feedback.observation)
+        if self._room(tokens) <= 0:
+            return None
+        episode.transcript.conversation += feedback.observation
+        return tokens
+
+    def _encode(self, messages: list[dict[str, Any]]) -> list[int]:
+        tokenizer, eos_ids = self._shared.tokenizer, self._shared.eos_ids
+        if isinstance(text := messages[0]["content"], Markup):
+            messages[0]["content"] = str(text)  # The transcript travels as plain data.
+            return tokenize_rendered(tokenizer, [text])[0]
+        options = self.prompt.chat_options if self.prompt.messages is not None else None
+        return encode_observation(tokenizer, messages, options, self.episode.tokens[-1], eos_ids)
+
+    def _result(self, call: Future[Any]) -> Any:
+        """Return what a call of the environment gave, or None if it failed and is skipped."""
+        try:
+            return call.result()
+        except CallFailed as failure:
+            when = f"turn {self._turns}" if self._turns else "reset"
+            self._driver.fail(self.episode, self._shared.describe(failure, when), failure)
+            return None
+
+    def close(self) -> Future[None] | None:
+        """Begin to close the environment, unless that is done, and return that call."""
+        environment, self._environment = self._environment, None
+        if environment is not None and hasattr(environment, "close"):
+            close = partial(self._shared.env_runner.close, environment)
+            self._closing = self._shared.closing_runner.submit(close)
+        return self._closing
+
+
+def _opened(
+    prompt: Prompt, opening: str | ToolOpening, tokenizer: PreTrainedTokenizerBase, data: DataConfig
+) -> Prompt:
+    """Return the prompt that an episode begins with, given what its `reset` returned."""
+    if isinstance(opening, Markup):
+        check_has_no_image(prompt)
+        (tokens,) = tokenize_rendered(tokenizer, [opening])
+        return replace(prompt, tokens=tokens)
+    if isinstance(opening, str):
+        return reworded(prompt, opening, tokenizer, data)
+    if not opening.text and opening.tools == prompt.chat_options.get("tools"):
+        return prompt
+    prompt = replace(prompt, chat_options=prompt.chat_options | {"tools": opening.tools})
+    return reworded(prompt, _appended(prompt.content, opening.text), tokenizer, data)
+
+
+def _appended(content: Content, text: str) -> Content:
+    if isinstance(content, str):
+        return content + text
+    *earlier, last = content
+    return [*earlier, last | {"content": last["content"] + text}]
