@@ -10,6 +10,7 @@ import shutil
 import time
 import uuid
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,16 @@ import yaml
 from filelock import FileLock, Timeout
 
 from rlhf.checkpoint import logs
-from rlhf.checkpoint.formats import Checkpoint, checkpoint_path, read_checkpoint, saved_steps
+from rlhf.checkpoint.formats import (
+    Checkpoint,
+    checkpoint_path,
+    is_checkpoint,
+    read_checkpoint,
+    saved_steps,
+)
 from rlhf.checkpoint.logs import LOGS, METRICS, Row, read_log
-from rlhf.errors import UserError
+from rlhf.config.keys import flatten, schema_key
+from rlhf.errors import RunError, UserError
 from rlhf.utils import files
 
 __all__ = [
@@ -33,6 +41,9 @@ __all__ = [
 ]
 
 logger = logging.getLogger(__name__)
+
+_IN_USE = "used-by-run-"
+_MODEL_KEYS = ("model.name", "critic.name", "teacher.name", "reward.model")
 
 FORMAT_VERSION = 1
 EXPORT_RECORD_VERSION = 1
@@ -117,6 +128,15 @@ class RunFolder:
         if step is not None and "config" not in _export_record(self.path):
             self._record_export(step, read_stored_config(self.path), is_exact=False)
         files.write_text(self.path / "config.yaml", _as_yaml(stored_config))
+        self._mark_checkpoints_in_use(stored_config)
+
+    def _mark_checkpoints_in_use(self, stored_config: Mapping[str, Any]) -> None:
+        """Keep another run from pruning a checkpoint that this one loads as a model."""
+        for key, value in flatten(stored_config).items():
+            if schema_key(key) in _MODEL_KEYS and value and is_checkpoint(Path(value)):
+                # Where we cannot write, as in a read-only copy, nothing is pruned either.
+                with suppress(RunError):
+                    files.write_text(Path(value, f"{_IN_USE}{self.id}"), f"{self.path.name}\n")
 
     def append(self, log: str, rows: Iterable[Row]) -> None:
         with files.writing(self.path / log):
@@ -155,14 +175,17 @@ class RunFolder:
         logger.warning("The earlier model is back in %s.", self.path / "final")
 
     def prune(self, keep: int, best_step: int | None, former_bests: Collection[int]) -> None:
-        """Delete all but the newest `keep` checkpoints and the best. A former best is set aside."""
+        """Delete all but the newest `keep` checkpoints, the best, and any that a run began from.
+
+        A former best is set aside.
+        """
         for step in saved_steps(self.path)[:-keep]:
             path = checkpoint_path(self.path, step)
             try:
                 checkpoint = read_checkpoint(path)
             except UserError:
                 continue  # Nothing says which of its files are ours.
-            if step == best_step or checkpoint.run_id != self.id:
+            if step == best_step or checkpoint.run_id != self.id or any(path.glob(f"{_IN_USE}*")):
                 continue
             if step in former_bests:
                 self.set_aside([path], "the checkpoint that was its best")

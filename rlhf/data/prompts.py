@@ -1,5 +1,7 @@
 """Rows as prompts to sample from."""
 
+import difflib
+import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -268,8 +270,16 @@ def _check_template(template: str, row: Fields, data: DataConfig) -> None:
         )
     answer_columns = {"answer", plain_name(data.answer_column or "")}
     answer_columns &= set(map(plain_name, row.values))
+    outside_latex = re.sub(r"\\\w+\{\w+\}", "", template)
     for name in placeholders:
         if plain_name(name) in answer_columns:
             raise UserError(
                 f"data.template holds {{{name}}}, which would show the answer. Reword it."
             )
+        # Braces such as those of \boxed{x} are text, but one letter off a column is a slip.
+        columns = {plain_name(column) for column in row.values} - answer_columns
+        if name != "prompt" and plain_name(name) not in columns and f"{{{name}}}" in outside_latex:
+            for column in difflib.get_close_matches(plain_name(name), columns, 1, 0.8):
+                row.notices.add(
+                    Loss(f"data.template holds {{{name}}}, and the column is {column}.")
+                )

@@ -32,6 +32,8 @@ from rlhf.utils.files import new_folder
 
 logger = logging.getLogger(__name__)
 
+# Their hooks place or watch a model, and do not change what it computes.
+_HOOKING_LIBRARIES = ("transformers", "accelerate", "peft", "torch")
 # These entries of a config tell how it was loaded, and do not change what the model computes.
 _INCIDENTAL = ("_name_or_path", "architectures", "dtype", "transformers_version", "use_cache")
 
@@ -174,6 +176,16 @@ def _check_can_be_stored(model: Any) -> None:
         )
     if any(weight.is_meta for weight in model.parameters()):
         raise UserError("Some of the model's weights are not loaded. Pass its name instead.")
+    for path, module in model.named_modules():
+        hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+        for code in filter(None, [*hooks, vars(module).get("forward")]):
+            home = getattr(getattr(code, "func", code), "__module__", None) or ""
+            if home.partition(".")[0] not in _HOOKING_LIBRARIES:
+                raise UserError(
+                    f"The model's {path or 'root'} has a hook or a patched forward from {home}. "
+                    "Training loads the model again from its weights, and would go without it. "
+                    "Remove it."
+                )
 
 
 def _equals_stored(model: PreTrainedModel, name: str, trust_remote_code: bool) -> bool:

@@ -285,3 +285,13 @@ def test_a_refused_fit_leaves_the_users_folder_named_base(runs):
     with pytest.raises(rlhf.UserError, match="holds something else"):
         rlhf.fit(recipe, {"run.dir": runs.folder / "models"}, model=model)
     assert snapshot(runs.folder / "models") == before
+
+
+@pytest.mark.slow
+def test_a_checkpoint_that_another_run_began_from_is_not_pruned(runs):
+    options = ["checkpoint.every=1", "checkpoint.keep=1", "eval.every=0"]
+    (start,) = runs.train(*options, "run.steps=1", name="first").checkpoints
+    runs.train(*options, "run.steps=1", f"model.name={start}", name="second")
+    first = runs.train(*options, "run.steps=3", name="first")
+    assert [path.name for path in first.checkpoints] == [start.name, "step-000003"]
+    runs.train(*options, "run.steps=2", f"model.name={start}", name="second")

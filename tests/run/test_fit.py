@@ -203,3 +203,17 @@ def test_an_endless_stream_is_read_in_order_and_its_run_can_be_extended(fit, mon
 def test_what_cannot_be_used_is_refused(fit, arguments, words):
     with pytest.raises(rlhf.UserError, match=words):
         fit(**arguments)
+
+
+def test_a_hook_that_training_would_go_without_is_refused(fit, base):
+    model = load(base)
+    model.lm_head.register_forward_hook(lambda module, inputs, output: 2 * output)
+    with pytest.raises(rlhf.UserError, match="lm_head has a hook"):
+        fit(model=model)
+
+
+def test_a_misspelt_column_in_the_template_is_refused(fit):
+    rows = [{"prompt": "a", "context": "b"}, {"prompt": "c", "context": "d"}]
+    with pytest.raises(rlhf.UserError, match="the column is context"):
+        fit({"data.template": "{contxt} {prompt}"}, dataset=rows)
+    fit({"data.template": r"{x} \text{contxt} {prompt}", "run.steps": 0}, dataset=rows)
