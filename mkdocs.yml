@@ -46,6 +46,7 @@ nav:
       - pipeline.md
       - choices.md
   - Running:
+      - compare.md
       - metrics.md
       - checkpoints.md
       - scaling.md

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 COMMANDS = {
     "train": "train a model with a recipe",
     "evaluate": "score a model, a run or a checkpoint",
+    "compare": "say whether a run, a checkpoint or an export is better than another",
     "export": "write a result for transformers, peft and vLLM",
     "chat": "talk to a result, beside the model that it began from",
     "report": "write an HTML page that shows or compares runs",

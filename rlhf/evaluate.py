@@ -56,9 +56,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _evaluate(
     config: Config, world: "World", typed_keys: Collection[str], output: Path | None
 ) -> None:
+    from rlhf.core.evaluator import evaluation_rows
     from rlhf.run.plan import open_evaluator
     from rlhf.run.settle import settle_evaluation
-    from rlhf.tracking.rows import gather_sample_rows
 
     if output is not None:
         world.on_main(lambda: check_output_file(output))
@@ -70,7 +70,8 @@ def _evaluate(
     with open_evaluator(config, world) as evaluator:
         metrics, episodes = evaluator.evaluate()
     # A supervised stage scores written examples, and samples only if it has a reward.
-    rows = gather_sample_rows(episodes, 0, "eval", world) or getattr(evaluator, "scores", [])
+    rows = [row for row in evaluation_rows(evaluator, episodes, 0, world) if "response" in row]
+    rows = rows or getattr(evaluator, "scores", [])
     try:
         world.on_main(lambda: _save_rows(rows, output))
     except RunError as error:

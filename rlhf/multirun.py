@@ -6,6 +6,7 @@ Each job trains in a process, folder and W&B run of its own.
 import math
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -17,12 +18,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
-from hydra._internal.hydra import Hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from rlhf.comparison.sides import runs_in
+from rlhf.comparison.telling import sweep_text
 from rlhf.config.application import ApplicationLoader
 from rlhf.config.composition import PRIMARY_CONFIG, calling_hydra
 from rlhf.config.keys import flatten
@@ -40,10 +42,11 @@ class _SweepStopped(BaseException):
 
 
 @dataclass(frozen=True)
-class FailedJob:
-    """What a job of a grid sweep returns in place of raising, so that all failures are listed."""
+class EndedJob:
+    """What a job of a grid sweep returns. It does not raise, so that all failures are listed."""
 
     folder: Path
+    has_failed: bool
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ class SweepJob:
     num_jobs: int | None  # Only a grid knows this in advance.
     returns_objective: bool
 
-    def __call__(self, options: DictConfig) -> float | FailedJob | None:
+    def __call__(self, options: DictConfig) -> float | EndedJob:
         settings = HydraConfig.get()
         overrides = cast(
             list[str], OmegaConf.to_container(cast(DictConfig, settings.overrides.task))
@@ -81,7 +84,7 @@ class SweepJob:
         print(printable(redact(f"Job {settings.job.num + 1}{total}: {varied}")), flush=True)
         status = _train_in_process(arguments)
         if not self.returns_objective:
-            return FailedJob(folder) if status != 0 else None
+            return EndedJob(folder, has_failed=status != 0)
         if status != 0:
             raise RunError(f"The job in {folder} failed.")
         return _last_value(folder, config)
@@ -138,11 +141,19 @@ def _sweep(arguments: Sequence[str], config_dir: str | None, cleanup: ExitStack)
         returns_objective=not is_grid,
     )
     overrides += [str(Override(key, value, "++")) for key, value in settings.items()]
-    batches = Hydra("rlhf", loader).multirun(
+    started = time.time()
+    batches = loader.application().multirun(
         PRIMARY_CONFIG, job, overrides, with_log_configuration=uses_plugin
     )
     if is_grid:
-        _report_failures([result.return_value for batch in batches for result in batch])
+        jobs = [result.return_value for batch in batches for result in batch]
+        _print_ranking([each.folder for each in jobs if not each.has_failed])
+        if failed := [str(each.folder) for each in jobs if each.has_failed]:
+            raise RunError(f"{len(failed)} of {len(jobs)} jobs failed: {', '.join(failed)}")
+    else:  # Such a sweeper returns nothing, so its jobs are the runs that have just ended.
+        parent = Path(_sweep_folder(sweep, default_folder or sweep.hydra.sweep.dir))
+        reports = (run / "report.html" for run in runs_in(parent))
+        _print_ranking([f.parent for f in reports if f.exists() and f.stat().st_mtime >= started])
 
 
 def _sweep_folder(sweep: DictConfig, default_folder: str) -> str:
@@ -222,7 +233,9 @@ def _last_value(folder: Path, config: Config) -> float:
     return float(rows[-1][metric])
 
 
-def _report_failures(results: list[object]) -> None:
-    failed = [str(result.folder) for result in results if isinstance(result, FailedJob)]
-    if failed:
-        raise RunError(f"{len(failed)} of {len(results)} jobs failed: {', '.join(failed)}")
+def _print_ranking(folders: list[Path]) -> None:
+    """A launcher may have trained on another machine, whose folders are out of reach."""
+    if runs := [folder for folder in folders if (folder / "config.yaml").is_file()]:
+        parent = shlex.quote(os.path.commonpath([run.parent for run in runs]) or ".")
+        following = f"Next:\n  rlhf compare {parent}\n  rlhf report {parent}"
+        print(printable(f"\n{sweep_text(runs)}\n{following}"), flush=True)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rlhf import cli
+from rlhf.comparison.sides import runs_in
 from rlhf.tracking.console import printable
 from rlhf.tracking.html_report import page_start, render_report
 from rlhf.tracking.run_summary import read_run
@@ -15,16 +16,17 @@ from rlhf.utils.files import write_output
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     parser = argparse.ArgumentParser("rlhf report", description=__doc__)
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN_DIR")
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN_OR_SWEEP")
     parser.add_argument(
         "--output", type=Path, help="default: report.html in the run, or comparison.html here"
     )
     options = parser.parse_args(arguments)
-    default = options.runs[0] / "report.html" if len(options.runs) == 1 else Path("comparison.html")
+    folders = [folder for path in options.runs for folder in runs_in(path)]
+    default = folders[0] / "report.html" if len(folders) == 1 else Path("comparison.html")
     output = (options.output or default).expanduser()
 
     def write() -> None:
-        runs = [read_run(folder) for folder in options.runs]
+        runs = [read_run(folder) for folder in folders]
         write_output(output, render_report(runs), page_start())
         print(printable(str(output)))
 

@@ -4,7 +4,7 @@ import difflib
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rlhf.checkpoint.formats import (
     Checkpoint,
@@ -13,11 +13,13 @@ from rlhf.checkpoint.formats import (
     saved_steps,
     verify,
 )
-from rlhf.checkpoint.manager import RunState
 from rlhf.checkpoint.run_folder import export_step
 from rlhf.config.schema import Config
 from rlhf.config.schema.run import is_lower_better
 from rlhf.errors import UserError, suggest
+
+if TYPE_CHECKING:
+    from rlhf.checkpoint.manager import RunState
 
 Metrics = Mapping[str, Any]
 
@@ -61,7 +63,7 @@ class BestRule:
         """Whether the metric is one of an evaluation's."""
         return self.metric is not None and self.metric.startswith("eval/")
 
-    def update(self, state: RunState, metrics: Metrics) -> bool:
+    def update(self, state: "RunState", metrics: Metrics) -> bool:
         """Return whether the state's step is the best so far, and if so note that in the state."""
         name = self.metric
         if name is None or metrics.get(name) is None or self.is_shrunken(metrics):
@@ -86,7 +88,7 @@ class BestRule:
         return True
 
     def check_name(
-        self, state: RunState, metrics: Metrics, was_evaluated: bool, is_last: bool
+        self, state: "RunState", metrics: Metrics, was_evaluated: bool, is_last: bool
     ) -> None:
         """Refuse a metric that the run does not log, at the first step that shows this."""
         name = self.metric

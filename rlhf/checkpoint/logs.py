@@ -16,8 +16,9 @@ from typing import Any, BinaryIO
 Row = dict[str, Any]
 
 METRICS = "metrics.jsonl"
+EXAMPLES = "examples.jsonl"
 # A step's metrics are written last, so a step that has them is whole in every log.
-LOGS = ("samples.jsonl", "traces.jsonl", "diagnoses.jsonl", METRICS)
+LOGS = ("samples.jsonl", "traces.jsonl", EXAMPLES, "diagnoses.jsonl", METRICS)
 
 _CHUNK_BYTES = 2**20
 

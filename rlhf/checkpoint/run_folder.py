@@ -27,7 +27,7 @@ from rlhf.checkpoint.formats import (
 )
 from rlhf.checkpoint.logs import LOGS, METRICS, Row, read_log
 from rlhf.config.keys import flatten, schema_key
-from rlhf.errors import RunError, UserError
+from rlhf.errors import RunError, UserError, first_line
 from rlhf.utils import files
 
 __all__ = [
@@ -37,6 +37,7 @@ __all__ = [
     "new_run_path",
     "read_log",
     "read_run_id",
+    "read_settings",
     "read_stored_config",
 ]
 
@@ -75,6 +76,20 @@ def read_stored_config(run: Path) -> dict[str, Any]:
     if not file.is_file():
         return {}
     return dict(yaml.safe_load(file.read_bytes()))
+
+
+def read_settings(run: Path) -> dict[str, Any]:
+    """Return a run's config with dotted keys, and refuse a folder that has none."""
+    file = run / "config.yaml"
+    if not file.is_file():
+        raise UserError(f"{run} is not a run folder: it has no config.yaml.")
+    try:
+        config = yaml.safe_load(file.read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise UserError(f"{file} cannot be read: {first_line(error)}") from error
+    if not isinstance(config, dict):
+        raise UserError(f"{run} is not a run folder: its config.yaml holds no settings.")
+    return flatten(config)
 
 
 def export_step(run: Path) -> int | None:

@@ -4,7 +4,7 @@ import operator
 import re
 from collections.abc import Collection
 
-from rlhf.config.entries import data_entries, reward_entries
+from rlhf.config.entries import data_entries, judge_entries, reward_entries
 from rlhf.config.keys import OPTIONS
 from rlhf.config.schema import (
     Config,
@@ -15,6 +15,7 @@ from rlhf.config.schema import (
     RewardSource,
 )
 from rlhf.config.schema.option import check_value
+from rlhf.config.schema.run import is_lower_better
 from rlhf.errors import UserError, refuse_first
 from rlhf.utils.plugins import require_package
 
@@ -22,6 +23,7 @@ _CREDENTIAL_PARAMETER = re.compile(
     r"(key|token|secret|password|auth|sig|signature)=", re.IGNORECASE
 )
 _VARIABLE_NAME = r"[A-Za-z_]\w*"
+_EVALUATION_METRICS = ("accuracy", "dropped", "examples", "gap", "length", "prompts", "success")
 # Keys that start with one of these apply to language models only.
 _LANGUAGE_ONLY_KEYS = (
     "agent.",
@@ -259,6 +261,7 @@ def check_combinations(config: Config) -> None:
     check_teacher(config)
     for section in ("mixture", "eval_sets"):
         data_entries(config.data, section)
+    check_judges(config)
 
 
 def check_kl(kl: KLConfig) -> None:
@@ -304,6 +307,46 @@ def check_reward(reward: RewardConfig, unresolved: Collection[str] = ()) -> None
     )
     for name, (source, _) in reward_entries(reward).items():
         _check_source(source, f"reward.terms.{name}" if name else "reward", unresolved)
+
+
+def check_judges(config: Config) -> None:
+    """Refuse an entry of `eval.rewards` that could not judge, or whose metric has another use."""
+    trained = reward_entries(config.reward)
+    taken = {*trained, *config.data.eval_sets, *_EVALUATION_METRICS}
+    trained_on = [
+        {option: getattr(source, option) for option in vars(RewardSource())}
+        for source, weight in trained.values()
+        if weight and config.stage == "rl"
+    ]
+    for name, (source, weight) in judge_entries(config.eval).items():
+        key = f"eval.rewards.{name}"
+        _check_source(source, key, config.unresolved)
+        refuse_first(
+            [
+                (
+                    config.stage == "reward_model" or config.model.kind == "choice",
+                    f"{key} judges a language model's responses, and this run samples none. "
+                    "Leave it out.",
+                ),
+                (
+                    name in taken
+                    or name.endswith(("_stderr", "_prompts"))
+                    or is_lower_better(name),
+                    f"eval/{name} has another meaning already. Give {key} another name.",
+                ),
+                (source.pairwise and not source.judge, f"{key}.pairwise needs {key}.judge."),
+                (
+                    weight == 0 or (source.pairwise and weight != 1),
+                    f"{key}.weight multiplies its scores. Set it to 1, or to -1 for a score of "
+                    "which less is better.",
+                ),
+                (
+                    any(vars(source) == each | {"pairwise": False} for each in trained_on),
+                    f"{key} is the reward that the run trains on, so it cannot check that one. "
+                    "Name another.",
+                ),
+            ]
+        )
 
 
 def check_model(model: ModelConfig, parallel: ParallelConfig) -> None:

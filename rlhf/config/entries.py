@@ -4,10 +4,10 @@ import math
 import os
 import re
 import typing
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from rlhf.config.schema import DataConfig, RewardConfig, RewardSource
+from rlhf.config.schema import DataConfig, EvalConfig, RewardConfig, RewardSource
 from rlhf.config.secrets import register_secret
 from rlhf.errors import UserError, suggest
 
@@ -23,6 +23,13 @@ _SHARED_DATA_KEYS = (
 )
 # An entry's name becomes part of metric names, where these are taken.
 RESERVED_NAMES = ("mean", "std", "reward", "finished", "failures", "unscored")
+
+
+@dataclass(frozen=True)
+class HeldOutSource(RewardSource):
+    """An entry of `eval.rewards`. If it is `pairwise`, its judge picks one of two responses."""
+
+    pairwise: bool = False
 
 
 def data_entries(data: DataConfig, section: str) -> dict[str, tuple[DataConfig, float]]:
@@ -56,6 +63,16 @@ def reward_entries(reward: RewardConfig) -> dict[str, tuple[RewardSource, float]
         settings, weight = _read_entry(entry, types, f"reward.terms.{name}")
         terms[name] = (RewardSource(**settings), weight)
     return terms
+
+
+def judge_entries(options: EvalConfig) -> dict[str, tuple[HeldOutSource, float]]:
+    """Return each held-out judge of `eval.rewards` and its weight, by name."""
+    types = {field.name: field.type for field in fields(HeldOutSource)}
+    judges = {}
+    for name, entry in options.rewards.items():
+        settings, weight = _read_entry(entry, types, f"eval.rewards.{name}")
+        judges[name] = (HeldOutSource(**settings), weight)
+    return judges
 
 
 def read_key(variable: str | None, key: str) -> str | None:

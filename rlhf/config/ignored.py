@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from rlhf.config.entries import reward_entries
+from rlhf.config.entries import judge_entries, reward_entries
 from rlhf.config.keys import flatten, is_within
 from rlhf.config.recipes import algorithm_files
 from rlhf.config.schema import Config, SandboxConfig, TeacherConfig
@@ -89,12 +89,15 @@ def ignored_key_warnings(config: Config) -> Iterator[str]:
         yield "eval.top_p and eval.top_k have no effect with eval.temperature=0, which is greedy."
     if config.eval.patience and not (config.eval.every and config.checkpoint.best):
         yield "eval.patience has no effect without eval.every and checkpoint.best."
+    if config.eval.rewards and not config.eval.every:
+        yield "eval.rewards has no effect on training with eval.every=0."
     yield from _sandbox_warnings(config)
 
 
 def _sandbox_warnings(config: Config) -> Iterator[str]:
     sandbox = config.sandbox
-    functions = [source.function for source, _ in reward_entries(config.reward).values()]
+    entries = [*reward_entries(config.reward).values(), *judge_entries(config.eval).values()]
+    functions = [source.function for source, _ in entries]
     runs_programs = CODE_REWARD in functions or PYTHON_TOOL in config.env.tools
     for name, value in asdict(sandbox).items():
         if value == getattr(SandboxConfig, name):
@@ -124,7 +127,7 @@ def _teacher_warnings(config: Config) -> Iterator[str]:
 def _kinds_of_run(config: Config) -> set[str]:
     if config.model.kind == "choice" and config.stage == "rl":
         return {"choice"}
-    samples = config.reward.is_set or config.model.kind == "choice"
+    samples = config.scores_responses or config.model.kind == "choice"
     if config.stage != "rl" and samples:
         return {config.stage, "sampling"}
     return {config.stage}

@@ -53,6 +53,7 @@ def is_within(key: str, section: str) -> bool:
 
 def schema_key(key: str) -> str:
     """Map a named entry's key to the option it mirrors: `reward.terms.a.url` to `reward.url`."""
+    key = re.sub(r"^eval\.rewards\.[^.]+\.", "reward.", key)
     return re.sub(r"\.(terms|mixture|eval_sets)\.[^.]+\.", ".", key)
 
 

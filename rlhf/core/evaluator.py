@@ -5,17 +5,23 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from rlhf.config.schema import EvalConfig
+from rlhf.checkpoint.code_digest import code_digest
+from rlhf.comparison.gains import pass_at, pass_sizes
+from rlhf.comparison.yardsticks import TASK, yardsticks
+from rlhf.config.keys import flatten
+from rlhf.config.schema import Config
+from rlhf.config.secrets import stored_form
 from rlhf.core.generator import Generator
+from rlhf.core.judges import JudgedReward
 from rlhf.core.prompts import PromptGroup, Prompts
 from rlhf.core.reward import Reward
 from rlhf.core.rollout import collect, gather_outcomes
 from rlhf.data.episode import Episode, Outcome
+from rlhf.distributed.world import World
 from rlhf.inference.sampling import Limits, Truncation
-from rlhf.tracking.rows import safe_mean, unreserved_name
+from rlhf.tracking.rows import Row, gather_sample_rows, json_safe, safe_mean, unreserved_name
 from rlhf.utils.seeding import derive_seed
 
 logger = logging.getLogger(__name__)
@@ -23,20 +29,43 @@ logger = logging.getLogger(__name__)
 _COUNTS = ("prompts", "unscored", "unscored_responses", "dropped", "failures")
 
 
-def pass_at(k: int, samples: int, correct: int) -> float:
-    """Return the chance that k samples, drawn without replacement, include a correct one."""
-    return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
-
-
-@dataclass
 class Evaluator:
-    """Samples and scores the prompts of each evaluation set. The main set has no name."""
+    """Samples and scores the prompts of each evaluation set. Every rank must make one.
 
-    sets: dict[str, Prompts]
-    generator: Generator
-    reward: Reward
-    config: EvalConfig
-    seed: int
+    Args:
+        sets: The prompts, by the name of their set. The main set has no name.
+        judges: The entries of `eval.rewards`, whose models it loads.
+        reward_code: The user's functions that decide the reward.
+        is_training: Whether step 0 is the model's start, against which win rates are taken.
+
+    Attributes:
+        labels: For each group of the last evaluation, what its rows in the logs are paired by.
+    """
+
+    def __init__(
+        self,
+        sets: dict[str, Prompts],
+        generator: Generator,
+        reward: Reward,
+        judges: Mapping[str, Reward],
+        config: Config,
+        reward_code: Sequence[Any],
+        is_training: bool,
+    ) -> None:
+        self.sets = sets
+        self.generator = generator
+        self.config = config.eval
+        self.seed = config.run.seed
+        self.labels: dict[int, Row] = {}
+        self.reward = JudgedReward(reward, judges, config, is_training)
+        for prompts in sets.values():
+            self.reward.prepare(prompts, generator.policy)
+        code = {name: _code_of(judge, judge.user_functions) for name, judge in judges.items()}
+        code[TASK] = _code_of(reward, reward_code)
+        self._yardsticks = yardsticks(flatten(stored_form(config)), code)
+        # A run that learns from a teacher, or from written examples, may have no reward.
+        has_other_scores = bool(judges) or generator.policy.teacher is not None
+        self._needs_reward = not has_other_scores or (config.reward.is_set and reward.is_needed)
 
     def evaluate(self) -> tuple[dict[str, float], list[Episode]]:
         """Return the metrics and this rank's episodes. Every rank must call this."""
@@ -52,6 +81,13 @@ class Evaluator:
                 for i in prompts.rows.first(self.config.limit)
             ]
             prompt_of_group |= {draw.group: prompts.rows.prompt_key(draw.index) for draw in groups}
+            for draw in groups:
+                key = prompt_of_group[draw.group].hex()
+                self.labels[draw.group] = {
+                    "set": name,
+                    "prompt_key": key,
+                    "scored_by": self._yardsticks,
+                }
             with world.phase("eval"):
                 episodes_by_set[name] = collect(
                     self.generator,
@@ -67,8 +103,7 @@ class Evaluator:
             name: gather_outcomes(episodes, world) for name, episodes in episodes_by_set.items()
         }
         all_outcomes = list(itertools.chain(*outcomes_by_set.values()))
-        # A run that learns from its teacher alone may have no reward.
-        has_reward = teacher is None or any(each.reward is not None for each in all_outcomes)
+        has_reward = self._needs_reward or any(each.reward is not None for each in all_outcomes)
         metrics: dict[str, float] = {}
         for name, outcomes in ({"": all_outcomes} | outcomes_by_set).items():
             prefix = set_prefix(name)
@@ -83,6 +118,25 @@ class Evaluator:
                 len(all_outcomes),
             )
         return metrics, list(itertools.chain(*episodes_by_set.values()))
+
+
+def _code_of(reward: Reward, functions: Sequence[Any]) -> str:
+    """Return a text that changes with the code and the weights behind a reward's scores."""
+    # The fingerprint of a user's function changes with any comment in its file.
+    others = [term.scorer for term in reward.terms if term.function not in functions]
+    return code_digest(list(functions)) + "".join(each.fingerprint for each in others if each)
+
+
+def evaluation_rows(evaluator: Any, episodes: list[Episode], step: int, world: World) -> list[Row]:
+    """Return on rank 0 a row for each response and example that was just evaluated.
+
+    Every rank must call this.
+    """
+    labels = getattr(getattr(evaluator, "sampling", evaluator), "labels", {})
+    responses = gather_sample_rows(episodes, step, "eval", world)
+    examples = json_safe(getattr(evaluator, "scores", [])) if world.is_main else []
+    rows = [row | labels.get(row["group"], {}) for row in responses]
+    return rows + [{"step": step, "split": "example"} | row for row in examples]
 
 
 def set_prefix(name: str) -> str:
@@ -127,7 +181,7 @@ def summarize(
     }
     # A reward that reports no accuracy counts as correct from a score of 1.
     results = by_row.get("accuracy") or by_row.get("reward", {})
-    for k in _pass_sizes(samples):
+    for k in pass_sizes(samples):
         columns[f"pass@{k}"] = {
             group: pass_at(k, len(scores), sum(score >= 1 for score in scores))
             for group, scores in results.items()
@@ -158,15 +212,8 @@ def _measures(outcome: Outcome, samples: int) -> dict[str, Any]:
         "length": float(outcome.length),
         "finished": float(outcome.finished),
     }
-    averaged = [*measures, *(f"pass@{k}" for k in _pass_sizes(samples))]
+    averaged = [*measures, *(f"pass@{k}" for k in pass_sizes(samples))]
     reserved = {*_COUNTS, *averaged, *(f"{name}_stderr" for name in averaged)}
     for name, value in outcome.extras.items():
         measures[unreserved_name(name, reserved)] = value
     return measures
-
-
-def _pass_sizes(samples: int) -> list[int]:
-    """Return each k for which pass@k is reported: the powers of two, and all the samples."""
-    if samples == 1:
-        return []
-    return sorted({2**power for power in range(samples.bit_length())} | {samples})

@@ -19,12 +19,13 @@ from rlhf.checkpoint.tensors import StoredTensor
 from rlhf.config.entries import reward_entries
 from rlhf.config.schema import Config, EvalConfig, RunConfig
 from rlhf.core.callbacks import CallbackRunner, as_callbacks
+from rlhf.core.evaluator import evaluation_rows
 from rlhf.core.optimizer import Optimizer
 from rlhf.data.episode import Episode
 from rlhf.distributed.world import World
 from rlhf.errors import RunError, StopTraining, UserError
 from rlhf.models.precision import Precision
-from rlhf.tracking.rows import Row, gather_sample_rows, json_safe
+from rlhf.tracking.rows import Row, json_safe
 from rlhf.tracking.tracker import check_tracking, open_tracker
 from rlhf.utils.devices import OutOfMemory, peak_bytes
 from rlhf.utils.seeding import derive_seed
@@ -124,6 +125,7 @@ class RunContext:
     ) -> None:
         self.config = config
         self.world = world
+        self.reward_code = reward_code
         self.wandb_mode = check_tracking(config, world)
         with world.propagate_errors():
             self._callbacks = as_callbacks(callbacks or {}, config, world.is_main)
@@ -267,7 +269,8 @@ class TrainingLoop:
             unreported = self.state.unreported
             metrics, rows = self._with_evaluation(unreported["metrics"], unreported["samples"])
             # Whatever a callback raises waits until the step is logged.
-            event = self.callbacks.event(self.state.step, json_safe(metrics), rows)
+            samples = [row for row in rows if row["split"] != "example"]
+            event = self.callbacks.event(self.state.step, json_safe(metrics), samples)
             error = _error_of(partial(self.callbacks.call, "on_step", event))
             logged_on_main_rank = self.world.gather(event.logged)[0]
             metrics = metrics | logged_on_main_rank
@@ -298,7 +301,9 @@ class TrainingLoop:
             self.begin("eval")
             scores, episodes = self.evaluator.evaluate()
             metrics = metrics | scores | self.progress.seconds()
-            samples = samples + gather_sample_rows(episodes, self.state.step, "eval", self.world)
+            samples = samples + evaluation_rows(
+                self.evaluator, episodes, self.state.step, self.world
+            )
         return metrics, samples
 
     def _score_resumed_step(self) -> None:
@@ -362,7 +367,7 @@ def _reward_digests(config: Config, functions: Sequence[Any]) -> dict[str, str]:
     """Return digests of the reward's functions and local models, by which a resume sees others."""
     sources = [source for source, _ in reward_entries(config.reward).values()]
     models = "".join(weights_digest(Path(source.model)) for source in sources if source.model)
-    return {"reward_code": code_digest(list(functions)), "reward_models": models}
+    return {"reward_source": code_digest(list(functions)), "reward_models": models}
 
 
 def _error_of(call: Callable[[], object]) -> BaseException | None:

@@ -15,9 +15,9 @@ from rlhf.algorithms.shaping import Moments
 from rlhf.checkpoint.best import best_metric
 from rlhf.checkpoint.part_states import load_part_states, part_states
 from rlhf.checkpoint.tensors import StoredTensor
-from rlhf.config.checks import check_ranges
+from rlhf.config.checks import check_judges, check_ranges
 from rlhf.config.keys import check_key, flatten, with_changes
-from rlhf.config.schema import Config
+from rlhf.config.schema import Config, RewardSource
 from rlhf.core.collators import Sample
 from rlhf.core.evaluator import Evaluator
 from rlhf.core.experience import Experience, check_advantage, make_experience
@@ -124,6 +124,7 @@ class Trainer(RLLoop[Episode]):
         steps: The length of the run.
         size: The prompts in a step.
         samples: The responses to each prompt.
+        judges: Rewards that only evaluation calls, by name, as in `eval.rewards`.
         callbacks: As in `rlhf.fit`.
         settings: Keys of the sections `run`, `eval`, `checkpoint` and `wandb`, and
             `algorithm.resample_rounds`.
@@ -149,12 +150,14 @@ class Trainer(RLLoop[Episode]):
         steps: int = 100,
         size: int = 32,
         samples: int = 1,
+        judges: Mapping[str, Reward] | None = None,
         callbacks: Sequence[Any] = (),
         settings: Mapping[str, Any] | None = None,
     ) -> None:
         self.prompts = prompts
         self.generator = generator
         self.reward = reward
+        self.judges = judges or {}
         self.policy = policy = generator.policy
         self._prefetcher: Prefetcher | None = None
         with ExitStack() as on_failure:
@@ -165,6 +168,7 @@ class Trainer(RLLoop[Episode]):
             else:
                 keys = {"run.dir": str(folder), "run.steps": steps, "run.seed": updater.seed}
                 keys |= {"rollout.prompts": size, "rollout.samples": samples}
+                keys["eval.rewards"] = {name: _source(each) for name, each in self.judges.items()}
                 config = _describe(prompts, generator, reward, advantage, updater, keys, settings)
                 show_messages(policy.world.is_main)
                 code = reward.user_functions
@@ -203,7 +207,9 @@ class Trainer(RLLoop[Episode]):
 
         evaluator = None
         if prompts.held_out and config.eval.every:
-            evaluator = Evaluator(prompts.held_out, generator, reward, config.eval, config.run.seed)
+            parts = (prompts.held_out, generator, reward, self.judges)
+            with policy.world.phase("load"):
+                evaluator = Evaluator(*parts, config, context.reward_code, is_training=True)
         updater.optimizer.total_steps = config.run.steps
         context.show(policy.model, policy.tokenizer, self._expects_an_end())
         super().__init__(context, advantage, updater, evaluator)
@@ -277,6 +283,8 @@ def _describe(
     settings = flatten(settings or {})
     for key in settings:
         check_key(key, "settings")
+        if key.startswith("eval.rewards"):
+            raise UserError(f"{key} is not one of a Trainer's settings. Give it `judges`.")
         if not key.startswith(_SETTINGS) or key in (
             *keys,
             "run.epochs",
@@ -314,7 +322,18 @@ def _describe(
         keys = keys | {"eval.every": 0}
     config = with_changes(config, keys | settings)
     check_ranges(config)
+    check_judges(config)
     return with_changes(config, {"checkpoint.best": best_metric(config)})
+
+
+def _source(judge: Reward) -> dict[str, Any]:
+    """Return the entry of `eval.rewards` that records a judge."""
+    defaults = vars(RewardSource())
+    return {
+        key: getattr(judge.options, key)
+        for key in defaults
+        if getattr(judge.options, key) != defaults[key]
+    }
 
 
 def _describe_part(part: object, built_in: Mapping[str, type]) -> dict[str, Any]:

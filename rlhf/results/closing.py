@@ -6,12 +6,13 @@ from pathlib import Path
 from rlhf.checkpoint.best import MOST_UNSCORED
 from rlhf.checkpoint.formats import checkpoint_path
 from rlhf.checkpoint.manager import RunState
+from rlhf.comparison.telling import closing_verdict
 from rlhf.config.schema import Config
 from rlhf.config.schema.run import is_lower_better
 
 
 def closing_lines(config: Config, state: RunState) -> str:
-    """Name the run's best step, and the commands that use its result."""
+    """Give the run's verdict and its best step, and name the commands that use its result."""
     folder = str(config.run.dir)
     lines = [f"The model is in {folder}/final, and the report beside it."]
     result = shlex.quote(folder)
@@ -35,9 +36,12 @@ def closing_lines(config: Config, state: RunState) -> str:
         )
     if state.stop_reason is not None and state.step < config.run.steps:
         lines.append("The run was told to stop, and stays finished. To train on, raise run.steps.")
+    if state.step > 0:
+        has_earlier_best = state.best_step not in (None, 0, state.step)
+        lines += closing_verdict(Path(folder), has_earlier_best)
 
     is_language_model = config.model.kind == "language"
-    lines.append("Next:")
+    lines += ["Next:", f"  rlhf compare {shlex.quote(folder)}"]
     if is_language_model and config.stage != "reward_model":
         lines.append(f"  rlhf chat {result}")
     # Another process could not get at the objects that were passed to `rlhf.fit`.

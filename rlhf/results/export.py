@@ -81,8 +81,11 @@ def model_card(
         f"# {_code(name)}",
         f"This is {kind} {origin}, after {result.step} steps of {_code(method)}. Its weights are "
         f"in {dtype_name}. {closeness} The base model's licence applies.",
-        f"```python\n{example}\n```",
     ]
+    if verdict := result.verdict():
+        lines = "\n".join(f"- {_code(line)}" for line in verdict)
+        sections += ["## Against the model that it began from", lines]
+    sections += ["## Use", f"```python\n{example}\n```"]
     stage_keys = _RL_KEYS if stage == "rl" else ("supervised.batch_size",)
     keys = (*_PROMPT_KEYS, *stage_keys, *_COMMON_KEYS)
     settings = {key: stored[key] for key in keys if stored.get(key) is not None}

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,9 @@ from rlhf.checkpoint.formats import (
 from rlhf.checkpoint.logs import METRICS, read_log
 from rlhf.checkpoint.run_folder import export_config, export_step, read_run_id
 from rlhf.checkpoint.selection import latest_weights
+from rlhf.comparison.sides import find_model
+from rlhf.comparison.telling import verdict_lines
+from rlhf.comparison.verdict import against_start
 from rlhf.config.keys import flatten
 from rlhf.config.schema import Config
 from rlhf.config.stored import stored_settings
@@ -116,6 +120,18 @@ class StoredResult:
             data = replace(data, chat_template_kwargs=options)
         return stop_ids(tokenizer, data, frozenset(known))
 
+    @property
+    def folder(self) -> Path:
+        return self.weights if isinstance(self.weights, Path) else self.weights.path
+
+    def verdict(self) -> list[str]:
+        """Return how these weights compare with the run's start, if its logs are in reach."""
+        if (self.folder / RECORD).exists():
+            return list(_read_record(self.folder / RECORD).get("verdict", ()))
+        with suppress(UserError):
+            return verdict_lines(against_start(self.folder))
+        return []
+
     def record(self, files: list[str]) -> dict[str, Any]:
         """Return the content of the `rlhf.json` of an export that consists of `files`."""
         values = flatten(self.stored_config) | {"model.name": self.base_name}
@@ -126,6 +142,8 @@ class StoredResult:
             "step": self.step,
             "config": recorded,
             "evaluation": self.evaluation,
+            "verdict": self.verdict(),
+            "is_chosen": find_model(self.folder).is_chosen,
             "files": files,
         }
 

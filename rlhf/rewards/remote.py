@@ -120,28 +120,28 @@ class JudgeScorer(ServerScorer):
     """Asks a language model for a rating from 0 to 10. The score is a tenth of it."""
 
     def _score_batch(self, prompts: list[Prompt], episodes: list[Episode]) -> list[RewardResult]:
-        base_url = str(self._source.url).rstrip("/").removesuffix("/chat/completions")
-        reply = self._post(f"{base_url}/chat/completions", self._request(prompts[0], episodes[0]))
-        try:
-            text = reply["choices"][0]["message"]["content"].strip()
-        except (LookupError, TypeError, AttributeError):
-            raise CallFailed(f"gave no chat completion: {str(reply)[:200]}") from None
-        return [RewardResult(_read_rating(text) / 10)]
+        texts = {"response": episodes[0].response}
+        reply = self._ask(prompts[0], texts, _DEFAULT_RUBRIC, _JUDGE_INSTRUCTION)
+        return [RewardResult(_read_rating(reply) / 10)]
 
-    def _request(self, prompt: Prompt, episode: Episode) -> dict[str, Any]:
-        rubric = fill(self._source.rubric or _DEFAULT_RUBRIC, prompt.columns)
+    def _ask(self, prompt: Prompt, texts: dict[str, str], rubric: str, instruction: str) -> str:
+        """Show the judge a prompt and some texts, and return its reply. `rubric` is the default."""
+        rubric = fill(self._source.rubric or rubric, prompt.columns)
         # As JSON, no response can close its own quotation.
-        exchange = json.dumps(
-            {"prompt": prompt.text, "response": episode.response}, ensure_ascii=False, indent=1
-        )
-        content = f"{rubric}\n\n{exchange}\n\n{_JUDGE_INSTRUCTION}"
+        exchange = json.dumps({"prompt": prompt.text, **texts}, ensure_ascii=False, indent=1)
         body = {
             "model": self._source.judge,
-            "messages": [{"role": "user", "content": content}],
+            "messages": [{"role": "user", "content": f"{rubric}\n\n{exchange}\n\n{instruction}"}],
             "temperature": 0,
             **self._source.kwargs,
         }
-        return {field: value for field, value in body.items() if value is not None}
+        base_url = str(self._source.url).rstrip("/").removesuffix("/chat/completions")
+        fields = {field: value for field, value in body.items() if value is not None}
+        reply = self._post(f"{base_url}/chat/completions", fields)
+        try:
+            return str(reply["choices"][0]["message"]["content"].strip())
+        except (LookupError, TypeError, AttributeError):
+            raise CallFailed(f"gave no chat completion: {str(reply)[:200]}") from None
 
 
 def check_rubric(rubric: str | None) -> None:

@@ -105,7 +105,8 @@ class RLPlan:
             generator = self.sampling.generator(policy, context.resources, open_sampler)
         updater = algorithm.updater(policy, config)
         reward = self.sampling.reward
-        return Trainer(self.prompts, generator, reward, algorithm.advantage, updater, context)
+        parts = (self.prompts, generator, reward, algorithm.advantage, updater)
+        return Trainer(*parts, context, judges=self.sampling.judges)
 
 
 def _loaded(

@@ -1,13 +1,13 @@
 """The prompts, the reward and the environment of a command that samples, before any weights."""
 
-import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from rlhf.config.entries import reward_entries
+from rlhf.config.entries import judge_entries, reward_entries
 from rlhf.config.schema import Config, RewardSource
 from rlhf.core.evaluator import Evaluator
 from rlhf.core.generator import Generator, OpenSampler
+from rlhf.core.judges import load_judges, naming_judge
 from rlhf.core.policy import Policy
 from rlhf.core.prompts import Prompts
 from rlhf.core.reward import Reward, Term
@@ -20,8 +20,6 @@ from rlhf.run.task import Task
 from rlhf.run.teacher import TeacherSource, check_teacher_sees_images
 from rlhf.utils.plugins import Objects
 
-logger = logging.getLogger(__name__)
-
 
 class SamplingPlan:
     """Every rank must make one.
@@ -29,6 +27,7 @@ class SamplingPlan:
     Attributes:
         train: The training prompts, unless the command only evaluates.
         held_out: The evaluation sets, by name.
+        judges: The entries of `eval.rewards`, by name.
         reward_code: The user's functions that decide a score.
         interaction: What plays the episodes, unless each is a single response.
     """
@@ -63,19 +62,16 @@ class SamplingPlan:
                 if teacher is not None:
                     check_teacher_sees_images(teacher, files.images, config)
             self.reward = Reward(config.reward, sandbox=config.sandbox, objects=objects)
+            self.judges = load_judges(config, objects) if self.held_out else {}
             self.reward_code = self.reward.user_functions + task.code.scoring
             _complete_reward(self.reward, config, task)
             self.interaction = task.code.interaction(files, self.sets[0].rows[0], limit, world)
-        self.reward.check(
-            self.sets,
-            files.tokenizer,
-            world,
-            config.model,
-            config.parallel,
-            config.run.steps,
-            environment_pays=config.env.name is not None,
-            has_instances=task.code.factories is not None,
-        )
+        context = (files.tokenizer, world, config.model, config.parallel, config.run.steps)
+        has_instances = task.code.factories is not None
+        self.reward.check(self.sets, *context, config.env.name is not None, has_instances)
+        for name, judge in self.judges.items():
+            with naming_judge(name):
+                judge.check(list(self.held_out.values()), *context, has_instances=has_instances)
 
     def generator(
         self, policy: Policy, resources: ExitStack, open_sampler: OpenSampler | None = None
@@ -98,11 +94,10 @@ class SamplingPlan:
             resources.enter_context(serving())
         return generator
 
-    def evaluator(self, generator: Generator) -> Evaluator:
+    def evaluator(self, generator: Generator, is_training: bool = False) -> Evaluator:
         """Return the evaluator, with any reward models loaded. Every rank must call this."""
-        self.reward.load(generator.policy.loader)
-        config = self._config
-        return Evaluator(self.held_out, generator, self.reward, config.eval, config.run.seed)
+        parts = (self.held_out, generator, self.reward, self.judges)
+        return Evaluator(*parts, self._config, self.reward_code, is_training)
 
 
 def _complete_reward(reward: Reward, config: Config, task: Task) -> None:
@@ -126,7 +121,8 @@ def _complete_reward(reward: Reward, config: Config, task: Task) -> None:
 
 def _check_images_are_seen(config: Config, critic: Pretrained | None) -> None:
     """Refuse the parts of a run that would not see the images."""
-    terms = [term for term, _ in reward_entries(config.reward).values()]
+    entries = [*reward_entries(config.reward).values(), *judge_entries(config.eval).values()]
+    terms = [term for term, _ in entries]
     refuse_first(
         [
             (
@@ -150,14 +146,13 @@ def _check_images_are_seen(config: Config, critic: Pretrained | None) -> None:
                 "Leave critic.name null.",
             ),
             (
-                config.data.strict and any(term.judge for term in terms),
-                "The rows have images, and a reward.judge is sent the text alone. If it can judge "
-                "without them, set data.strict=false. A reward.function is given the images.",
+                config.data.strict and any(term.url for term in terms),
+                "The rows have images, and a reward.url or a reward.judge is sent the text alone. "
+                "If it can score without them, set data.strict=false. A reward.function is given "
+                "the images.",
             ),
         ]
     )
-    if any(term.judge or term.url for term in terms):
-        logger.warning("A judge or a reward server is sent the text alone, without the images.")
 
 
 def _prompt_limit(config: Config, models: Sequence[Pretrained | TeacherSource]) -> int | None:

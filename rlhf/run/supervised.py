@@ -59,7 +59,7 @@ class SupervisedPlan:
             self.examples = self.task.encode(encode, "examples", for_training)
         self._sampling = None
         self.reward_code = list(self.task.code.scoring)
-        if config.reward.is_set and self.examples.eval:
+        if config.scores_responses and self.examples.eval:
             self._sampling = SamplingPlan(config, self.task, world, objects, for_training=False)
             self.reward_code = self._sampling.reward_code
         if not config.run.dry:
@@ -135,7 +135,9 @@ class SupervisedPlan:
         sampling = None
         if self._sampling is not None and policy is not None:
             with policy.world.phase("load"), memory_advice(LOADING_ADVICE):
-                sampling = self._sampling.evaluator(self._sampling.generator(policy, resources))
+                sampling = self._sampling.evaluator(
+                    self._sampling.generator(policy, resources), self._for_training
+                )
         return SupervisedEvaluator(self.examples.eval, learner, self.config.eval.limit, sampling)
 
 

@@ -120,12 +120,14 @@ class SupervisedEvaluator:
             # A demonstration's part of the mean loss is weighted by its length.
             weights = (batch.lengths[:, 0] / batch.lengths.mean()).tolist()
             columns["loss"] = [part / w for part, w in zip(columns["loss"], weights, strict=True)]
+            columns["tokens"] = batch.lengths[:, 0].int().tolist()
         if "score" in columns:  # a reward model's mean score of a pair
             pairs = list(zip(columns.pop("score"), columns["gap"], strict=True))
             columns["chosen_score"] = [score + gap / 2 for score, gap in pairs]
             columns["rejected_score"] = [score - gap / 2 for score, gap in pairs]
         scores = [
-            {"row": examples.where(index), **{name: columns[name][place] for name in columns}}
+            {"row": examples.where(index), "prompt_key": prompts[place].hex()}
+            | {name: columns[name][place] for name in columns}
             for place, (examples, index) in enumerate(rows)
         ]
         return metrics, scores

@@ -7,12 +7,9 @@ from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from rlhf.checkpoint.logs import read_log
-from rlhf.config.keys import flatten
+from rlhf.checkpoint.run_folder import read_settings
 from rlhf.config.secrets import register_secret, typed_credentials
-from rlhf.errors import UserError, first_line
 from rlhf.tracking.console import printable
 from rlhf.tracking.rows import is_showcased, json_safe
 
@@ -34,6 +31,7 @@ class Curve:
 class RunSummary:
     """A run as its report shows it. `config` has dotted keys, and the samples are keyed by step."""
 
+    folder: Path
     name: str
     step: int
     config: dict[str, Any]
@@ -63,6 +61,7 @@ def read_run(folder: Path) -> RunSummary:
     # A choice policy has no traces.
     training = traces or _pick(trained_steps, lambda step: read_samples(folder, step, "train"))
     return RunSummary(
+        folder=folder,
         name=printable(folder.resolve().name),
         step=step,
         config=config,
@@ -84,19 +83,11 @@ def _rows_of_step(log: Path, step: int) -> Iterator[Row]:
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
-    file = folder / "config.yaml"
-    if not file.is_file():
-        raise UserError(f"{folder} is not a run folder: it has no config.yaml.")
-    try:
-        config = yaml.safe_load(file.read_bytes())
-    except (OSError, yaml.YAMLError) as error:
-        raise UserError(f"{file} cannot be read: {first_line(error)}") from error
-    if not isinstance(config, dict):
-        raise UserError(f"{folder} is not a run folder: its config.yaml holds no settings.")
+    config = read_settings(folder)
     # Release 0.1.0 stored credentials as they were.
     for credential in typed_credentials(config):
         register_secret(credential, "???")
-    return json_safe(flatten(config))
+    return json_safe(config)
 
 
 def _pick(steps: list[int], read: Callable[[int], Iterator[Row]]) -> dict[int, list[Row]]:

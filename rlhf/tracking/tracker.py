@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.checkpoint.manager import CheckpointManager
+from rlhf.comparison.parting import JudgeWatch
 from rlhf.config.schema import Config
 from rlhf.config.secrets import stored_form
 from rlhf.distributed.world import World
@@ -40,21 +41,25 @@ class Tracker:
     diagnostician: Diagnostician
     append_logs: Callable[[dict[str, list[Row]]], None]
     dashboards: list[Dashboard]
+    judges: JudgeWatch | None = None
 
     def record(self, metrics: Row, rows: list[Row]) -> None:
-        """Report one step. `rows` holds both its samples and its traces."""
+        """Report one step. `rows` holds its samples, its traces and its scored examples."""
         metrics = json_safe(metrics)
+        samples = [row for row in rows if row["split"] in ("train", "eval")]
         record = StepRecord(
             metrics=metrics,
-            samples=[row for row in rows if row["split"] != "trace"],
+            samples=samples,
             traces=[row for row in rows if row["split"] == "trace"],
-            diagnoses=self.diagnostician.diagnose(metrics),
+            diagnoses=self.diagnostician.diagnose(metrics)
+            + (self.judges.check(metrics, samples) if self.judges else []),
         )
         # The metrics go last, so a step that has them has all of its other rows.
         self.append_logs(
             {
                 "samples": record.samples,
                 "traces": record.traces,
+                "examples": [row for row in rows if row["split"] == "example"],
                 "diagnoses": record.diagnoses,
                 "metrics": [metrics],
             }
@@ -135,6 +140,7 @@ def open_tracker(
         diagnostician=diagnostician,
         append_logs=checkpoints.append_logs,
         dashboards=dashboards,
+        judges=JudgeWatch(folder) if world.is_main and config.eval.rewards else None,
     )
 
 

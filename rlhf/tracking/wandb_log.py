@@ -5,6 +5,7 @@ that takes about a second.
 """
 
 import logging
+import math
 import os
 import queue
 import re
@@ -16,6 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.checkpoint.logs import read_log
+from rlhf.comparison.telling import verdict_lines
+from rlhf.comparison.verdict import against_start
 from rlhf.config.schema import WandbConfig
 from rlhf.config.secrets import redact
 from rlhf.errors import UserError, first_line
@@ -220,8 +223,8 @@ class WandbLog:
                 self._run.summary[f"diagnosis/{finding['name']}"] = finding["message"]
 
     def conclude(self) -> None:
-        """Add the first and best evaluation to the summary, and upload the model if asked to."""
-        summary: dict[str, Any] = {}
+        """Add the verdict and the first and best evaluation to the summary. Upload any model."""
+        summary = _verdict_summary(self._folder)
         for row in read_log(self._folder / "metrics.jsonl", containing=b'"eval/'):
             for name, choose in _BEST_OF.items():
                 value: Any = row.get(f"eval/{name}")
@@ -293,6 +296,25 @@ class WandbLog:
                     first_line(error),
                 )
             self._has_warned = True
+
+
+def _verdict_summary(folder: Path) -> Row:
+    try:
+        comparison = against_start(folder)
+    except UserError:  # The run's last lines say why it has no verdict.
+        return {}
+    summary: Row = {
+        "verdict": comparison.main.verdict,
+        "verdict/measure": f"eval/{comparison.measure}",
+        "verdict/text": "\n".join(verdict_lines(comparison)),
+    }
+    for name in comparison.judged:
+        found = comparison.measures[name]
+        summary[f"verdict/eval/{name}"] = found.verdict
+        summary[f"gain/{name}"] = found.difference
+        if math.isfinite(found.low):
+            summary |= {f"gain/{name}_low": found.low, f"gain/{name}_high": found.high}
+    return summary
 
 
 def without_text(value: Any, is_text: bool = False) -> Any:

@@ -71,11 +71,14 @@ def test_a_failed_job_is_named_after_the_others_have_run(jobs, capsys):
     assert "1 of 2 jobs failed: s/0-run.seed=13" in capsys.readouterr().err
 
 
-def test_a_multirun_gives_each_job_its_folder_and_wandb_run(runs):
+def test_a_multirun_gives_each_job_its_folder_and_wandb_run_and_ends_with_a_table(runs, capsys):
     arguments, path = runs.arguments("run.seed=0,1", "run.steps=1", "wandb.mode=offline")
     assert train.main(["--multirun", *arguments]) == 0
     assert sorted(job.name for job in path.iterdir()) == ["0-run.seed=0", "1-run.seed=1"]
     assert len({file.name for file in path.glob("*/wandb/offline-run-*/*.wandb")}) == 2
+    ending = capsys.readouterr().out.partition("Rank  Run")[2]
+    assert "1-run.seed=1" in ending
+    assert "Verdict: unclear on eval/reward" in ending
 
 
 def test_a_signal_saves_the_running_job_and_ends_the_sweep(runs):

@@ -14,7 +14,7 @@ from rlhf import evaluate, export
 from rlhf.data.image_store import ImageStore
 from rlhf.models.vision import images
 from scripts import check_images
-from tests.helpers import tiny
+from tests.helpers import reward_server, tiny
 from tests.helpers.families import IMAGE
 from tests.helpers.running import experience_of, record_gradients, relative_error
 from tests.helpers.vision import Stock, needs_images, picture, question
@@ -253,6 +253,9 @@ def test_parts_that_would_not_see_the_images_are_refused(runs, toy, llava, check
     assert "reward.model reads only text" in refusal
     judge = ["reward.url=http://127.0.0.1:9", "reward.judge=a", "reward.rubric=Rate it."]
     assert "reward.judge is sent the text alone" in runs.refusal(*llava, *judge)
+    with reward_server.serving() as server:
+        for key in ("reward.url", "eval.rewards.check.url"):
+            assert "is sent the text alone" in runs.refusal(*llava, f"{key}={server.url}")
     runs.toy = [tiny.stage_of(toy, "reward_model")]
     assert "a reward model reads only text" in runs.refusal(*llava)
 

@@ -45,7 +45,8 @@ def test_an_offline_run_holds_the_config_metrics_tables_and_model(runs):
     assert [cells[1:4] for cells in table["data"]] == expected
 
     summary = as_dict(item for record in records for item in record.summary.update)
-    assert {"best/reward", "diagnosis/equal_rewards"} < set(summary)
+    assert {"best/reward", "diagnosis/equal_rewards", "gain/reward_low"} < set(summary)
+    assert (summary["verdict"], summary["verdict/measure"]) == ("unclear", "eval/reward")
     assert "model" in {record.artifact.type for record in records}
 
 

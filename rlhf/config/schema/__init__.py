@@ -106,6 +106,11 @@ class Config:
         return self.run.epochs
 
     @property
+    def scores_responses(self) -> bool:
+        """Whether it has a reward or a held-out judge, so that a supervised stage samples too."""
+        return self.reward.is_set or bool(self.eval.rewards)
+
+    @property
     def is_interactive(self) -> bool:
         """Whether code of the user's sets each episode its task, and may pay for it."""
         return bool(self.env.name or self.env.factory or self.agent.function)

@@ -1,6 +1,7 @@
 """The options of the run itself: its folder, evaluation, checkpoints, ranks and tracking."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from rlhf.config.schema.option import option
 
@@ -97,6 +98,11 @@ class EvalConfig:
         1,
         "The number of responses evaluated for each prompt. Above 1, pass@k is reported.",
         least=1,
+    )
+    rewards: dict[str, Any] = option(
+        {},
+        "Named judges that only evaluation calls, each logged as `eval/NAME`. Each has the keys of "
+        "a term of `reward.terms`. A `judge` with `pairwise` gives a win rate against step 0.",
     )
 
 
