@@ -14,5 +14,4 @@ run: {steps: 8}
 rollout: {prompts: 32, max_new_tokens: 32, temperature: 0.7}
 update: {minibatches: 2}
 optim: {lr: 1.0e-5}
-critic: {lr: 1.0e-4}
 eval: {every: 4}

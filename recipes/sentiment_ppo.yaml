@@ -12,6 +12,5 @@ run: {steps: 24}
 rollout: {prompts: 32, max_new_tokens: 16}
 update: {minibatches: 2}
 optim: {lr: 4.0e-5, schedule: linear}
-critic: {lr: 3.0e-4}
 # Sampled, since the greedy continuation of a model this small says little about the rest.
 eval: {every: 8, temperature: 1.0}

@@ -8,6 +8,7 @@ reward:
   unfinished_score: -1.0
 algorithm:
   name: ppo
+  advantage: {lam: 0.95}
   loss: {dual_clip: null}
 critic: {kind: separate, name: runs/tldr_rm/final, lr: 3.0e-6, coef: 0.1, clip: 0.2}
 kl: {coef: 0.05}

@@ -76,10 +76,11 @@ class GAE(WhitenedAdvantage):
 
     Args:
         gamma: The discount for each token.
-        lam: GAE's lambda. A lower one trusts the critic more.
+        lam: GAE's lambda. At 1 no critic can bias the advantages. A lower one trusts it more.
         whiten: If true, the advantages are whitened over the whole rollout.
         whiten_rewards: If true, the rewards are first scaled to a variance of 1.
-        critic_lam: The lambda of the critic's targets. None means `lam`.
+        critic_lam: The lambda of the critic's targets. None means `lam`, but the ridge critic
+            always learns real returns.
         length_alpha: If given, the advantages of a response of L tokens use a lambda of
             1 - 1 / max(1, length_alpha * L), so that the score reaches the start of a long one.
 
@@ -91,7 +92,7 @@ class GAE(WhitenedAdvantage):
     """
 
     gamma: float = 1.0
-    lam: float = 0.95
+    lam: float = 1.0
     whiten: bool = True
     whiten_rewards: bool = False
     critic_lam: float | None = None

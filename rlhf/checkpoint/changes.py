@@ -29,7 +29,7 @@ _FIXED = (
     "run.seed",
     "stage",
 )
-_FIXED_WITH_CRITIC = (*_FIXED, "critic.kind", "critic.head")
+_FIXED_WITH_CRITIC = (*_FIXED, "critic.kind", "critic.fit", "critic.head")
 
 # These settings decide what a response earns.
 REWARD_KEYS = (

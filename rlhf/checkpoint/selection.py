@@ -112,14 +112,20 @@ def weights_to_evaluate(config: Config, typed_keys: Collection[str]) -> dict[str
     return {"model.name": base, "run.resume": str(weights.path)}
 
 
-def data_rules(config: Config) -> dict[str, Any]:
-    """Settle `data.hold_out` and `data.strict`, so that a stored run keeps the rows that it had."""
+def resumed_config(config: Config) -> dict[str, Any]:
+    """Return the stored config of the run that this one goes on from, or nothing for a new one."""
     stored: dict[str, Any] = {}
     if config.run.dir is not None and saved_steps(Path(config.run.dir)):
         stored = read_stored_config(Path(config.run.dir))
     if config.run.resume not in RESUME_KEYWORDS:
         with suppress(UserError):  # Resuming says what is wrong with it.
             stored = read_checkpoint(Path(config.run.resume)).config
+    return stored
+
+
+def data_rules(config: Config) -> dict[str, Any]:
+    """Settle `data.hold_out` and `data.strict`, so that a stored run keeps the rows that it had."""
+    stored = resumed_config(config)
     earlier = _UNRECORDED_RULES | stored.get("data", {}) if stored else {"hold_out": "prompts"}
     hold_out = config.data.hold_out
     return {

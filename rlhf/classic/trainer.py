@@ -66,7 +66,9 @@ class ChoiceTrainer(RLLoop[Decision]):
         rewards = _column(samples, "reward")
         if self.gae.whiten_rewards:
             rewards = whiten(rewards, mask, keep_mean=True)
-        advantages, returns = self._advantages_and_returns(samples, rewards, values)
+        advantages, returns = self._advantages_and_returns(samples, rewards, values, self.gae.lam)
+        # These hold the critic's own guess only where the rollout cuts an episode off.
+        _, real_returns = self._advantages_and_returns(samples, rewards, values, lam=1.0)
         if self.gae.whiten:
             advantages = whiten(advantages, mask)
         batch = Batch.of(
@@ -81,7 +83,7 @@ class ChoiceTrainer(RLLoop[Decision]):
         )
         metrics = {
             "policy/logprob_gap": 0.0,
-            "critic/explained_variance": explained_variance(values, returns, mask).item(),
+            "critic/explained_variance": explained_variance(values, real_returns, mask).item(),
         }
         policy = self.actor.policy
         distributions = _distributions(samples)
@@ -113,7 +115,7 @@ class ChoiceTrainer(RLLoop[Decision]):
         )
 
     def _advantages_and_returns(
-        self, decisions: list[Decision], rewards: Tensor, values: Tensor
+        self, decisions: list[Decision], rewards: Tensor, values: Tensor, lam: float
     ) -> tuple[Tensor, Tensor]:
         def by_time(column: Tensor) -> Tensor:
             return column.view(-1, self.config.env.count)
@@ -125,7 +127,7 @@ class ChoiceTrainer(RLLoop[Decision]):
             by_time(_column(decisions, "terminated")),
             by_time(_column(decisions, "truncated")),
             gamma=self.gae.gamma,
-            lam=self.gae.lam,
+            lam=lam,
         )
         return advantages.view(-1, 1), returns.view(-1, 1)
 

@@ -62,6 +62,7 @@ def ignored_key_warnings(config: Config) -> Iterator[str]:
     """Yield a sentence for each key that differs from its default, and that the run never reads."""
     kinds = _kinds_of_run(config)
     defaults = flatten(asdict(Config())) | _set_by_algorithm(config.algorithm.name)
+    defaults["algorithm.advantage.lam"] = 0.95  # as the stored configs of every stage may hold it
     for key, value in flatten(asdict(config)).items():
         rule = max((name for name in READERS if is_within(key, name)), key=len, default=None)
         if rule is None or kinds & set(READERS[rule]) or value == defaults.get(key):

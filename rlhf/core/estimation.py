@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from rlhf.algorithms import Advantage, Batch, Loss
+from rlhf.algorithms import GAE, Advantage, Batch, Loss, discounted_returns
 from rlhf.algorithms.masked import select
 from rlhf.algorithms.parts import WhitenedAdvantage
 from rlhf.core.ragged import RaggedBatch
@@ -18,8 +18,13 @@ from rlhf.errors import UserError
 _LOGPROBS = ("prepared", "old_logprobs", "sampler_logprobs")
 
 
-def with_advantages(advantage: Advantage, batch: RaggedBatch) -> RaggedBatch:
-    """Return the batch with its `advantages`, and with its `returns` if there is a critic."""
+def with_advantages(
+    advantage: Advantage, batch: RaggedBatch, scores_differ: bool = True
+) -> RaggedBatch:
+    """Return the batch with its `advantages`, and with its `returns` if there is a critic.
+
+    Unless `scores_differ`, whitening only centres: all that is left to scale up is noise and KL.
+    """
     if advantage.reads == "everything":
         return _on_whole_rollout(advantage, batch)
 
@@ -36,12 +41,31 @@ def with_advantages(advantage: Advantage, batch: RaggedBatch) -> RaggedBatch:
         advantages = batch.to_tokens(batch.keep_local(of_responses))
     else:
         advantages = inputs.map_rows(lambda rows: checked_shape(estimate(rows), rows, advantage))
-    advantages = batch.whiten(advantages) if whitens else select(advantages, batch["mask"])
-    batch = batch.with_tokens(advantages=advantages)
+    if whitens:
+        advantages = (
+            batch.whiten(advantages) if scores_differ else advantages - batch.mean(advantages)
+        )
+    batch = batch.with_tokens(advantages=select(advantages, batch["mask"]))
     if advantage.needs_critic:
         returns = inputs.map_rows(lambda rows: checked_shape(targets(rows), rows, advantage))
         batch = batch.with_tokens(returns=returns)
     return batch
+
+
+def real_returns(advantage: Advantage, batch: RaggedBatch) -> Tensor:
+    """Return the rewards that really followed each action, (N,), with no critic's guess in them."""
+    gamma = advantage.gamma if isinstance(advantage, GAE) else 1.0
+    if isinstance(advantage, WhitenedAdvantage) and advantage.whiten_rewards:
+        batch = batch.with_tokens(rewards=batch.whiten(batch["rewards"], keep_mean=True))
+    return batch.map_rows(lambda rows: discounted_returns(rows.rewards, rows.mask, gamma))
+
+
+def wants_own_targets(advantage: Advantage) -> bool:
+    """Whether it says what its critic is to learn, which a critic of real returns cannot obey."""
+    if not isinstance(advantage, GAE):
+        return True
+    is_overridden = (type(advantage).returns, type(advantage).targets) != (GAE.returns, GAE.targets)
+    return is_overridden or advantage.critic_lam not in (None, 1)
 
 
 def _on_whole_rollout(advantage: Advantage, batch: RaggedBatch) -> RaggedBatch:

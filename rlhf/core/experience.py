@@ -13,7 +13,8 @@ from torch import Tensor
 from rlhf.algorithms import GAE, Advantage, OptimalAdvantage, kl_estimate
 from rlhf.config.schema import RewardConfig
 from rlhf.core.collators import Sample
-from rlhf.core.estimation import with_advantages
+from rlhf.core.critic import RidgeCritic
+from rlhf.core.estimation import real_returns, wants_own_targets, with_advantages
 from rlhf.core.kl import KL
 from rlhf.core.microbatches import MicrobatchRunner
 from rlhf.core.policy import Policy
@@ -41,6 +42,7 @@ class Experience(Generic[Sample]):
         awaits_logprobs: Whether the sampler's log-probabilities stand in for the old ones, which
             differ, until the update's first pass gives those.
         metrics: What was measured, over all ranks, while it was made.
+        ridge: The policy's ridge critic, refitted to this too. It takes over after the update.
     """
 
     samples: list[Sample]
@@ -51,6 +53,7 @@ class Experience(Generic[Sample]):
     is_off_policy: bool = False
     awaits_logprobs: bool = False
     metrics: dict[str, float] = field(default_factory=dict)
+    ridge: RidgeCritic | None = None
 
     def take(self, indices: list[int]) -> "Experience[Sample]":
         """Return this rank's part of the rows that have these places in the whole batch."""
@@ -126,7 +129,7 @@ def make_experience(
     awaits_logprobs = not (is_sampler_exact or recomputes)
 
     with memory_advice("Lower update.microbatch_tokens."):
-        old_logprobs, old_values = policy.score(episodes, with_logprobs=recomputes)
+        old_logprobs, old_values, states = policy.score(episodes, with_logprobs=recomputes)
         if not recomputes:
             old_logprobs = batch["sampler_logprobs"]
         ref_logprobs = torch.zeros_like(old_logprobs)
@@ -135,25 +138,36 @@ def make_experience(
                 ref_logprobs = policy.runner.score(network, episodes).logprobs
 
     penalties = kl_estimate(old_logprobs, ref_logprobs, _actions(episodes), kl.options.estimator)
+    earned = shaper.token_rewards(episodes, torch.zeros_like(penalties))
     batch = batch.with_tokens(
         old_logprobs=old_logprobs,
         ref_logprobs=ref_logprobs,
         old_values=old_values,
-        rewards=shaper.token_rewards(episodes, -kl.coef_in("reward") * penalties),
+        rewards=earned - kl.coef_in("reward") * penalties,
     )
-    batch = with_advantages(advantage, batch)
+    metrics: dict[str, float] = {}
+    ridge = None
+    if advantage.needs_critic:
+        returns, predictions = real_returns(advantage, batch), old_values
+        if policy.ridge is not None:
+            with world.phase("critic"):
+                by_row = _states_by_row(states, episodes, batch)
+                predictions, values, ridge = policy.ridge.value(batch, by_row, returns)
+            batch = batch.with_tokens(old_values=values)
+            metrics["critic/loss"] = batch.mean((returns - predictions).square()).item() / 2
+        variance, left = batch.variance(returns), batch.variance(returns - predictions)
+        metrics["critic/explained_variance"] = (
+            float(1 - left / variance) if variance > 1e-12 else 0.0
+        )
+    is_trained = batch.gather_rows(batch.row_sums(batch["mask"])) > 0
+    scores = batch.gather_rows(batch.row_sums(earned))[is_trained]
+    batch = with_advantages(advantage, batch, scores_differ=len(scores.unique()) > 1)
 
     gaps = (old_logprobs - batch["sampler_logprobs"]).abs()
-    metrics = {"policy/logprob_gap": max(world.gather(gaps.max().item() if len(gaps) else 0.0))}
+    metrics["policy/logprob_gap"] = max(world.gather(gaps.max().item() if len(gaps) else 0.0))
     if reference is not None and not awaits_logprobs:
         kl_of_rows = batch.gather_rows(batch.row_sums(old_logprobs - ref_logprobs))
         metrics["kl/ref"] = kl_of_rows.mean().item()
-    if advantage.needs_critic:
-        variance = batch.variance(batch["returns"]).item()
-        unexplained = batch.variance(batch["returns"] - old_values).item()
-        metrics["critic/explained_variance"] = (
-            1 - unexplained / variance if variance > 1e-12 else 0.0
-        )
     if teacher is not None:
         batch, metrics["teacher/kl"] = teacher.add_to_advantages(episodes, batch)
     return Experience(
@@ -165,6 +179,7 @@ def make_experience(
         is_off_policy=is_off_policy,
         awaits_logprobs=awaits_logprobs,
         metrics=metrics,
+        ridge=ridge,
     )
 
 
@@ -195,6 +210,16 @@ def _sampled_batch(
         scored=torch.tensor([episode.reward is not None for episode in episodes], dtype=torch.bool),
         baselines=torch.tensor([episode.score.baseline or 0.0 for episode in episodes]),
     )
+
+
+def _states_by_row(
+    passes: list[tuple[list[int], Tensor]], episodes: list[Episode], batch: RaggedBatch
+) -> dict[int, Tensor]:
+    """Cut each microbatch's states into those of its rows, and keep the rows that are trained."""
+    by_row: dict[int, Tensor] = {}
+    for rows, states in passes:
+        by_row |= zip(rows, states.split([episodes[row].length for row in rows]), strict=True)
+    return {row: by_row[row] for row in batch.trained_rows()}
 
 
 def _actions(episodes: list[Episode]) -> Tensor:
@@ -229,6 +254,11 @@ def _check_fit(
             (
                 policy.has_critic and not advantage.needs_critic,
                 f"{name} has no use for a critic. Load the policy without one.",
+            ),
+            (
+                policy.ridge is not None and wants_own_targets(advantage),
+                f"{name} sets the critic's targets, and the default critic learns real returns. "
+                'Load the policy with value_head="gradient".',
             ),
             (
                 kl.needs_reference and reference is None,

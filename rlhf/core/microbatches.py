@@ -48,14 +48,18 @@ class LocalMicrobatch(NamedTuple):
 
 
 class TokenScores(NamedTuple):
-    """A model's outputs for rows laid end to end, (N,) each. What it does not compute is 0."""
+    """A model's outputs for rows laid end to end, (N,) each. What it does not compute is 0.
+
+    Any `states` are left by microbatch: its rows, and the states before their actions.
+    """
 
     logprobs: Tensor
     values: Tensor
+    states: list[tuple[list[int], Tensor]]
 
     @classmethod
     def zeros(cls, size: int) -> "TokenScores":
-        return cls(torch.zeros(size), torch.zeros(size))
+        return cls(torch.zeros(size), torch.zeros(size), [])
 
 
 @dataclass
@@ -178,6 +182,8 @@ class MicrobatchRunner(Generic[Sample]):
             with attempt, self.precision.autocast():
                 for microbatch in self.microbatches(samples, rows, interruptible):
                     outputs = self.forward(network, microbatch, **options)
+                    if outputs.states is not None:  # A rollout's would crowd the device.
+                        outputs = outputs._replace(states=outputs.states.cpu())
                     if microbatch.rows:
                         results.append((microbatch.rows, outputs))
         return results
@@ -194,9 +200,11 @@ class MicrobatchRunner(Generic[Sample]):
         spans = Spans([self.collator.width(sample) for sample in samples])
         scores = TokenScores.zeros(spans.total)
         for part, outputs in self.infer(network, samples, rows, interruptible, **options):
-            for flat, grid in zip(scores, (outputs.logprobs, outputs.values), strict=True):
+            for flat, grid in zip(scores[:2], (outputs.logprobs, outputs.values), strict=True):
                 if grid is not None:
                     flat[spans.positions(part)] = grid.to(flat)[spans.cells(part, grid.shape[1])]
+            if outputs.states is not None:
+                scores.states.append((part, outputs.states))
         return scores
 
 

@@ -14,6 +14,7 @@ from rlhf.algorithms import exact_kl
 from rlhf.checkpoint.tensors import StoredTensor
 from rlhf.config.checks import check_model
 from rlhf.config.schema import (
+    CriticConfig,
     DataConfig,
     LoraConfig,
     ModelConfig,
@@ -24,6 +25,7 @@ from rlhf.config.schema import (
 )
 from rlhf.config.schema.option import section
 from rlhf.core.collators import Sample
+from rlhf.core.critic import RidgeCritic
 from rlhf.core.microbatches import LocalMicrobatch, MicrobatchRunner, TokenScores, episode_runner
 from rlhf.core.teacher import Teacher, TeacherScorer
 from rlhf.data.episode import Episode
@@ -52,6 +54,7 @@ from rlhf.utils.devices import memory_advice
 from rlhf.utils.files import check_output_folder
 
 _REFERENCE = "reference/"
+_RIDGE = "ridge/"
 _CHAT_KEYS = ("chat", "chat_template", "chat_template_kwargs")
 
 
@@ -61,6 +64,7 @@ class BasePolicy(Generic[Sample]):
     Attributes:
         actor: The policy's network, which holds the critic's head if the two share a trunk.
         critic: A separate critic, or None.
+        ridge: The critic that is solved for and not trained, or None.
         runner: Runs the networks a microbatch at a time.
         parameters: The weights that learn, by role (`policy` or `critic`) and then by name.
         reference: Opens a context that yields the reference model, or is None.
@@ -86,6 +90,7 @@ class BasePolicy(Generic[Sample]):
         self.parameters = parameters
         self.reference = reference
         self.exact_kl = exact_kl
+        self.ridge: RidgeCritic | None = None
         self.teacher: TeacherScorer | None = None
         self.version = 0
         self.updates_once = False
@@ -93,8 +98,8 @@ class BasePolicy(Generic[Sample]):
 
     @property
     def has_critic(self) -> bool:
-        """Whether it has a value head or a separate critic."""
-        return "critic" in self.parameters
+        """Whether it has a critic of any kind."""
+        return "critic" in self.parameters or self.ridge is not None
 
     @property
     def teacher_in_loss(self) -> LocalTeacher | None:
@@ -141,16 +146,21 @@ class BasePolicy(Generic[Sample]):
         finally:
             swap()
 
-    def reference_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Yield what a checkpoint must hold of a reference that has been reset."""
+    def own_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield what the optimiser does not save: a ridge critic, and a reference once reset."""
+        if self.ridge is not None:
+            yield from ((_RIDGE + name, value) for name, value in vars(self.ridge).items())
         for name, weight in self._reference_weights.items():
             yield _REFERENCE + name, weight
 
-    def without_reference(
+    def without_own(
         self, tensors: Iterable[tuple[str, StoredTensor]]
     ) -> Iterator[tuple[str, StoredTensor]]:
-        """Take what `reference_tensors` gave out of a checkpoint's tensors, and yield the rest."""
+        """Take what `own_tensors` gave out of a checkpoint's tensors, and yield the rest."""
         for key, value in tensors:
+            if key.startswith(_RIDGE) and self.ridge is not None:
+                self.ridge = replace(self.ridge, **{key.removeprefix(_RIDGE): value.read()})
+                continue
             if not key.startswith(_REFERENCE):
                 yield key, value
                 continue
@@ -180,6 +190,7 @@ class Policy(BasePolicy[Episode]):
         *,
         temperature: float = 1.0,
         reference: bool = False,
+        ridge: bool = False,
         head: HeadClass | None = None,
         critic: Pretrained | None = None,
         critic_trains_trunk: bool = False,
@@ -217,6 +228,7 @@ class Policy(BasePolicy[Episode]):
         super().__init__(
             replace(actor, reference=None), runner, parameters, actor.reference, own_critic
         )
+        self.ridge = RidgeCritic() if ridge else None
         if teacher is not None:
             self.teacher = TeacherScorer(*teacher, network, runner)
 
@@ -226,7 +238,7 @@ class Policy(BasePolicy[Episode]):
         name: str | Path,
         world: World | None = None,
         *,
-        value_head: bool | HeadClass = False,
+        value_head: bool | str | HeadClass = False,
         critic: str | Path | None = None,
         reference: bool = False,
         temperature: float = 1.0,
@@ -242,7 +254,8 @@ class Policy(BasePolicy[Episode]):
         Args:
             name: A hub id, a folder, or a run's checkpoint.
             world: The ranks. None makes a `World()`.
-            value_head: Whether it gets a critic that shares its trunk, or the class of that head.
+            value_head: Whether it gets a critic that shares its trunk. True is the ridge
+                regression. `gradient` is a head that the optimiser trains, and so is a class.
             critic: The model that a separate critic starts from.
             reference: Whether the policy as it is now is kept, as `reference`.
             temperature: Divides the logits, in sampling and in training alike.
@@ -274,6 +287,9 @@ class Policy(BasePolicy[Episode]):
         check_model(model, layout)
         update = section(UpdateConfig, microbatch_tokens=microbatch_tokens)
         section(RolloutConfig, temperature=temperature)
+        head = value_head if callable(value_head) else None
+        if isinstance(value_head, str) and section(CriticConfig, fit=value_head).fit == "gradient":
+            head = ValueHead
         with world.propagate_errors():
             files = PolicyFiles(open_policy(model, None), data)
             critic_source = None if critic is None else files.open_critic(str(critic), model)
@@ -282,12 +298,12 @@ class Policy(BasePolicy[Episode]):
         loader = ModelLoader(
             world, model, layout, update, seed, files.image_store if images else None
         )
-        head = (ValueHead if value_head is True else value_head) or None
         policy = cls(
             files,
             loader,
             temperature=temperature,
             reference=reference,
+            ridge=bool(value_head) and head is None and critic is None,
             head=head,
             critic=critic_source,
         )
@@ -297,13 +313,17 @@ class Policy(BasePolicy[Episode]):
     def score(self, episodes: list[Episode], with_logprobs: bool) -> TokenScores:
         """Return this rank's values, and log-probabilities if asked. Every rank must call this.
 
-        They are (N,) each, with the responses laid end to end. What is not computed is 0.
+        They are (N,) each, with the responses laid end to end. What is not computed is 0. A ridge
+        critic gets states in place of values.
         """
         network = self.actor.module
         scores = TokenScores.zeros(sum(episode.response_width for episode in episodes))
-        if with_logprobs or network.value_head is not None:
+        with_states = self.ridge is not None
+        if with_logprobs or with_states or network.value_head is not None:
             with self.world.phase("policy"):
-                scores = self.runner.score(network, episodes, values_only=not with_logprobs)
+                scores = self.runner.score(
+                    network, episodes, values_only=not with_logprobs, with_states=with_states
+                )
         if self.critic is not None:
             with self.world.phase("critic"):
                 values = self.runner.score(self.critic.module, episodes).values

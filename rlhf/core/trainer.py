@@ -296,6 +296,8 @@ def _describe(
     loader = policy.loader
     objective = updater.objective
     critic = objective.critic
+    if policy.has_critic:
+        critic = replace(critic, fit="gradient" if policy.ridge is None else "ridge")
     if policy.critic is not None:
         critic = replace(critic, kind="separate", name=policy.critic.module.model.name_or_path)
     config = Config(

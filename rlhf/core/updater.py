@@ -31,7 +31,7 @@ from rlhf.core.ragged import RaggedBatch
 from rlhf.core.sizing import fit_to_memory
 from rlhf.distributed.parallelize import accumulating
 from rlhf.distributed.sharing import MetricAccumulator
-from rlhf.errors import refuse_first
+from rlhf.errors import UserError, refuse_first
 from rlhf.models.layouts.microbatch import ModelOutputs
 from rlhf.utils.devices import memory_advice
 from rlhf.utils.seeding import derive_seed
@@ -122,15 +122,20 @@ class Updater(Generic[Sample]):
             self.loss, self.kl, algorithm, critic, False, teacher_coef, policy.exact_kl
         )
         groups = {"policy": ParameterGroup(policy.parameters["policy"], optim.lr)}
-        if policy.has_critic:
+        if policy.ridge is not None and (keys := critic.gradient_keys):
+            raise UserError(
+                f"The default critic is solved for, so it has no {keys[0]}. Leave that out, or "
+                'load the policy with value_head="gradient".'
+            )
+        if "critic" in policy.parameters:
             default_lr = _HEAD_LR if policy.critic is None else _SEPARATE_CRITIC_LR
             critic_lr = default_lr if critic.lr is None else critic.lr
             groups["critic"] = ParameterGroup(policy.parameters["critic"], critic_lr)
         self.optimizer = Optimizer(groups, optim, steps)
 
         policy.updates_once = epochs * minibatches == 1 and not self.loss.prepares
-        # A critic or a teacher has a gradient even where the advantage is 0.
-        self.skips_idle_rows = not (policy.has_critic or policy.teacher_in_loss)
+        # A critic's network or a teacher has a gradient even where the advantage is 0.
+        self.skips_idle_rows = not ("critic" in groups or policy.teacher_in_loss)
         self.has_moved = False  # whether the update in progress has changed the weights yet
         self._sampler_gaps: list[Tensor] = []
 
@@ -156,7 +161,8 @@ class Updater(Generic[Sample]):
         grad_norms = defaultdict(list)
         self._sampler_gaps = [torch.zeros((), device=world.device)]
         with world.phase("update"), memory_advice(_MEMORY_ADVICE):
-            for minibatch in self._minibatches(experience):
+            only_ridge_learns = critic_only and policy.ridge is not None
+            for minibatch in () if only_ridge_learns else self._minibatches(experience):
                 minibatch = minibatch.balanced(policy.runner, self._rows_by_pass(minibatch.batch))
                 for attempt in policy.runner.attempts(undo=optimizer.discard_gradients):
                     with attempt:  # If memory runs out, the next has half the microbatch.
@@ -185,6 +191,7 @@ class Updater(Generic[Sample]):
             metrics |= {name: fmean(norms) for name, norms in grad_norms.items()}
 
         policy.version = step
+        policy.ridge = experience.ridge
         if (every := self.kl.options.reset_every) and step % every == 0:
             policy.reset_reference()
         self.has_moved = False
@@ -350,13 +357,13 @@ class Updater(Generic[Sample]):
         )
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Yield what a checkpoint holds: weights, the optimiser's state, and a reset reference."""
+        """Yield what a checkpoint holds: weights, the optimiser's state, and the policy's own."""
         yield from self.optimizer.tensors()
-        yield from self.policy.reference_tensors()
+        yield from self.policy.own_tensors()
 
     def load(self, tensors: Iterable[tuple[str, StoredTensor]]) -> None:
         """Take back what `tensors` gave, from a checkpoint. Every rank must call this."""
-        self.optimizer.load(self.policy.without_reference(tensors))
+        self.optimizer.load(self.policy.without_own(tensors))
 
 
 def check_loss(loss: Loss, kl: KL, algorithm: AlgorithmConfig) -> None:

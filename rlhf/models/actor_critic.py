@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -27,6 +28,8 @@ from rlhf.models.layouts.microbatch import Microbatch, ModelOutputs
 Reference = Callable[[], AbstractContextManager[nn.Module]]
 # Makes a critic's head from the hidden size.
 HeadClass = Callable[[int], nn.Module]
+# The ridge critic keeps this many numbers of each state, however wide the model is.
+STATE_WIDTH = 256
 
 
 @dataclass(frozen=True)
@@ -108,21 +111,25 @@ class PolicyNetwork(nn.Module):
         values_only: bool = False,
         entropy: Entropy = Entropy.SKIP,
         teacher: TeacherTargets | None = None,
+        with_states: bool = False,
     ) -> ModelOutputs:
         """Score the microbatch's actions, and measure the divergence from any `teacher`.
 
-        With `values_only`, only the value head is trained.
+        With `values_only`, only the value head is trained. `with_states` is for the ridge critic.
         """
         with torch.set_grad_enabled(torch.is_grad_enabled() and not values_only):
-            hidden, logits = self._run_model(batch)
+            hidden, logits = self._run_model(batch, with_states)
 
-        values = None
+        values = states = None
+        if with_states:
+            assert hidden is not None
+            states = fold(F.layer_norm(hidden.float(), hidden.shape[1:]), STATE_WIDTH)
         if self.value_head is not None:
             assert hidden is not None
             critic_input = hidden if self.critic_trains_trunk else hidden.detach()
             values = batch.to_grid(self.value_head(critic_input))
         if values_only:
-            return ModelOutputs(values=values)
+            return ModelOutputs(values=values, states=states)
 
         settings = (batch.targets, self.temperature, self.head_chunk_size, entropy)
         # The model has given either its logits, or the states from which its head makes them.
@@ -136,6 +143,7 @@ class PolicyNetwork(nn.Module):
         else:
             logprobs, entropies = chunked_logprobs(head, inputs, *settings)
         outputs = ModelOutputs(batch.to_grid(logprobs), batch.to_grid(entropies), values)
+        outputs = outputs._replace(states=states)
         if teacher is None:
             return outputs
         divergence = chunked_divergence(
@@ -158,14 +166,16 @@ class PolicyNetwork(nn.Module):
         assert hidden is not None
         return output_logits(self.model, hidden)
 
-    def _run_model(self, batch: Microbatch) -> tuple[Tensor | None, Tensor | None]:
+    def _run_model(
+        self, batch: Microbatch, needs_hidden: bool = False
+    ) -> tuple[Tensor | None, Tensor | None]:
         """Return the states (N, hidden) and logits (N, vocabulary) that predict the actions.
 
         The logits are None if they can be made later from the states, a chunk at a time.
         """
         if self.capabilities.chunked_head:
             return hidden_states(self.model, batch.inputs).flatten(0, 1)[batch.predictors], None
-        needs_hidden = self.value_head is not None
+        needs_hidden = needs_hidden or self.value_head is not None
         output = self.model(**batch.inputs.as_kwargs(), output_hidden_states=needs_hidden)
         hidden = output.hidden_states[-1].flatten(0, 1)[batch.predictors] if needs_hidden else None
         return hidden, output.logits.flatten(0, 1)[batch.predictors]
@@ -186,6 +196,14 @@ class Critic(nn.Module):
         """Return the value of the state before each action."""
         hidden = hidden_states(self.model, batch.inputs).flatten(0, 1)[batch.predictors]
         return ModelOutputs(values=batch.to_grid(self.value_head(hidden)))
+
+
+def fold(states: Tensor, width: int) -> Tensor:
+    """Narrow states (N, K) to at most `width`, by adding up the columns that lie that far apart."""
+    if states.shape[1] <= width:
+        return states
+    pieces = F.pad(states, (0, -states.shape[1] % width)).unflatten(1, (-1, width))
+    return pieces.sum(1) / pieces.shape[1] ** 0.5
 
 
 def trained_parameters(module: nn.Module) -> dict[str, nn.Parameter]:

@@ -10,10 +10,12 @@ from typing import Any
 
 from torch import nn
 
-from rlhf.algorithms import Advantage, Loss
+from rlhf.algorithms import GAE, Advantage, Loss
 from rlhf.algorithms.registry import ADVANTAGES, LOSSES
+from rlhf.config.keys import flatten
 from rlhf.config.schema import AlgorithmConfig, Config
 from rlhf.core.collators import Sample
+from rlhf.core.estimation import wants_own_targets
 from rlhf.core.experience import check_advantage
 from rlhf.core.kl import KL
 from rlhf.core.policy import BasePolicy
@@ -24,6 +26,7 @@ from rlhf.usercode.failures import call_inline
 from rlhf.utils.plugins import load_object
 
 _USERS_METHODS = ("__call__", "returns", "prepare", "adapt")
+_CHOICE_LAM = 0.95  # An environment's episodes outlast a rollout, so it must lean on its critic.
 _PLAIN = bool | int | float | str | None
 _PARTS: dict[str, tuple[dict[str, Any], type]] = {
     "advantage": (ADVANTAGES, Advantage),
@@ -33,7 +36,7 @@ _PARTS: dict[str, tuple[dict[str, Any], type]] = {
 
 @dataclass(frozen=True)
 class Algorithm:
-    """An algorithm's parts. `head` is None if it has no critic."""
+    """An algorithm's parts. `head` is None unless it trains a critic by gradient."""
 
     advantage: Advantage
     loss: Loss
@@ -70,7 +73,8 @@ def build_algorithm(config: Config) -> Algorithm:
     if config.kl.controller:
         kl_class = _guarded(_subclass(config.kl.controller, "kl.controller", KL), "kl.controller")
     kl = kl_class(**asdict(config.kl))
-    head: HeadClass | None = ValueHead if advantage.needs_critic else None
+    is_ridge = advantage.needs_critic and config.critic.fit == "ridge"
+    head: HeadClass | None = ValueHead if advantage.needs_critic and not is_ridge else None
     if head and config.critic.head:
         head = _subclass(config.critic.head, "critic.head", nn.Module)
 
@@ -78,6 +82,7 @@ def build_algorithm(config: Config) -> Algorithm:
     check_loss(loss, kl, config.algorithm)
     name = f"algorithm={config.algorithm.name}"
     critic = config.critic
+    obstacles = _ridge_obstacles(config, advantage)
     refuse_first(
         [
             (
@@ -91,6 +96,11 @@ def build_algorithm(config: Config) -> Algorithm:
                 "rollout.prompts.",
             ),
             (
+                is_ridge and bool(obstacles),
+                f"critic.fit=ridge does not go with {' or '.join(obstacles)}. Set "
+                "critic.fit=gradient, in a new run.dir if this run has begun.",
+            ),
+            (
                 advantage.needs_critic and critic.kind == "shared" and critic.name is not None,
                 "critic.name is the start of a separate critic. Set critic.kind=separate too.",
             ),
@@ -102,6 +112,31 @@ def build_algorithm(config: Config) -> Algorithm:
         ]
     )
     return Algorithm(advantage, loss, kl, head)
+
+
+def settle_critic(config: Config, stored: dict[str, Any]) -> Config:
+    """Choose `critic.fit` and GAE's lambda, where they are open. A `stored` run keeps its own."""
+    settings, critic = config.algorithm.advantage, config.critic
+    advantage = _build_part("advantage", settings)
+    if isinstance(advantage, GAE) and "lam" not in settings:
+        lam = _CHOICE_LAM if config.model.kind == "choice" else advantage.lam
+        settings = settings | {"lam": flatten(stored).get("algorithm.advantage.lam", lam)}
+    if advantage.needs_critic and critic.fit == "auto":
+        critic = replace(critic, fit="gradient" if _ridge_obstacles(config, advantage) else "ridge")
+        if (earlier := stored.get("critic")) and earlier.get("fit") != "auto":
+            # A run that names no fit is older than the ridge, and its recipe may have had a rate.
+            lr = earlier.get("lr") if critic.lr is None else critic.lr
+            critic = replace(critic, fit=earlier.get("fit", "gradient"), lr=lr)
+    return replace(config, algorithm=replace(config.algorithm, advantage=settings), critic=critic)
+
+
+def _ridge_obstacles(config: Config, advantage: Advantage) -> list[str]:
+    obstacles = config.critic.gradient_keys
+    if config.model.kind == "choice":
+        obstacles.append("model.kind=choice")
+    if wants_own_targets(advantage):
+        obstacles.append("an advantage that sets the critic's targets")
+    return obstacles
 
 
 def _subclass(reference: str, key: str, base: type) -> Any:

@@ -69,7 +69,7 @@ class RLPlan:
         files.usage = Usage.of_run(self.config, files.stop_ids)
 
         self.images = files.images
-        self.has_critic = self.algorithm.head is not None
+        self.has_critic = self.algorithm.advantage.needs_critic
         self.data_fingerprint = self.prompts.rows.fingerprint
         self.reward_code = self.sampling.reward_code
 
@@ -83,6 +83,7 @@ class RLPlan:
             loader,
             temperature=config.rollout.temperature,
             reference=algorithm.needs_reference,
+            ridge=self.has_critic and algorithm.head is None,
             head=algorithm.head,
             critic=self.critic,
             critic_trains_trunk=config.critic.train_trunk,

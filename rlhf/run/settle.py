@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from rlhf.checkpoint.best import best_metric
 from rlhf.checkpoint.run_folder import new_run_path
-from rlhf.checkpoint.selection import data_rules, weights_to_evaluate
+from rlhf.checkpoint.selection import data_rules, resumed_config, weights_to_evaluate
 from rlhf.config.keys import with_changes
 from rlhf.config.schema import Config
 from rlhf.distributed.parallelize import check_shard_ranks
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
 from rlhf.models.precision import Precision
-from rlhf.run.algorithm import with_default_options
+from rlhf.run.algorithm import settle_critic, with_default_options
 
 
 def join_ranks(config: Config) -> tuple[Config, World]:
@@ -39,7 +39,9 @@ def settle_training(config: Config, world: World) -> Config:
         config = with_changes(config, {"run.dir": folder})
     config = with_changes(config, {"checkpoint.best": best_metric(config)})
     if config.stage == "rl":
+        stored = world.on_main(lambda: resumed_config(config))
         with world.propagate_errors():
+            config = settle_critic(config, stored)
             config = replace(config, algorithm=with_default_options(config.algorithm))
     return config
 

@@ -233,10 +233,12 @@ def _useless_critic(history: MetricHistory, settings: DiagnosisSettings) -> str 
         return None
     if history.latest["step"] < _CRITIC_PATIENCE or history.best_explained_variance > 0.05:
         return None
+    advice = "The mean stands in for it. critic.kind=separate or algorithm=rloo may do better."
+    if history.last("critic/lr", 1):
+        advice = "Change critic.lr (lower it if that is far below 0), or use critic.fit=ridge."
     return (
         f"The critic explains nothing: {fmean(explained):.2f} of the returns' variance, and never "
-        "above 0.05. Change critic.lr (lower it if that is far below 0), or set "
-        "critic.train_trunk=true."
+        f"above 0.05. {advice}"
     )
 
 

@@ -33,6 +33,7 @@ def overrides(workload: Workload) -> list[str]:
     if workload.name == "ppo":
         task = [
             f"reward.model={workload.reward_model}",
+            "algorithm.advantage.lam=0.95",
             "critic.kind=separate",
             f"critic.name={workload.reward_model}",
         ]

@@ -96,7 +96,8 @@ def test_an_advantage_matches_its_definition(name, seed):
     expected = slow_math.advantages(
         name, case.rows["rewards"], case.rows["old_values"], case.groups, case.baselines
     )
-    case.assert_grid(ADVANTAGES[name]()(case.batch), expected)
+    options = {"lam": 0.95} if name == "gae" else {}
+    case.assert_grid(ADVANTAGES[name](**options)(case.batch), expected)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -39,4 +39,10 @@ def test_a_released_recipe_keeps_its_values(name):
         expected |= RETUNED
     if recipe == "gsm8k_ppo_350m":  # It has always been evaluated on the test split.
         expected |= {"data.eval_split": "test", "checkpoint.best": None}
+    # Lambda is settled later unless a recipe pins it, and the default critic needs no rate.
+    # A stored run keeps both.
+    if "algorithm.advantage.lam" not in values:
+        assert expected.pop("algorithm.advantage.lam", 0.95) == 0.95
+    if values["critic.lr"] is None:
+        expected["critic.lr"] = None
     assert released_values == expected

@@ -114,6 +114,8 @@ NO_CRITIC = {"value_head": False}
 MISFITS = {
     "needs a critic": (NO_CRITIC, lambda p: p.experience(GAE())),
     "no use for a critic": ({}, lambda p: p.experience(GroupRelative(), p.rollout(2))),
+    "has no critic.lr": ({}, lambda p: p.updater(critic={"lr": 1e-4})),
+    "sets the critic's targets": ({}, lambda p: p.experience(GAE(critic_lam=0.5))),
     "samples of 2 or more": (NO_CRITIC, lambda p: p.experience(GroupRelative())),
     "REBEL compares": ({}, lambda p: p.updater(REBEL()).update(p.experience())),
     "needs a baseline": (NO_CRITIC, lambda p: p.experience(GreedyBaseline())),

@@ -27,7 +27,7 @@ from tests.helpers.running import (
 )
 
 METRICS = """step reward/mean reward/std kl/ref kl/coef policy/approx_kl
-policy/dual_clip_fraction critic/clip_fraction policy/loss policy/entropy policy/clip_fraction
+policy/dual_clip_fraction perf/critic_seconds policy/loss policy/entropy policy/clip_fraction
 policy/grad_norm policy/logprob_gap critic/loss response/length critic/explained_variance
 response/finished eval/reward perf/step_seconds perf/response_tokens perf/sample_seconds
 perf/update_seconds perf/reference_seconds"""

@@ -32,6 +32,12 @@ SCENARIOS = {
         "run.steps=3",
         "kl.target=0.1",
     ],
+    "ridge": [
+        f"reward.function={USER_CODE}:first_token",
+        "rollout.prompts=24",
+        "run.steps=4",
+        "eval.every=0",
+    ],
     "separate": [
         "critic.kind=separate",
         "reward.model={classifier}",
@@ -150,6 +156,8 @@ CASES += [Case(name, 2, "ddp") for name in (*PLACEMENTS, *ON_TWO)]
 CASES += [Case(name, 3, "fsdp2") for name in ("shared", *ON_THREE)]
 CASES += [Case(name, 2, "ddp") for name in ("sapo", "dppo", "decoupled_gae")]
 CASES += [
+    Case("ridge", 2, "fsdp2", context=2),
+    Case("ridge", 3, "ddp"),
     Case("gdpo", 3, "fsdp2"),
     Case("equal_rewards", 3, "fsdp2"),
     Case("equal_rewards", 2, "ddp", context=2),
@@ -260,6 +268,7 @@ def test_every_layout_gives_the_same_samples_gradients_and_metrics(results, case
 
 
 def test_the_scenarios_reach_what_they_are_for(results):
+    assert run_of(results, "ridge", 3, "ddp").column("critic/explained_variance")[-1] > 0.05
     early_stop = run_of(results, "early_stop", 2, "ddp")
     assert all(0 < count < 12 for count in early_stop.column("update/steps"))
     assert max(early_stop.column("policy/dropped_fraction")) > 0

@@ -88,6 +88,10 @@ def roughen_sampler(trainer):
     source.collect = rough_collect
 
 
+def first_token(completion_ids):
+    return [ids[0] % 2 for ids in completion_ids]
+
+
 def uneven_reward(completion_ids, prompts, log_extra):
     """Half of the prompts get no reward, and what is logged differs between ranks."""
     applies = [len(prompt.split()) % 2 == 0 for prompt in prompts]

@@ -27,7 +27,7 @@ def gae(rewards, values, gamma, lam):
 
 
 def advantages(name, rewards, values, groups, baselines):
-    """With each estimator's default options."""
+    """With each estimator's default options, but for GAE's lambda."""
     totals = [sum(row) for row in rewards]
     peers = [
         [total for total, other in zip(totals, groups, strict=True) if other == group]

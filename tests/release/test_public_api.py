@@ -17,6 +17,9 @@ RELEASED = {
     ).items()
     if not address.startswith("rlhf.envs") or address.startswith(SHOWN_ENVS)
 }
+# The changelog gives this one changed default.
+_GAE = RELEASED["rlhf.algorithms.advantages:GAE"]
+_GAE["parameters"][1][2], _GAE["members"]["lam"]["value"] = "1.0", 1.0
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 

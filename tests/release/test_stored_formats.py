@@ -37,7 +37,9 @@ def stored_metrics(release, name):
 def assert_reproduces(metrics, expected):
     """Check that each released metric is logged, and equal unless it depends on the clock."""
     assert set(expected) <= set(metrics)
-    results = {name: value for name, value in expected.items() if not name.startswith("perf/")}
+    # Explained variance was measured against targets that held the critic's own values.
+    skipped = ("perf/", "critic/explained_variance")
+    results = {name: value for name, value in expected.items() if not name.startswith(skipped)}
     assert {name: metrics[name] for name in results} == pytest.approx(results, rel=1e-3, abs=1e-5)
 
 
@@ -52,6 +54,16 @@ def test_a_stored_run_resumes_and_takes_the_same_next_step(release, name):
     result = rlhf.fit(f"stored/{name}/config.yaml", {"run.steps": 3})
     assert result.metrics[:-1] == stored_metrics(release, name)
     assert_reproduces(result.metrics[-1], EXPECTED[release][name]["step_3"])
+
+
+@pytest.mark.parametrize(
+    ("release", "name"), [("0.1.0", "lora_ppo"), ("0.2.0", "default_ppo"), ("0.2.0", "choice_mlp")]
+)
+def test_repeating_an_old_command_keeps_the_critic_and_its_lambda(release, name):
+    keys = {"run.dir": f"stored/{name}", "run.steps": 3}
+    last = rlhf.fit(f"{name}.yaml", keys).metrics[-1]
+    assert_reproduces(last, EXPECTED[release][name]["step_3"])
+    assert "critic/lr" in rlhf.fit(f"{name}.yaml", keys | {"run.steps": 4}).metrics[-1]
 
 
 @each_release

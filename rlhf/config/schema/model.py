@@ -102,9 +102,16 @@ class CriticConfig:
 
     kind: str = option(
         "shared",
-        "A `shared` critic is a value head on the policy's trunk. A `separate` critic is a model "
-        "of its own.",
+        "A `shared` critic reads the policy's hidden states. A `separate` critic is a model of its "
+        "own.",
         choices=("shared", "separate"),
+    )
+    fit: str = option(
+        "auto",
+        "`ridge` solves a shared critic for real returns, with nothing to tune. `gradient` trains "
+        "a head with the optimiser. `auto` is `ridge` unless another key needs `gradient`: any of "
+        "this section but `critic.warmup_steps`.",
+        choices=("auto", "ridge", "gradient"),
     )
     name: str | None = option(
         None,
@@ -117,8 +124,8 @@ class CriticConfig:
     )
     lr: float | None = option(
         None,
-        "The critic's learning rate. Null means 1e-3 for a shared head and 1e-5 for a separate "
-        "model.",
+        "The learning rate of `critic.fit=gradient`. Null means 1e-3 for a shared head and 1e-5 "
+        "for a separate model.",
         least=0,
     )
     warmup_steps: int = option(
@@ -139,6 +146,13 @@ class CriticConfig:
         "The value loss is Huber's loss with this threshold. Null means squared error.",
         above=0,
     )
+
+    @property
+    def gradient_keys(self) -> list[str]:
+        """The keys that are set, and that only a critic with a gradient can obey."""
+        names = ("kind", "name", "head", "lr", "train_trunk", "coef", "clip", "huber_delta")
+        changed = [name for name in names if getattr(self, name) != getattr(CriticConfig, name)]
+        return [f"critic.{name}" for name in changed]
 
 
 @dataclass(frozen=True)

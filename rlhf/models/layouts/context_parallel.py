@@ -106,13 +106,19 @@ class MicrobatchSlice:
         self.width = max((episode.response_width for episode in self._episodes), default=1)
 
     def to_grid(self, per_action: Tensor) -> Tensor:
-        """Place this slice's scores among the pack's actions, (N,), with 0 for the others."""
-        scores = per_action.new_zeros(self._num_actions)
+        """Place this slice's scores among the pack's actions, (N, ...), with 0 elsewhere."""
+        scores = per_action.new_zeros(self._num_actions, *per_action.shape[1:])
         return scores.index_copy(0, self._scored_actions, per_action[:-1])
 
     def own_outputs(self, outputs: ModelOutputs) -> ModelOutputs:
         """Return the outputs (b, T) for this rank's episodes. Every member must call this."""
         scores = {name: flat for name, flat in outputs._asdict().items() if flat is not None}
+        if (states := scores.pop("states", None)) is not None:
+            own_actions = sum(episode.length for episode in self._episodes)
+            states = self._group.sum(self.to_grid(states))
+            outputs = outputs._replace(states=states.narrow(0, self._first_own_action, own_actions))
+        if not scores:
+            return outputs
         # They travel as one tensor, so the backward pass makes the same call on every member,
         # whichever of them its loss reads.
         whole = self._group.sum(torch.stack(list(scores.values())))

@@ -16,7 +16,7 @@ from rlhf.models.layouts.padding import PaddedRows
 class ModelOutputs(NamedTuple):
     """What a model says about each action. A field is None if the model did not compute it.
 
-    All but `choices` are (B, T), where T counts from each response's first token. They are 0 where
+    Unless noted they are (B, T), where T counts from each response's first token. They are 0 where
     there is no action.
     """
 
@@ -27,6 +27,8 @@ class ModelOutputs(NamedTuple):
     choices: Tensor | None = None
     # The divergence from a teacher, over the whole vocabulary.
     divergence: Tensor | None = None
+    # (N, K): what the ridge critic reads of the state before each action, with no padding.
+    states: Tensor | None = None
 
 
 class Microbatch:
