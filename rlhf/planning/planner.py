@@ -8,9 +8,9 @@ import logging
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -71,13 +71,9 @@ class Remedy(NamedTuple):
     footprint: Footprint
 
 
-def smallest_remedy(
-    workload: Workload,
-    footprint: Footprint,
-    usable: float,
-    rehearse: Callable[[Workload], Footprint],
-) -> Remedy | None:
-    """Return the mildest changes that bring the peak down to `usable`, if any are found."""
+def _smallest_remedy(workload: Workload, footprint: Footprint, capacity: int) -> Remedy | None:
+    """Return the mildest changes with which the run fits, if any are found."""
+    usable = USABLE_SHARE * capacity
     rehearsed: dict[frozenset[Change], Footprint] = {frozenset(): footprint}
     for changes in _combinations(list(_changes(workload, footprint))):
         if any(changes <= failed for failed in rehearsed):
@@ -93,7 +89,7 @@ def smallest_remedy(
         config = with_changes(workload.config, settings)
         num_ranks = settings.get("plan.ranks", workload.num_ranks)
         try:
-            result = rehearse(replace(workload, config=config, num_ranks=num_ranks))
+            result = _rehearse(replace(workload, config=config, num_ranks=num_ranks), capacity)
         except UserError:  # this model cannot take one of the changes
             continue
         if result.peak <= usable:
@@ -227,14 +223,11 @@ def make_plan(workload: Workload, capacity: int) -> Plan:
             "The memory of vllm.colocate=true cannot be planned, since the engine takes its own "
             "share of the card. Plan without it for the memory of the update."
         )
-    # The fake ranks need a process that has joined no real ones.
-    run: Callable[..., Footprint] = _rehearse_apart if dist.is_initialized() else _rehearse
-    plan = Plan(workload, capacity, run(workload, capacity))
+    plan = Plan(workload, capacity, _rehearse(workload, capacity))
     if plan.fits:
         return plan
     logger.info("The run needs %.1f GB. Looking for a change that fits.", plan.footprint.peak / 1e9)
-    remedy = smallest_remedy(workload, plan.footprint, plan.usable, partial(run, capacity=capacity))
-    return Plan(workload, capacity, plan.footprint, remedy)
+    return replace(plan, remedy=_smallest_remedy(workload, plan.footprint, capacity))
 
 
 def _longest_allowed(config: Config) -> Lengths:
@@ -251,6 +244,8 @@ def _longest_allowed(config: Config) -> Lengths:
 
 
 def _rehearse(workload: Workload, capacity: int) -> Footprint:
+    if dist.is_initialized():  # The fake ranks need a process that has joined no real ones.
+        return _rehearse_apart(workload, capacity)
     try:
         return rehearse(workload, capacity)
     except RunError:
@@ -265,8 +260,8 @@ def _rehearse(workload: Workload, capacity: int) -> Footprint:
 def _rehearse_apart(workload: Workload, capacity: int) -> Footprint:
     """Rehearse in a new process. The two pass only their own objects, through pipes."""
     done = subprocess.run(
-        [sys.executable, "-m", "rlhf.planning.worker"],
-        input=cloudpickle.dumps(partial(_rehearse, workload, capacity)),
+        [sys.executable, "-m", __name__],
+        input=cloudpickle.dumps((workload, capacity)),
         capture_output=True,
     )
     if done.returncode:
@@ -275,3 +270,12 @@ def _rehearse_apart(workload: Workload, capacity: int) -> Footprint:
     if isinstance(result, RunError):
         raise result
     return result
+
+
+if __name__ == "__main__":
+    with redirect_stdout(sys.stderr):
+        try:
+            answer: Footprint | RunError = _rehearse(*cloudpickle.load(sys.stdin.buffer))
+        except RunError as refusal:
+            answer = refusal
+    cloudpickle.dump(answer, sys.stdout.buffer)
