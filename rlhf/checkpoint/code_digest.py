@@ -5,8 +5,12 @@ when it is edited, so the config alone does not show that the reward has changed
 when a reward model's run is extended, which puts other weights under the same name.
 """
 
+import ast
 import hashlib
-from functools import partial
+import linecache
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache, partial
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType
 from typing import Any
@@ -18,10 +22,10 @@ _BLOCK_BYTES = 4096
 
 
 def code_digest(function: Any) -> str:
-    """Return a digest of a callable's code and of the plain values that are bound to it.
+    """Return a digest of a callable's source and of the plain values that are bound to it.
 
-    Comments, line numbers and the function's own name do not count. Neither does the content of
-    other objects that it uses, such as a model.
+    Comments, layout, the function's own name and the version of Python do not count. Neither does
+    the content of other objects that it uses, such as a model.
     """
     description = _describe(function, _MAX_DEPTH, seen=set())
     return hashlib.sha256(repr(description).encode()).hexdigest()[:16]
@@ -61,7 +65,7 @@ def _parts(value: Any) -> list[Any]:
     if isinstance(value, dict):
         return list(value.items())
     if isinstance(value, CodeType):
-        return [value.co_code, value.co_names, *value.co_consts]
+        return _source(value) or [value.co_code, value.co_names, *value.co_consts]
     if isinstance(value, partial):
         return [value.func, value.args, value.keywords]
     if isinstance(value, MethodType):
@@ -74,6 +78,35 @@ def _parts(value: Any) -> list[Any]:
     if callable(value):
         return [*_methods(type(value)), _attributes(value)]
     return []
+
+
+def _source(code: CodeType) -> list[str]:
+    """Return a function's parameters and statements, or nothing if its text is not to be found.
+
+    A notebook's cells are in the line cache too. What `exec` made is not, and has only bytecode.
+    """
+    linecache.checkcache(code.co_filename)
+    found = _functions("".join(linecache.getlines(code.co_filename)))
+    matches = [body for place, body in found if place == (code.co_name, code.co_firstlineno)]
+    if len(matches) != 1:  # Several lambdas may share a line.
+        return []
+    return [
+        *code.co_varnames[: code.co_argcount + code.co_kwonlyargcount],
+        *map(ast.unparse, *matches),
+    ]
+
+
+@lru_cache(maxsize=16)
+def _functions(text: str) -> list[tuple[tuple[str, int], Sequence[ast.AST]]]:
+    """List the name and first line of each function in a file, with its body."""
+    found: list[tuple[tuple[str, int], Sequence[ast.AST]]] = []
+    with suppress(SyntaxError):  # The file has been edited since it ran.
+        for node in ast.walk(ast.parse(text)):
+            if isinstance(node, ast.Lambda):
+                found.append((("<lambda>", node.lineno), [node.body]))
+            elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+                found.append(((node.name, [*node.decorator_list, node][0].lineno), node.body))
+    return found
 
 
 def _methods(cls: type) -> list[FunctionType]:
