@@ -13,7 +13,7 @@ from typing import Any
 from unittest.mock import patch
 
 from rlhf.config.keys import with_changes
-from rlhf.core.microbatches import LocalMicrobatch, MicrobatchRunner
+from rlhf.core.microbatches import Forward, LocalMicrobatch, MicrobatchRunner, TokenScores
 from rlhf.core.prefetch import Prefetcher
 from rlhf.core.sizing import TrialPasses
 from rlhf.core.trainer import Trainer
@@ -190,6 +190,16 @@ class _FirstMicrobatches(MicrobatchRunner[Episode]):
             share = math.ceil(workload.sequence_tokens / workload.config.parallel.context)
             self._trial.run(max(self.collator.token_budget, share))
             self.scales[phase] /= 2
+
+    def score(
+        self, network: Forward, samples: Sequence[Episode], *args: Any, **options: Any
+    ) -> TokenScores:
+        scores = super().score(network, samples, *args, **options)
+        if scores.states:  # The ridge critic wants those of the rows that were not run too.
+            _, first = scores.states[0]
+            shape = (sum(sample.length for sample in samples), first.shape[1])
+            scores.states[:] = [(list(range(len(samples))), first.new_ones(shape))]
+        return scores
 
     def name_gradients(self) -> None:
         """Count the gradients that are live under their own part."""

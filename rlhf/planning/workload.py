@@ -8,7 +8,7 @@ from pathlib import Path
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from rlhf.config.entries import reward_entries
+from rlhf.config.entries import judge_entries, reward_entries
 from rlhf.config.keys import with_changes
 from rlhf.config.schema import AgentConfig, Config, DataConfig, EnvConfig, RewardConfig
 from rlhf.core.sizing import MOST_TOKENS
@@ -107,6 +107,7 @@ class Workload:
             "wandb.mode": "disabled",
             "checkpoint.every": 0,
             "eval.every": 0,
+            "eval.rewards": {},
             "critic.warmup_steps": 0,
             "algorithm.resample_rounds": 0,
             "rollout.prompts": num_prompts,
@@ -119,14 +120,16 @@ class Workload:
         return with_changes(config, changes)
 
     def _reward(self) -> RewardConfig:
-        """Keep the reward models, since they take memory, and replace every other reward."""
+        """Keep the models of rewards and judges, since they take memory, and replace the rest."""
         config = self.config
-        has_reward = config.reward.is_set or config.is_interactive
-        if config.stage != "rl" or not has_reward:
+        entries = list(reward_entries(config.reward).values())
+        if config.eval.every:
+            entries += judge_entries(config.eval).values()
+        if config.stage != "rl" or not (entries or config.is_interactive):
             return RewardConfig()
         terms = {
-            name or "model": {"model": source.model, "label": source.label}
-            for name, (source, _) in reward_entries(self.config.reward).items()
+            f"model-{number}": {"model": source.model, "label": source.label}
+            for number, (source, _) in enumerate(entries)
             if source.model
         }
         return RewardConfig(terms=terms | {"rest": {"function": f"{__name__}:stand_in_reward"}})

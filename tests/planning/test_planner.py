@@ -92,6 +92,16 @@ def test_servers_and_offloading_take_memory_off_the_device(arguments, tmp_path):
     assert footprint.offloaded > 4 * PARAMETERS
 
 
+def test_a_named_critic_and_a_held_out_judge_are_planned_from_their_configs(arguments, tmp_path):
+    judge = LlamaConfig(**SHAPE, num_labels=1, architectures=["LlamaForSequenceClassification"])
+    judge.save_pretrained(folder := tmp_path / "judge")
+    options = ["algorithm=ppo", "kl.coef=0", "critic.kind=separate", f"critic.name={folder}"]
+    update = footprint_of(arguments, *options, f"eval.rewards.gold.model={folder}").phases["update"]
+    trunk = PARAMETERS - 4096 * 1024
+    assert update[ledger.TRAINED] == pytest.approx(4 * (PARAMETERS + trunk), rel=0.01)
+    assert 2 * trunk < update[ledger.FROZEN] < 2.5 * trunk  # its embeddings stay in float32
+
+
 def test_a_shared_pack_spreads_a_long_sequences_activations(arguments):
     long = [*arguments, "plan.ranks=2", "rollout.max_new_tokens=1900", "rollout.prompts=2"]
     alone = footprint_of(long).phases["update"][ledger.ACTIVATIONS]
