@@ -34,7 +34,6 @@ class Generator:
     Args:
         policy: The policy. `collect` keeps the generator up to date with its weights.
         max_new_tokens: The most tokens in a response.
-        interaction: The environment or the agent that plays each episode, if there is one.
         open_sampler: Makes another sampler than the built-in one, such as vLLM's.
         **options: The keys `top_p`, `top_k`, `stop`, `max_rows` and `compile` of the `rollout`
             section. `max_staleness` lets a `Trainer` sample ahead of its updates.
@@ -68,7 +67,7 @@ class Generator:
         )
         self.policy = policy
         self.world = policy.world
-        self.interaction = interaction
+        self.interaction = interaction  # only a recipe gives one, and checks its reward for it
         self.version: int | None = None
         self.is_ahead = False  # whether a `Prefetcher` chooses the version
         # Another engine computes the same weights in its own way, so its samples need correcting.

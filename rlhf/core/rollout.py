@@ -115,6 +115,14 @@ def collect(
         prompts, episodes = _reunite_groups(batch, samples, prompts, episodes, world)
     with world.phase("reward"), memory_advice("Lower update.microbatch_tokens."):
         reward.score(prompts, episodes, version)
+    if is_trainable and (reward.options.normalize or reward.options.clip is not None):
+        with world.propagate_errors():
+            if any(episode.score.token_rewards for episode in episodes):
+                raise UserError(
+                    "The reward gives a number for each token, but reward.normalize and "
+                    "reward.clip rescale the whole score, which would all go to the last token. "
+                    "Set reward.normalize=false and reward.clip=null, or give one number in all."
+                )
     for episode in episodes:
         episode.transcript.environment = None
     if scores_in_place:

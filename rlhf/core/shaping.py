@@ -60,7 +60,7 @@ class RewardShaper:
                 continue
             for position, turn_reward in episode.score.turn_rewards:
                 row[position] += turn_reward
-                row[-1] -= turn_reward
+                row[last_action] -= turn_reward
             if episode.score.token_rewards and episode.reward is not None:
                 # What an observation's token earns goes to the action before it.
                 actions = torch.tensor(episode.actions[episode.start :])

@@ -108,6 +108,7 @@ class DynamicSampling:
         episodes: list[Episode] = []
         outcomes: list[Outcome] = []
         groups: list[PromptGroup] = []
+        metrics: dict[str, float] = {}
         rounds = 0
         while len(useful_groups) < self.size and rounds < self.max_rounds:
             rounds += 1
@@ -116,6 +117,7 @@ class DynamicSampling:
             episodes += rollout.episodes
             outcomes += rollout.outcomes
             groups += rollout.groups
+            metrics |= rollout.source_metrics
             useful_groups += _with_differing_scores(rollout.outcomes)
         if not useful_groups:
             self._end_training(outcomes)
@@ -127,7 +129,7 @@ class DynamicSampling:
             episodes=episodes,
             outcomes=outcomes,
             groups=groups,
-            source_metrics={"rollout/rounds": float(rounds)},
+            source_metrics=metrics | {"rollout/rounds": float(rounds)},
         )
 
     def _end_training(self, sampled: list[Outcome]) -> NoReturn:

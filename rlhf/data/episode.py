@@ -1,7 +1,7 @@
 """One sequence of tokens to learn from, and the few numbers about it that every rank knows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 # A response ends at an EOS token, at a stop string or its environment's word, or at its limit.
@@ -126,7 +126,7 @@ class Episode:
     def from_json(cls, fields: dict[str, Any], group: int) -> "Episode":
         """Undo `asdict`, and put the episode in a group."""
         score, transcript = Score(**fields["score"]), Transcript(**fields["transcript"])
-        return cls(**fields | {"group": group, "score": score, "transcript": transcript})
+        return replace(cls(**fields), group=group, score=score, transcript=transcript)
 
     # The first three are what `rlhf.collect` promises.
     @property

@@ -1,6 +1,11 @@
 """DAPO trains on the groups that it finds, and ends in order when it finds none."""
 
+from types import SimpleNamespace
+
 import pytest
+
+from rlhf.core.rollout import Rollout
+from rlhf.core.sources import DynamicSampling
 
 DAPO = ["algorithm=dapo", "algorithm.resample_rounds=2", "rollout.samples=2", "eval.every=0"]
 
@@ -39,3 +44,13 @@ def test_a_policy_that_solves_nothing_is_saved_but_is_no_success(runs):
     assert "no response scored above 0" in run.output
     assert run.checkpoints[-1].name == "step-000001"
     assert not (run.path / "final").exists()
+
+
+def test_what_the_source_reports_in_any_round_is_kept():
+    def collect(position):
+        outcomes = [SimpleNamespace(group=position, filter_score=score) for score in (0, 1)]
+        metrics = {} if position else {"perf/vstar_seconds": 3.0}
+        return Rollout([], [], outcomes, 0, position=position + 1, source_metrics=metrics)
+
+    rollout = DynamicSampling(SimpleNamespace(collect=collect), size=2, max_rounds=2).collect(0)
+    assert rollout.source_metrics == {"perf/vstar_seconds": 3, "rollout/rounds": 2}
