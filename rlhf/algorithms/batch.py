@@ -75,7 +75,7 @@ class Batch:
             ("tokens", self.mask.shape, torch.long),
             ("entropy", self.mask.shape, torch.float32),
         ]:
-            if getattr(self, name).shape == (0,):
+            if isinstance(given := getattr(self, name), Tensor) and given.shape == (0,):
                 object.__setattr__(self, name, self.mask.new_zeros(shape, dtype=dtype))
 
     @classmethod

@@ -207,7 +207,7 @@ class Clip(_RatioBounds):
 
     @property
     def prepares(self) -> bool:
-        return self.ratio_cap is not None
+        return self.ratio_cap is not None or type(self).prepare is not Clip.prepare
 
     def prepare(self, logprobs: Tensor, batch: Batch) -> Tensor:
         """Return weights, (B, T), that turn a mean over all tokens into one over those kept."""

@@ -5,7 +5,7 @@ In shapes, N counts the positions of this rank's responses, which are laid end t
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic
+from typing import Any, Generic, Literal
 
 import torch
 from torch import Tensor
@@ -119,14 +119,10 @@ def make_experience(
     destinations = policy.runner.destinations(rollout.samples, batch.trained_rows())
     episodes, batch = batch.move(rollout.samples, destinations)
 
-    # The sampler's log-probabilities are the policy's own, unless it rounds differently or has
-    # other weights. Then they cost a pass, unless nothing reads them before the update's first.
     is_off_policy = generator.is_off_policy or rollout.policy_version != policy.version
-    is_sampler_exact = not (is_off_policy or policy.precision.is_bf16)
     teacher = policy.teacher if policy.teacher and policy.teacher.is_sampled else None
-    are_read_now = kl.coef_in("reward") > 0 or kl.is_adaptive or teacher is not None
-    recomputes = not is_sampler_exact and (are_read_now or not policy.updates_once)
-    awaits_logprobs = not (is_sampler_exact or recomputes)
+    source = _source_of_old_logprobs(policy, kl, is_off_policy)
+    recomputes, awaits_logprobs = source == "own pass", source == "update"
 
     with memory_advice("Lower update.microbatch_tokens."):
         old_logprobs, old_values, states = policy.score(episodes, with_logprobs=recomputes)
@@ -181,6 +177,22 @@ def make_experience(
         metrics=metrics,
         ridge=ridge,
     )
+
+
+def _source_of_old_logprobs(
+    policy: Policy, kl: KL, is_off_policy: bool
+) -> Literal["sampler", "own pass", "update"]:
+    """Say where the old log-probabilities come from.
+
+    The sampler's are exact, unless it rounds differently or has other weights.
+    Otherwise a pass of their own computes them now, if anything reads them early.
+    If nothing does, the update's first pass gives them for free.
+    """
+    if not (is_off_policy or policy.precision.is_bf16):
+        return "sampler"
+    has_sampled_teacher = policy.teacher is not None and policy.teacher.is_sampled
+    are_read_now = kl.coef_in("reward") > 0 or kl.is_adaptive or has_sampled_teacher
+    return "own pass" if are_read_now or not policy.updates_once else "update"
 
 
 def _sampled_batch(

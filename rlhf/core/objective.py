@@ -5,7 +5,7 @@ In shapes, b counts rows, T their padded positions, and N this rank's positions 
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -27,6 +27,7 @@ from rlhf.core.estimation import checked_shape, with_prepared
 from rlhf.core.kl import KL
 from rlhf.core.ragged import RaggedBatch
 from rlhf.distributed.sharing import MetricAccumulator
+from rlhf.errors import UserError
 from rlhf.models.head import Entropy
 from rlhf.models.layouts.microbatch import ModelOutputs
 
@@ -50,6 +51,23 @@ class LossWeights(NamedTuple):
     def total(self, losses: Tensor, mask: Tensor) -> Tensor:
         """Add up the losses (b, T) of the tokens that `mask` (b, T) selects."""
         return weighted_sum(losses, select(self.per_row[:, None], mask))
+
+
+class _UnaskedEntropy:
+    """Stands in for `Batch.entropy`, where zeros would silently drop a term from a user's loss."""
+
+    def _refuse(self: Any, *_: object, **__: object) -> NoReturn:
+        raise UserError("A loss that reads batch.entropy must set needs_entropy = True.")
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):  # Copying a batch asks for such names.
+            raise AttributeError(name)
+        self._refuse()
+
+    __torch_function__: Any = classmethod(_refuse)
+    __getitem__ = __neg__ = __pow__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse
+    __truediv__ = __rtruediv__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
 
 
 @dataclass(frozen=True)
@@ -80,8 +98,8 @@ class Objective:
         if (logprobs := outputs.logprobs) is not None:
             assert outputs.entropy is not None
             view = replace(batch, old_logprobs=self._old_logprobs_for_loss(vars(batch)))
-            if self.loss.needs_entropy:
-                view = replace(view, entropy=outputs.entropy)
+            seen: Any = outputs.entropy if self.loss.needs_entropy else _UnaskedEntropy()
+            view = replace(view, entropy=seen)
             result = self.loss(logprobs, view)
             token_losses = checked_shape(result.values, batch, self.loss)
             if self._needs_correction and self.algorithm.correction != "none":

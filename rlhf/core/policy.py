@@ -240,6 +240,7 @@ class Policy(BasePolicy[Episode]):
         *,
         value_head: bool | str | HeadClass = False,
         critic: str | Path | None = None,
+        critic_trains_trunk: bool = False,
         reference: bool = False,
         temperature: float = 1.0,
         lora: int | Mapping[str, Any] = 0,
@@ -257,12 +258,13 @@ class Policy(BasePolicy[Episode]):
             value_head: Whether it gets a critic that shares its trunk. True is the ridge
                 regression. `gradient` is a head that the optimiser trains, and so is a class.
             critic: The model that a separate critic starts from.
+            critic_trains_trunk: Whether the loss of a trained value head reaches the policy too.
             reference: Whether the policy as it is now is kept, as `reference`.
             temperature: Divides the logits, in sampling and in training alike.
             lora: The rank of an adapter, or the keys of `model.lora`. 0 trains all weights.
             parallel: `ddp`, `fsdp2`, or the keys of the `parallel` section. `auto` is DDP unless
                 the launcher asks for FSDP2.
-            microbatch_tokens: The most tokens in a forward pass, which never changes the result.
+            microbatch_tokens: The most tokens in a forward pass, which changes only rounding.
             images: Whether its prompts will hold images.
             seed: Decides how an adapter or a head starts.
             **options: Other keys of the `model` section, such as `precision`, and `chat`,
@@ -290,6 +292,10 @@ class Policy(BasePolicy[Episode]):
         head = value_head if callable(value_head) else None
         if isinstance(value_head, str) and section(CriticConfig, fit=value_head).fit == "gradient":
             head = ValueHead
+        if critic_trains_trunk and (head is None or critic is not None):
+            raise UserError(
+                'critic_trains_trunk needs a shared head: value_head="gradient", or a class.'
+            )
         with world.propagate_errors():
             files = PolicyFiles(open_policy(model, None), data)
             critic_source = None if critic is None else files.open_critic(str(critic), model)
@@ -306,6 +312,7 @@ class Policy(BasePolicy[Episode]):
             ridge=bool(value_head) and head is None and critic is None,
             head=head,
             critic=critic_source,
+            critic_trains_trunk=critic_trains_trunk,
         )
         policy.exporter  # noqa: B018 (it reads the base's files, which may be gone by the end)
         return policy

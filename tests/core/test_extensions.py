@@ -22,6 +22,25 @@ class WithEntropy(Clip):
 
 
 @dataclass
+class UsesEntropyUnasked(Clip):
+    form: int = 0
+
+    def __call__(self, logprobs, batch):
+        entropy = batch.entropy
+        forms = [lambda: 0.3 * entropy, lambda: logprobs - entropy, lambda: entropy.mean()]
+        return TokenLoss(forms[self.form]())
+
+
+@dataclass
+class Preparing(Clip):
+    def prepare(self, logprobs, batch):
+        return torch.full_like(logprobs, 7.0)
+
+    def __call__(self, logprobs, batch):
+        return TokenLoss(super().__call__(logprobs, batch).values, {"prepared": batch.prepared})
+
+
+@dataclass
 class Watching(Clip):
     def __call__(self, logprobs, batch):
         SEEN.append(batch)
@@ -106,6 +125,17 @@ def test_a_loss_that_reads_the_entropy_has_the_gradient_of_the_entropy_bonus(run
         gradients.append(recorded[0])
     assert relative_error(gradients[0], gradients[1]) < 1e-6
     assert relative_error(gradients[0], gradients[2]) > 1e-2
+
+
+@pytest.mark.parametrize("form", range(3))
+def test_a_loss_that_reads_the_entropy_without_asking_is_refused(runs, form):
+    options = [f"algorithm.loss.name={HERE}:UsesEntropyUnasked", f"algorithm.loss.form={form}"]
+    assert "needs_entropy = True" in runs.refusal(*options, "eval.every=0")
+
+
+def test_a_subclass_of_clip_has_its_own_prepare_called(runs):
+    run = runs.train(f"algorithm.loss.name={HERE}:Preparing", "eval.every=0", "run.steps=1")
+    assert run.column("policy/prepared") == [7]
 
 
 def test_a_loss_sees_the_tokens_the_columns_and_the_step(runs):

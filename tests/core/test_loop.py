@@ -116,6 +116,7 @@ MISFITS = {
     "no use for a critic": ({}, lambda p: p.experience(GroupRelative(), p.rollout(2))),
     "has no critic.lr": ({}, lambda p: p.updater(critic={"lr": 1e-4})),
     "sets the critic's targets": ({}, lambda p: p.experience(GAE(critic_lam=0.5))),
+    "critic_trains_trunk needs": ({"critic_trains_trunk": True}, lambda p: p),
     "samples of 2 or more": (NO_CRITIC, lambda p: p.experience(GroupRelative())),
     "REBEL compares": ({}, lambda p: p.updater(REBEL()).update(p.experience())),
     "needs a baseline": (NO_CRITIC, lambda p: p.experience(GreedyBaseline())),
@@ -150,6 +151,15 @@ def test_a_rollout_that_an_update_has_overtaken_is_corrected(files):
     metrics = updater.update(parts.experience(rollout=early))
     assert metrics["policy/logprob_gap"] > 0.01
     assert "policy/capped_fraction" in metrics
+
+
+@pytest.mark.parametrize("trains_trunk", [False, True])
+def test_a_trained_head_moves_the_policy_only_if_asked(files, trains_trunk):
+    parts = Parts(files, value_head="gradient", critic_trains_trunk=trains_trunk)
+    parts.policy.actor.module.value_head.weight.data.fill_(0.1)
+    experience = parts.experience()
+    experience.batch["advantages"].zero_()
+    assert (parts.updater().update(experience)["policy/grad_norm"] > 0) == trains_trunk
 
 
 def test_prompts_may_be_rows_in_memory(files):

@@ -152,6 +152,7 @@ class CriticConfig:
         """The keys that are set, and that only a critic with a gradient can obey."""
         names = ("kind", "name", "head", "lr", "train_trunk", "coef", "clip", "huber_delta")
         changed = [name for name in names if getattr(self, name) != getattr(CriticConfig, name)]
+        changed += ["fit=gradient"] * (self.fit == "gradient")
         return [f"critic.{name}" for name in changed]
 
 
