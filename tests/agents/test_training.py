@@ -327,8 +327,10 @@ def test_two_ranks_match_one(runs, chat_model, option):
     arguments, path = runs.arguments(*options, option)
     launching.run_ranks(2, [*launching.TRAIN, *arguments])
     assert Run(path).samples == alone.samples
-    for name in ("policy/grad_norm", "critic/grad_norm"):
+    for name in ("policy/grad_norm", "critic/loss"):
         assert Run(path).column(name) == pytest.approx(alone.column(name), rel=1e-3)
+    learnt = [run.tensors()["ridge/gram"] for run in (Run(path), alone)]
+    torch.testing.assert_close(*learnt, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.slow
