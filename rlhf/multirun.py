@@ -236,6 +236,7 @@ def _last_value(folder: Path, config: Config) -> float:
 def _print_ranking(folders: list[Path]) -> None:
     """A launcher may have trained on another machine, whose folders are out of reach."""
     if runs := [folder for folder in folders if (folder / "config.yaml").is_file()]:
-        parent = shlex.quote(os.path.commonpath([run.parent for run in runs]) or ".")
-        following = f"Next:\n  rlhf compare {parent}\n  rlhf report {parent}"
+        is_whole_folder = sorted(runs_in(runs[0].parent)) == sorted(runs)
+        paths = shlex.join(map(str, [runs[0].parent] if is_whole_folder else runs))
+        following = f"Next:\n  rlhf compare {paths}\n  rlhf report {paths}"
         print(printable(f"\n{sweep_text(runs)}\n{following}"), flush=True)

@@ -16,7 +16,7 @@ from rlhf.utils.files import write_output
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     parser = argparse.ArgumentParser("rlhf report", description=__doc__)
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN_OR_SWEEP")
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN_DIR", help="or a sweep's folder")
     parser.add_argument(
         "--output", type=Path, help="default: report.html in the run, or comparison.html here"
     )

@@ -15,6 +15,7 @@ from rlhf.comparison.statistics import Scores, leaders_so_far
 from rlhf.comparison.yardsticks import TASK, hides_tasks, yardsticks
 from rlhf.config.schema.run import is_lower_better
 
+_LARGEST_SCORE = 1e100  # The square of a larger one could overflow.
 _KEY_LENGTH = 16  # of the digest of a prompt, in hexadecimal
 
 
@@ -57,7 +58,7 @@ def prepared(rows: list[Row], config: dict[str, Any]) -> list[Row]:
         numbers = {
             name: float(value)
             for name, value in values.items()
-            if isinstance(value, int | float) and math.isfinite(value)
+            if isinstance(value, int | float) and abs(value) < _LARGEST_SCORE
         }
         text_key = (
             str(row.get("group"))
@@ -146,7 +147,7 @@ class Pairing:
             ]
         )
         applies = (lacking < 1).any(1)
-        return float(lacking[applies].mean(0).max())
+        return float(lacking[applies].mean(0).max()) if applies.any() else 0.0
 
 
 def _prompt_field(rows: Iterable[Row]) -> str:

@@ -13,7 +13,7 @@ from scipy import stats
 
 from rlhf.checkpoint.logs import Row
 from rlhf.comparison.evaluations import Pairing
-from rlhf.comparison.statistics import Difference, paired_difference
+from rlhf.comparison.statistics import Difference, Scores, paired_difference
 from rlhf.comparison.yardsticks import TASK
 
 # A reward logs under this name whether an answer is right, in whatever format.
@@ -179,11 +179,11 @@ def _text(row: Row) -> str:
     return " | ".join(turns) or row["response"]
 
 
-def pass_rates(pairing: Pairing) -> dict[str, Difference]:
-    """Return pass@k, if there are several samples and the scores tell right from wrong."""
+def pass_rates(pairing: Pairing) -> dict[str, list[Scores]]:
+    """Return each side's pass@k, if there are several samples and the scores tell what is right."""
     measure = "accuracy" if "accuracy" in pairing.names else TASK
     rows = [row for both in pairing.pooled for side in both for row in side]
-    values = [row["values"][measure] for row in rows if measure in row["values"]]
+    values = _values(rows, measure)
     if "response" not in rows[0] or not values or min(values) < 0 or max(values) != 1:
         return {}
 
@@ -200,12 +200,8 @@ def pass_rates(pairing: Pairing) -> dict[str, Difference]:
         return fmean(rates) if rates else math.nan
 
     sizes = pairing.table(lambda rows: max(map(len, draws(rows)), default=0))
-    rates = {}
-    for k in pass_sizes(int(min(side.max(1).min() for side in sizes))):
-        table = pairing.table(partial(pass_rate, k=k))
-        if (found := paired_difference(*table)) is not None:
-            rates[f"pass@{k}"] = found
-    return rates
+    samples = int(min(side.max(1).min() for side in sizes))
+    return {f"pass@{k}": pairing.table(partial(pass_rate, k=k)) for k in pass_sizes(samples)}
 
 
 def pass_at(k: int, samples: int, correct: int) -> float:

@@ -115,7 +115,8 @@ def compare(before: Side, after: Side, measure: str | None = None) -> Comparison
         if found is not None:
             measures[name] = found
     if TASK in shared:
-        measures |= pass_rates(pairing)
+        rates = {name: paired_difference(*both) for name, both in pass_rates(pairing).items()}
+        measures |= {name: found for name, found in rates.items() if found is not None}
     else:
         notes.append("The two were scored with different rewards, so only the judges compare.")
 
@@ -241,7 +242,10 @@ def rank(sides: Sequence[Side], measure: str | None = None) -> Ranking:
         check_comparable([model for side in sides for model in side.models])
         together = Side("", [model for side in sides[:-1] for model in side.models])
         measure = compare(together, sides[-1], measure).measure
-    except NotComparable as error:
+        for side in sides[1:]:
+            if _paired(sides[0].models, side.models).unscored_share(measure) > MOST_UNSCORED:
+                raise NotComparable(f"Too many responses have no eval/{measure}.")
+    except UserError as error:
         obstacle = str(error)
 
     ranks = []
@@ -258,7 +262,9 @@ def rank(sides: Sequence[Side], measure: str | None = None) -> Ranking:
     # The leader is picked on these very prompts, so all the pairs share the error rate.
     pairing = _paired(sides[0].models, [model for side in sides[1:] for model in side.models])
     ends = np.cumsum([len(side.models) for side in sides])[:-1]
-    scores = np.split(np.concatenate(pairing.scores(measure)), ends)
+    scores = np.split(
+        np.concatenate(pass_rates(pairing).get(measure) or pairing.scores(measure)), ends
+    )
     direction = -1 if is_lower_better(measure) else 1
     means = [float(np.nanmean(side)) for side in scores]
     order = sorted(range(len(sides)), key=lambda index: -direction * means[index])

@@ -316,7 +316,8 @@ def check_judges(config: Config) -> None:
     trained_on = [
         {option: getattr(source, option) for option in vars(RewardSource())}
         for source, weight in trained.values()
-        if weight and config.stage == "rl"
+        # Two functions that were passed as objects may have one name.
+        if weight and config.stage == "rl" and not str(source.function).startswith("python:")
     ]
     for name, (source, weight) in judge_entries(config.eval).items():
         key = f"eval.rewards.{name}"

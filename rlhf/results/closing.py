@@ -36,12 +36,16 @@ def closing_lines(config: Config, state: RunState) -> str:
         )
     if state.stop_reason is not None and state.step < config.run.steps:
         lines.append("The run was told to stop, and stays finished. To train on, raise run.steps.")
-    if state.step > 0:
+    if not config.eval.every:
+        lines.append("No verdict, since nothing was evaluated with eval.every=0.")
+    elif state.step > 0:
         has_earlier_best = state.best_step not in (None, 0, state.step)
         lines += closing_verdict(Path(folder), has_earlier_best)
 
     is_language_model = config.model.kind == "language"
-    lines += ["Next:", f"  rlhf compare {shlex.quote(folder)}"]
+    lines.append("Next:")
+    if config.eval.every:
+        lines.append(f"  rlhf compare {shlex.quote(folder)}")
     if is_language_model and config.stage != "reward_model":
         lines.append(f"  rlhf chat {result}")
     # Another process could not get at the objects that were passed to `rlhf.fit`.

@@ -94,6 +94,12 @@ def test_a_sweep_over_the_reward_is_not_ranked_by_it(run):
     assert "differ in reward.kwargs.scale" in text
 
 
+def test_a_run_that_leaves_responses_unscored_cannot_win_a_sweep(run, tmp_path):
+    rows = [response(i, 99.0 if i < 40 else None) for i in range(PROMPTS)]
+    partial = write_run(tmp_path / "partial", {10: rows}, {"optim.lr": 1})
+    assert "not ranked. Too many responses" in sweep_text([run("whole", 0), partial])
+
+
 def test_a_best_step_that_was_only_lucky_is_unclear(tmp_path, command):
     rng = np.random.default_rng(0)
     steps = rng.normal(size=(200, 30))
@@ -183,6 +189,9 @@ def test_pass_at_k_shows_a_policy_that_only_became_surer(tmp_path, command):
         for k in (1, 2, 4)
     ]
     assert found == [(0.25, "better"), (0.5, "better"), (1, "worse")]
+    others = [write_run(tmp_path / f"start{n}", {9: before}) for n in (1, 2)]
+    ranking = command(*others, tmp_path / "run", "--measure=pass@4", "--json")["ranking"]
+    assert [each["mean"] for each in ranking] == [1, 1, 0.75]
 
 
 def test_the_pairs_that_changed_most_stand_side_by_side_as_text(tmp_path, command):

@@ -169,6 +169,15 @@ def test_prompts_may_be_rows_in_memory(files):
 
 
 @pytest.mark.slow
+def test_a_trainer_of_parts_takes_held_out_judges(files, tmp_path):
+    parts = Parts(files, evaluate=True)
+    arguments = (parts.prompts, parts.generator, parts.reward, GAE(), parts.updater())
+    judges = {"seven": rlhf.Reward(lambda completions: [7] * len(completions))}
+    rlhf.Trainer(*arguments, tmp_path / "run", steps=1, size=4, judges=judges).run()
+    assert Run(tmp_path / "run").column("eval/seven") == [7, 7]
+
+
+@pytest.mark.slow
 def test_a_trainer_of_parts_logs_resumes_and_equals_the_recipe(files, tmp_path):
     def train(steps):
         parts = Parts(files, evaluate=True)

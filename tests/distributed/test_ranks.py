@@ -54,6 +54,7 @@ SCENARIOS = {
         "rollout.prompts=1",
         "rollout.samples=2",
         "eval.limit=1",
+        "eval.rewards.short.function=builtin:length",
         "reward.model={classifier}",
     ],
     "unscored": [

@@ -77,9 +77,15 @@ def test_the_last_lines_name_the_best_step_and_commands_that_work(runs, command,
     monkeypatch.setattr("sys.stdin", open(os.devnull))  # noqa: SIM115
     lines = run.output.partition("Next:\n")[2].splitlines()
     outputs = [command(*shlex.split(line)[1:]) for line in lines]
-    assert [f"tep {best}, from" in output for output in outputs] == [True, True, True, False]
+    assert [f"tep {best}, from" in output for output in outputs[1:]] == [True, True, True, False]
+    assert "Verdict: unclear" in outputs[0]
+    assert "The best step, on prompts that did not choose it: unclear" in run.output
     card = ModelCard.load(runs.folder / "my run-export/README.md")
     assert f"after {best} steps" in card.text
+    assert "These prompts chose the best step" in card.text
+    task = f"+recipe={run.path}/config.yaml"
+    assert "would flatter it" in command("compare", runs.folder / "my run-export", task, status=2)
+    assert "These prompts chose" in command("compare", run.path, runs.folder / "my run-export")
     assert f"`eval/reward`: `{scores[best]:.4g}`" in card.text
     assert str(runs.folder.parent) not in card.content
 
