@@ -68,8 +68,13 @@ def test_stock_libraries_load_an_adapter_and_its_merged_form_alike(runs, command
     assert tokenizer.chat_template == template
 
 
+def best_at_step_2(completions, trainer_state):
+    return [len(text) / 100 + (trainer_state.global_step == 2) for text in completions]
+
+
 def test_the_last_lines_name_the_best_step_and_commands_that_work(runs, command, monkeypatch):
-    run = runs.train(*EACH_STEP, "run.steps=6", "eval.temperature=1", name="my run")
+    reward = f"reward.function={__name__}:best_at_step_2"
+    run = runs.train(*EACH_STEP, reward, "run.steps=6", "eval.temperature=1", name="my run")
     scores = run.column("eval/reward")
     best = 1 + scores[1:].index(max(scores[1:]))
     assert best < 6
