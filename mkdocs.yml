@@ -56,6 +56,7 @@ nav:
       - configuration.md
       - variables.md
       - api.md
+      - families.md
       - glossary.md
       - limits.md
       - results.md

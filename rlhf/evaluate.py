@@ -113,11 +113,15 @@ def _save_rows(rows: list[dict[str, Any]], output: Path | None) -> None:
 
 
 def _print_metrics(metrics: Mapping[str, float]) -> None:
+    from rlhf.comparison.reward_models import reward_model_lines
+
     for name, value in metrics.items():
         if f"{name}_stderr" in metrics:
             logger.info("%-24s %9.4f +- %.4f", name, value, metrics[f"{name}_stderr"])
         elif not name.endswith("_stderr"):
             logger.info("%-24s %9.4f", name, value)
+    for line in reward_model_lines(metrics):
+        logger.info("%s", line)
     logger.info("%s", json.dumps(metrics))  # Scripts read this last line.
 
 

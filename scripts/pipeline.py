@@ -1,134 +1,124 @@
-"""Run SFT, a reward model and PPO in a row on a CPU, with DPO beside them.
+"""RLHF from people's labels on a CPU: a reward model, then PPO with and without a KL penalty.
 
-Run `python -m scripts.pipeline [FOLDER]`. Repeating the command goes on where it stopped.
+  git clone https://github.com/acmi-lab/counterfactually-augmented-data
+  python -m scripts.pipeline counterfactually-augmented-data/sentiment/combined/paired
 
-The SST-2 classifier stands in for people. It labels pairs of the SFT model's samples, and
-afterwards only watches: PPO is trained on the reward model alone.
+That folder holds IMDb reviews, each beside a version that crowd workers revised to the opposite
+sentiment (Kaushik, Hovy and Lipton 2020, "Learning the Difference that Makes a Difference with
+Counterfactually-Augmented Data"; Apache-2.0). A folder of train.jsonl, validation.jsonl and
+test.jsonl, with the positive review as `chosen` and the other as `rejected`, serves too.
+
+Repeating the command goes on where it stopped.
 """
 
-import itertools
+import argparse
+import csv
 import json
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
 from matplotlib.figure import Figure
 
 from rlhf.checkpoint.logs import read_log
-from rlhf.envs.tasks.datasets import review_openings
 
-CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-CLEAR_GAP = 0.5  # between the classifier's probabilities; a closer pair says little
-
-
-def train(folder: Path, *overrides: str) -> list[dict[str, Any]]:
-    """Train in a process of its own, unless the run has finished, and return its metrics."""
-    if not (folder / "final").exists():
-        subprocess.run(
-            [sys.executable, "-m", "rlhf.train", *overrides, f"run.dir={folder}"], check=True
-        )
-    return list(read_log(folder / "metrics.jsonl"))
+SPLITS = {"train": "train", "validation": "dev", "test": "test"}
+OPENING_WORDS = 4
+WITHOUT_KL = ("kl.coef=0", "run.steps=32")
+PANELS = {
+    "eval/reward": "Reward model (trained on)",
+    "eval/sentiment": "SST-2 classifier (held out)",
+    "eval/fluency": "Fluency under gpt2 (held out)",
+}
 
 
-def write_rows(path: Path, rows: list[dict[str, Any]]) -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
+def read_pairs(source: Path, split: str) -> list[dict[str, str]]:
+    """Return a split's pairs, with the positive review as the chosen one."""
+    if (source / f"{split}.jsonl").exists():
+        with (source / f"{split}.jsonl").open(encoding="utf-8") as file:
+            return [json.loads(line) for line in file]
+    reviews: dict[str, dict[str, str]] = defaultdict(dict)
+    with (source / f"{SPLITS[split]}_paired.tsv").open(encoding="utf-8", newline="") as file:
+        for row in csv.DictReader(file, delimiter="\t"):
+            side = "chosen" if row["Sentiment"] == "Positive" else "rejected"
+            reviews[row["batch_id"]][side] = row["Text"].replace("<br />", "\n")
+    return [pair for pair in reviews.values() if len(pair) == 2]
 
 
-def label_pairs(root: Path, model: Path) -> Path:
-    """Sample four responses to each opening, pair them off, and return the folder of the pairs.
+def write_data(source: Path, folder: Path) -> None:
+    """Write the pairs, and as prompts the openings that both reviews of a pair begin with.
 
-    The held-out openings give the held-out pairs.
+    Those say nothing of the verdict yet. No opening is in two splits.
     """
-    openings = review_openings()
-    prompts = write_rows(root / "openings.jsonl", openings["train"] + openings["test"])
-    sampling = ["run.steps=0", "kl.coef=0", "eval.samples=4", f"data.eval_path={prompts}"]
-    train(root / "samples", "+recipe=sentiment_ppo", f"model.name={model}", *sampling)
-    samples = list(read_log(root / "samples/samples.jsonl"))
-    pairs = []
-    for first, second in zip(samples[::2], samples[1::2], strict=True):
-        worse, better = sorted((first, second), key=lambda sample: sample["reward"])
-        is_clear = better["reward"] - worse["reward"] > CLEAR_GAP
-        if is_clear and better["response"].strip() and worse["response"].strip():
-            pairs.append(
-                {
-                    "prompt": first["prompt"],
-                    "chosen": better["response"],
-                    "rejected": worse["response"],
-                }
-            )
-    for split, rows in {"train": openings["train"], "validation": openings["test"]}.items():
-        prompts_of_split = {row["prompt"] for row in rows}
-        pairs_of_split = [pair for pair in pairs if pair["prompt"] in prompts_of_split]
-        write_rows(root / "pairs" / f"{split}.jsonl", pairs_of_split)
-    return root / "pairs"
+    seen = set()
+    for split in SPLITS:
+        pairs = read_pairs(source, split)
+        openings = []
+        for pair in pairs:
+            texts = (pair["chosen"], pair["rejected"])
+            first, second = (" ".join(text.split()[:OPENING_WORDS]) for text in texts)
+            if first == second and first not in seen:
+                seen.add(first)
+                openings.append({"prompt": first})
+        for name, rows in {"pairs": pairs, "openings": openings}.items():
+            (folder / name).mkdir(parents=True, exist_ok=True)
+            lines = "".join(json.dumps(row) + "\n" for row in rows)
+            (folder / name / f"{split}.jsonl").write_text(lines)
 
 
-def plot(rows: list[dict[str, Any]], path: Path) -> None:
-    """Plot the score that PPO trains on, and the one that is only watched, against KL."""
-    figure = Figure(figsize=(8, 3), layout="constrained")
-    steps = rows[1:]
-    # A step's KL is measured before its update, so it is that of the evaluation before it.
-    evaluated = [
-        (row, after["kl/ref"]) for row, after in itertools.pairwise(rows) if "eval/reward" in row
-    ]
-    titles = {"learnt": "Reward model (trained on)", "classifier": "Classifier (only watched)"}
-    for panel, (term, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
-        panel.plot(
-            [row["kl/ref"] for row in steps],
-            [row[f"reward/{term}"] for row in steps],
-            ".",
-            label="training",
-        )
-        panel.plot(
-            [kl for _, kl in evaluated],
-            [row[f"eval/{term}"] for row, _ in evaluated],
-            "o-",
-            label="held out",
-        )
-        panel.set(title=title, xlabel="KL to the SFT model (nats a response)")
+def train(folder: Path, *overrides: str) -> None:
+    """Train in a process of its own, unless the run has finished."""
+    if not (folder / "final").exists():
+        command = [sys.executable, "-m", "rlhf.train", *overrides, f"run.dir={folder}"]
+        subprocess.run(command, check=True)
+
+
+def plot(runs: dict[str, list[Path]], path: Path) -> None:
+    """Draw each run's evaluations with their standard errors, in one colour for each label."""
+    figure = Figure(figsize=(10, 3), layout="constrained")
+    panels = figure.subplots(1, len(PANELS))
+    for panel, (metric, title) in zip(panels, PANELS.items(), strict=True):
+        for number, (label, folders) in enumerate(runs.items()):
+            for folder in folders:
+                rows = [row for row in read_log(folder / "metrics.jsonl") if metric in row]
+                panel.errorbar(
+                    *([row[key] for row in rows] for key in ("step", metric, f"{metric}_stderr")),
+                    fmt=f"C{number}o-",
+                    markersize=3,
+                    linewidth=1,
+                    label=label if folder == folders[0] else None,
+                )
+        panel.set(title=title, xlabel="Step")
         panel.spines[["top", "right"]].set_visible(False)
-    panel.legend(frameon=False, loc="lower right")
-    figure.savefig(path, dpi=110)
+    panels[0].legend(frameon=False, loc="lower right")
+    figure.savefig(path, dpi=100)
 
 
-def main(root: Path) -> None:
-    sft = train(root / "sft", "+recipe=sentiment_sft")
-    start = f"model.name={root}/sft/final"
-    pairs = f"data.path={label_pairs(root, root / 'sft/final')}"
-    scorer = train(root / "reward_model", "+recipe=sentiment_rm", start, pairs)
-    terms = [
-        f"reward.terms.learnt.model={root}/reward_model/final",
-        f"reward.terms.classifier.model={CLASSIFIER}",
-        "reward.terms.classifier.label=POSITIVE",
-        "reward.terms.classifier.weight=0",
-    ]
-    ppo = train(
-        root / "ppo",
-        "+recipe=sentiment_ppo",
-        start,
-        *terms,
-        "kl.coef=0.1",
-        "run.steps=13",
-        "eval.every=3",
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    dpo = train(root / "dpo", "+recipe=sentiment_dpo", start, pairs)
-    plot(ppo, root / "pipeline.png")
-    print("\n| Stage | Held-out measure | Before | After |\n|---|---|---|---|")
-    for stage, rows, metric, measure in (
-        ("SFT", sft, "loss", "Loss, nats a token"),
-        ("Reward model", scorer, "accuracy", f"Accuracy on {scorer[0]['eval/examples']} pairs"),
-        ("PPO", ppo, "learnt", "The reward model's score"),
-        ("PPO", ppo, "classifier", "The classifier's score"),
-        ("DPO", dpo, "accuracy", "Accuracy of the implicit reward"),
-    ):
-        before = rows[0][f"eval/{metric}"]
-        after = rows[-1][f"eval/{metric}"]
-        print(f"| {stage} | {measure} | {before:.2f} | {after:.2f} |")
-    print(f"\nThe plot is {root / 'pipeline.png'}")
+    parser.add_argument("reviews", type=Path, help="the folder of the paired reviews")
+    parser.add_argument("--seeds", type=int, default=1, help="how many times PPO is run")
+    parser.add_argument(
+        "--data-only", action="store_true", help="write data/imdb, and train nothing"
+    )
+    options = parser.parse_args()
+    try:
+        write_data(options.reviews, Path("data/imdb"))
+    except OSError as error:
+        parser.error(f"{error}\n\n{__doc__}")
+    if options.data_only:
+        return
+    train(Path("runs/imdb_rm"), "+recipe=imdb_rm")
+    seeds = [Path(f"runs/imdb_ppo/seed-{seed}") for seed in range(options.seeds)]
+    for seed, folder in enumerate(seeds):
+        train(folder, "+recipe=imdb_ppo", f"run.seed={seed}")
+    train(unchecked := Path("runs/imdb_ppo_without_kl"), "+recipe=imdb_ppo", *WITHOUT_KL)
+    plot({"imdb_ppo": seeds, "kl.coef=0": [unchecked]}, Path("runs/pipeline.png"))
+    print("The plot is runs/pipeline.png")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1] if sys.argv[1:] else "runs/pipeline"))
+    main()

@@ -1,6 +1,6 @@
 """Check every causal family of the installed transformers that can be made tiny.
 
-    python -m tests.family_sweep              # all of them; rewrites the table in docs/models.md
+    python -m tests.family_sweep              # all of them; rewrites the table in docs/families.md
     python -m tests.family_sweep llama jamba  # only these; changes no file
 
 It ends with status 1 if a run crashes or disagrees with stock transformers.
@@ -26,7 +26,7 @@ from tests.helpers.family_checks import FamilyChecks
 from tests.helpers.running import ROOT
 
 CHECKS = ("grpo", "lora", "critic", "reward_model")
-PAGE = ROOT / "docs/models.md"
+PAGE = ROOT / "docs/families.md"
 MARKER = "<!-- python -m tests.family_sweep writes the rest of this page. -->\n"
 
 

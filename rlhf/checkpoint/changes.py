@@ -37,6 +37,7 @@ REWARD_KEYS = (
     "reward.kwargs.",
     "reward.model",
     "reward.label",
+    "reward.format",
     "reward.url",
     "reward.judge",
     "reward.rubric",

@@ -46,6 +46,7 @@ class RunState:
         former_bests: Steps that an earlier command left as the best. They are never deleted.
         stop_reason: Why `StopTraining` ended the run, if it did.
         parts: The state of a user's advantage, loss or KL controller.
+        reward_format: How the reward model that is being trained reads.
         unreported: The last step's `metrics` and `samples`, until they are in the logs.
     """
 
@@ -63,6 +64,7 @@ class RunState:
     former_bests: list[int] = field(default_factory=list)
     stop_reason: str | None = None
     parts: dict[str, list[str]] = field(default_factory=dict)
+    reward_format: dict[str, Any] | None = None
     unreported: dict[str, Any] | None = None
 
 

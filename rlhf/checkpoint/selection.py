@@ -134,6 +134,21 @@ def data_rules(config: Config) -> dict[str, Any]:
     }
 
 
+def reading_rules(config: Config) -> dict[str, Any]:
+    """Settle `reward.format`, so that a stored run's reward models read as they have so far."""
+    reward = resumed_config(config).get("reward", {})
+    terms = [term for term in reward.get("terms", {}).values() if isinstance(term, dict)]
+    has_model = any(source.get("model") for source in [reward, *terms])
+    if (
+        not has_model
+        or reward.get("format", "policy") != "policy"
+        or config.reward.format != "auto"
+    ):
+        return {}
+    truncate = reward.get("truncate", True) or config.reward.truncate
+    return {"reward.format": "policy", "reward.truncate": truncate}
+
+
 def trained_config(config: Config) -> Config | None:
     """Return the keys that chose the training rows of the model to score, if a run made it."""
     model = Path(config.model.name).resolve()

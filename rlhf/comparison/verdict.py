@@ -14,6 +14,7 @@ from rlhf.checkpoint.logs import read_log
 from rlhf.comparison.evaluations import Pairing
 from rlhf.comparison.gains import Breakdown, explain, pass_rates
 from rlhf.comparison.parting import OVER_OPTIMISED
+from rlhf.comparison.reward_models import evaluation_at, reward_model_lines
 from rlhf.comparison.sides import Model, Side, find_model, group_seeds, start_of
 from rlhf.comparison.statistics import Difference, paired_difference
 from rlhf.comparison.yardsticks import TASK, deciding_settings, is_same, trains_on_a_model
@@ -188,6 +189,11 @@ def _known_measure(measure: str, measures: dict[str, Difference]) -> str:
 
 def _notes(before: Side, after: Side, held_out: list[str]) -> list[str]:
     notes = []
+    for model in after.models:
+        if model.run and model.config.get("stage") == "reward_model":
+            seed = f"Seed {model.config.get('run.seed')}: " * (len(after.models) > 1)
+            lines = reward_model_lines(evaluation_at(model.run, model.step))
+            notes += [seed + line for line in lines]
     models = [*before.models, *after.models]
     stand_ins = [model for model in models if model.is_chosen]
     if stand_ins:

@@ -35,6 +35,7 @@ READERS: dict[str, tuple[str, ...]] = {
     "eval.limit": _EVERY_RUN,
     "eval.patience": _EVERY_RUN,
     "reward": ("rl", "sampling"),
+    "reward.format": ("rl", "sampling", "reward_model"),
     "rollout": ("rl", "choice"),
     "rollout.compile": ("rl", "sampling"),
     "rollout.max_new_tokens": ("rl", "sampling"),

@@ -62,12 +62,12 @@ class JudgedReward(Reward):
         self._run = Path(config.run.dir).absolute() if config.run.dir else None
         self._is_training = is_training
 
-    def prepare(self, prompts: Prompts, policy: Policy) -> None:
+    def prepare(self, prompts: Prompts, policy: Policy, max_new_tokens: int = 1) -> None:
         self._world = policy.world
-        self._reward.prepare(prompts, policy)
+        self._reward.prepare(prompts, policy, max_new_tokens)
         for name, judge in self._judges.items():
             with naming_judge(name):
-                judge.prepare(prompts, policy)
+                judge.prepare(prompts, policy, max_new_tokens)
 
     def score(self, prompts: list[Prompt], episodes: list[Episode], step: int) -> None:
         # An episode whose environment failed has no whole response to judge.

@@ -28,9 +28,8 @@ from rlhf.data.prompts import Prompt
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
 from rlhf.models.loading.loader import ModelLoader
-from rlhf.models.loading.pretrained import LoadOptions, Pretrained
+from rlhf.models.loading.pretrained import LoadOptions
 from rlhf.models.loading.trained import open_model
-from rlhf.models.reward_model import label_index
 from rlhf.rewards.base import RewardResult, RowCheck, Scorer
 from rlhf.rewards.calls import RewardCaller
 from rlhf.rewards.code import CodeScorer
@@ -48,13 +47,12 @@ _NO_TERM = (0.0, 0.0)
 
 @dataclass
 class Term:
-    """One source of scores. It has its `scorer` once it is checked, and any model is loaded."""
+    """One source of scores. It has its `scorer` once it is checked."""
 
     name: str  # empty for a lone reward
     source: RewardSource
     weight: float
     function: Callable[..., Any] | None = None
-    model: Pretrained | None = None
     scorer: Scorer | None = None
 
 
@@ -75,6 +73,9 @@ class Reward:
 
     Example:
         ```python
+        def brevity(completions):
+            return [-len(text) for text in completions]
+
         reward = rlhf.Reward({"right": "builtin:math", "short": (brevity, 0.1)}, unfinished_score=0)
         ```
     """
@@ -104,13 +105,14 @@ class Reward:
         self._environment_pays = False
         self._checked: list[Prompts] = []
 
-    def prepare(self, prompts: Prompts, policy: Policy) -> None:
+    def prepare(self, prompts: Prompts, policy: Policy, max_new_tokens: int = 1) -> None:
         """Check it and load its models, unless that is done. Every rank must call this."""
         if prompts not in self._checked:
             loader = policy.loader
             sets = [*self._checked, prompts, *prompts.held_out.values()]
             steps = max(each.steps for each in sets)
-            self.check(sets, policy.tokenizer, policy.world, loader.model, loader.layout, steps)
+            settings = (policy.tokenizer, policy.world, loader.model, loader.layout, steps)
+            self.check(sets, *settings, max_new_tokens=max_new_tokens)
         self.load(policy.loader)
 
     def check(
@@ -123,12 +125,14 @@ class Reward:
         steps: int,
         environment_pays: bool = False,
         has_instances: bool = False,
+        max_new_tokens: int = 1,
     ) -> None:
         """Check all that needs no weights against the rows. Every rank must call this.
 
         Args:
             environment_pays: Whether an episode in which nothing was paid has earned 0.
             has_instances: Whether a function may ask for each episode's instance of `env.factory`.
+            max_new_tokens: The room that each prompt must leave in a reward model's context.
         """
         self._checked = sets
         self._world = world
@@ -150,6 +154,14 @@ class Reward:
             if term.function is not None:
                 context = (columns, steps, decode, caller, world, has_instances)
                 return FunctionScorer(term.function, source, options, *context)
+            if source.model:
+                loading = LoadOptions(keeps_4_bits=parallel.mode != "fsdp2")
+                found = open_model(source.model, "reward.model", model.trust_remote_code, loading)
+                format = options.format if source.format == "auto" else source.format
+                source = replace(
+                    source, format=format, truncate=source.truncate or options.truncate
+                )
+                return ModelScorer(found, source, world)
             if source.judge:
                 check_rubric(source.rubric)
                 return JudgeScorer(source, seconds, decode, caller, world)
@@ -157,14 +169,12 @@ class Reward:
             check_labels(columns, server.name)
             return server
 
-        loading = LoadOptions(keeps_4_bits=parallel.mode != "fsdp2")
         for term in self.terms:
             with world.propagate_errors():
-                if name := term.source.model:
-                    term.model = open_model(name, "reward.model", model.trust_remote_code, loading)
-                    label_index(term.model, term.source.label)
-                else:
+                if not isinstance(term.scorer, ModelScorer):  # It may have loaded its weights.
                     term.scorer = make_scorer(term)
+                if isinstance(term.scorer, ModelScorer):
+                    term.scorer.check_rows(own_rows(), max_new_tokens)
             row_check = RowCheck(world, len(self.terms) > 1 or environment_pays, options.on_failure)
             if isinstance(term.scorer, CodeScorer):
                 term.scorer.check_rows(own_rows(), row_check, options.concurrency)
@@ -174,9 +184,8 @@ class Reward:
     def load(self, loader: ModelLoader) -> None:
         """Load the reward models that `check` has found. Every rank must call this."""
         for term in self.terms:
-            if term.model is not None and term.scorer is None:
-                label = label_index(term.model, term.source.label)
-                term.scorer = ModelScorer(loader.load_reward_model(term.model, label), loader.world)
+            if isinstance(term.scorer, ModelScorer):
+                term.scorer.load(loader)
 
     @property
     def user_functions(self) -> list[Callable[..., Any]]:

@@ -97,7 +97,7 @@ def collect(
         raise UserError("collect needs at least one prompt, and at least one sample of each.")
     policy = generator.policy
     world = policy.world
-    reward.prepare(batch[0].prompts, policy)
+    reward.prepare(batch[0].prompts, policy, generator.options.max_new_tokens)
     if not generator.is_ahead:
         generator.publish()
     version = generator.version

@@ -196,7 +196,7 @@ class Trainer(RLLoop[Episode]):
 
         prompts.steps = config.run.steps
         with policy.world.phase("load"):
-            reward.prepare(prompts, policy)
+            reward.prepare(prompts, policy, generator.options.max_new_tokens)
         # A*-PO's values come from the reference, so the source is made before a checkpoint loads.
         start = context.checkpoints.start
         self.source = source_for(advantage, prompts, generator, reward, config, start)

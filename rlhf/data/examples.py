@@ -3,7 +3,7 @@
 import bisect
 import itertools
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -24,10 +24,12 @@ from rlhf.data.prompts import (
     render_row,
     with_template,
 )
+from rlhf.data.reading import Reading
 from rlhf.data.row_images import key_placeholders, refuse_images, with_images
 from rlhf.data.schemas import Fields, Loss
 
 _CLOSED = {"add_generation_prompt": False}
+_ROW_BY_ROW = Reading("chat")  # A row without a prompt or a template is read as text.
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ class ExampleEncoder:
     tokenizer: PreTrainedTokenizerBase
     eos_ids: frozenset[int]
     images: ImageStore | None = None  # None if the model takes none
+    reading: Reading = _ROW_BY_ROW  # a reward model's format
 
     def demonstrations(self, rows: list[Fields], data: DataConfig) -> list[Example]:
         """Encode rows for SFT. The actions are the completion, or the assistant's turns."""
@@ -89,25 +92,39 @@ class ExampleEncoder:
         """
         examples = []
         for row in rows:
-            prompt, *responses = self._pair(row, data)
+            prompt, *responses = row.pair(needs_prompt=False)
             episodes = []
             for response in responses:
-                tokens = self._scored_tokens(prompt, response, row)
+                tokens = self._scored_tokens(prompt, response, row, data)
                 episodes.append(Episode([*tokens, 0], [False] * len(tokens) + [True], [0.0]))
             examples.append(Example(episodes, row.number("margin", 0.0)))
         return examples
 
-    def _scored_tokens(self, prompt: Content, response: Content, row: Fields) -> list[int]:
+    def _scored_tokens(
+        self, prompt: Content, response: Content, row: Fields, data: DataConfig
+    ) -> list[int]:
         for content in (prompt, response):
             refuse_images(content, row, "a reward model reads only text.")
-        if isinstance(prompt, str):
-            text = prompt + _plain_response(response, row)
-            check_length(self.tokenizer, text, row.max_tokens)
-            return encode_texts(self.tokenizer, [text])[0]
-        messages, _ = _exchange(prompt, response, row)
-        text = render_audited(self.tokenizer, messages, row, {})
-        row.notices.update(audit_reply(messages[-1], text, is_last=True))
-        return tokenize_rendered(self.tokenizer, [text])[0]
+        reading = self.reading
+        if not prompt and not isinstance(response, str):  # each side is an exchange of its own
+            prompt, response = response[:-1], response[-1:]
+        if prompt and not row.has_text_pair:  # Whole texts bring their own markup.
+            data = reading.with_own_wording(data)
+            prompt = with_template(prompt, row, data)
+            if reading.format != "chat":
+                as_chat(
+                    as_text(prompt), row, replace(data, chat=False), self.tokenizer
+                )  # its checks
+            elif chat := as_chat(prompt, row, data, self.tokenizer):
+                messages, _ = _exchange(chat, response, row)
+                text = render_audited(self.tokenizer, messages, row, {})
+                row.notices.update(audit_reply(messages[-1], text, is_last=True))
+                return tokenize_rendered(self.tokenizer, [text])[0]
+        if reading.format == "chat":  # This row has no prompt, or its source uses no template.
+            reading = Reading("text")
+        reply = [{"role": "assistant", "content": _plain_response(response, row)}]
+        goes_on = isinstance(prompt, str) or not prompt
+        return reading.encode(self.tokenizer, prompt, reply, goes_on, row.max_tokens)
 
     def _pair(self, row: Fields, data: DataConfig) -> tuple[Content, Content, Content]:
         prompt, chosen, rejected = row.pair()
@@ -142,6 +159,8 @@ class ExampleEncoder:
         prompt_tokens, tokens = encode_texts(self.tokenizer, [prompt, prompt + completion])
         # A token that spans the join belongs to the completion.
         start = common_length(prompt_tokens, tokens)
+        if prompt and not completion:  # A side of a pair may be to stop at once.
+            tokens = [*tokens, self._eos]
         return self._episode(tokens, [index >= start for index in range(len(tokens))], row)
 
     def _chat(
@@ -173,10 +192,14 @@ class ExampleEncoder:
         tokens = tokens[:end]
         actions = actions[:end]
         if tokens[-1] not in self.eos_ids:
-            eos = self.tokenizer.eos_token_id
-            tokens.append(min(self.eos_ids) if eos is None else eos)
+            tokens.append(self._eos)
             actions.append(True)
         return Episode(tokens, actions, [0.0] * sum(actions))
+
+    @property
+    def _eos(self) -> int:
+        eos = self.tokenizer.eos_token_id
+        return min(self.eos_ids) if eos is None else eos
 
 
 def _exchange(prompt: Messages, response: Content, row: Fields) -> tuple[Messages, str | None]:

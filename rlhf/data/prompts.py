@@ -2,6 +2,7 @@
 
 import difflib
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -49,6 +50,8 @@ class Prompt:
     source: str  # the name of its data
     chat_options: dict[str, Any] = field(default_factory=dict)  # the config's and the row's
     is_prefilled: bool = False  # whether its last message is the start of the reply
+    bare_question: str | None = None  # the text that `data.template` was put around
+    has_own_system: bool = False  # whether its row brings a system message
 
     @property
     def text(self) -> str:
@@ -84,11 +87,18 @@ def encode_prompts(
     chats: list[Messages] = []
     texts = []
     for row in rows:
-        content = with_template(row.prompt(), row, data)
+        bare = row.prompt()
+        content = with_template(bare, row, data)
         messages = as_chat(content, row, data, tokenizer)
         chats.append(with_images(messages, row, images) if messages else [])
         columns = row.columns() | opened_columns(row)
         prompt = Prompt([], without_images(content), without_images(messages), columns, data.path)
+        has_system = not isinstance(bare, str) and bare[0]["role"] == "system"
+        prompt = replace(
+            prompt,
+            bare_question=data.template and _last_question(bare)[1],
+            has_own_system=has_system or isinstance(row.side_column("system"), str),
+        )
         if messages is None:
             texts.append(as_text(content))
             check_length(tokenizer, texts[-1], row.max_tokens)
@@ -253,12 +263,23 @@ def with_template(content: Content, row: Fields, data: DataConfig) -> Content:
         assert data.template is not None
         return fill(data.template, row.values | {"prompt": text, data.prompt_column: text})
 
+    return with_last_question(content, wrap)
+
+
+def with_last_question(content: Content, change: Callable[[str], str]) -> Content:
+    """Return a text, or messages, with `change` applied to what the user said last."""
+    last, text = _last_question(content)
     if isinstance(content, str):
-        return wrap(content)
+        return change(text)
+    return [*content[:last], content[last] | {"content": change(text)}, *content[last + 1 :]]
+
+
+def _last_question(content: Content) -> tuple[int, str]:
+    if isinstance(content, str):
+        return 0, content
     user_turns = [index for index, message in enumerate(content) if message["role"] == "user"]
     last = user_turns[-1] if user_turns else len(content) - 1
-    wrapped = content[last] | {"content": wrap(content[last]["content"])}
-    return [*content[:last], wrapped, *content[last + 1 :]]
+    return last, content[last]["content"]
 
 
 def _check_template(template: str, row: Fields, data: DataConfig) -> None:

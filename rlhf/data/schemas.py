@@ -133,11 +133,21 @@ class Fields:
                 return self._messages(self._get(column, "data.prompt_column"), column)
         return None
 
-    def pair(self) -> tuple[Content, Content, Content]:
-        """Return the prompt, and its chosen and rejected continuation."""
+    @property
+    def has_text_pair(self) -> bool:
+        """Whether it is a pair of whole texts, with no prompt beside them."""
+        sides = [
+            self.values.get(self._data.chosen_column),
+            self.values.get(self._data.rejected_column),
+        ]
+        has_context = self.prompt_column is not None or any(map(self.has, CONVERSATION_COLUMNS))
+        return not has_context and all(isinstance(side, str) for side in sides)
+
+    def pair(self, needs_prompt: bool = True) -> tuple[Content, Content, Content]:
+        """Return the prompt, and its chosen and rejected continuation, which may be empty."""
         data = self._data
-        chosen: Any = self.content(data.chosen_column, "data.chosen_column")
-        rejected: Any = self.content(data.rejected_column, "data.rejected_column")
+        chosen: Any = self._side(data.chosen_column, "data.chosen_column")
+        rejected: Any = self._side(data.rejected_column, "data.rejected_column")
         if type(chosen) is not type(rejected):
             raise self.fault(
                 f"{data.chosen_column} and {data.rejected_column} must both be text, or both "
@@ -155,12 +165,17 @@ class Fields:
         shared = common_length(chosen[:-1], rejected[:-1])
         if isinstance(chosen, str) and (last_space := chosen.rfind(" ", 0, shared)) > 0:
             shared = last_space  # so that no word is cut in two
-        if not shared:
+        if not shared and needs_prompt:
             raise self.fault(
                 f"it has no {data.prompt_column} column, and its chosen and rejected texts have no "
                 f"start in common. Set data.prompt_column to one of: {', '.join(self.values)}."
             )
         return chosen[:shared], chosen[shared:], rejected[shared:]
+
+    def _side(self, column: str, key: str) -> Content:
+        """Return one side of a pair. To say nothing is a response too."""
+        value = self.values.get(column)
+        return value if isinstance(value, str) else self.content(column, key)
 
     def side_column(self, name: str) -> Any:
         """Return a column such as `system`, unless it is blank or the config has a use for it."""

@@ -7,6 +7,7 @@ import logging
 import random
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from rlhf.config.entries import data_entries
@@ -84,9 +85,20 @@ class Source:
     def prompt_key(self, row: Row) -> bytes:
         """Return a digest of a row's prompt, which no stage, tokenizer or template changes."""
         fields = Fields(row, self.data)
-        prompt = fields.values if self.is_interactive else _prompt_of(fields, self.data)
+        if self.is_interactive or (fields.has_text_pair and self._has_unrelated_texts):
+            prompt: Any = fields.values
+        else:
+            prompt = _prompt_of(fields, self.data)
         text = json.dumps(prompt, default=_spell)
         return hashlib.blake2b(text.encode(), digest_size=8).digest()
+
+    @cached_property
+    def _has_unrelated_texts(self) -> bool:
+        """Whether some pair's texts begin differently. A start that others share is then chance."""
+        columns = (self.data.chosen_column, self.data.rejected_column)
+        rows = (Fields(row, self.data) for row in self.table)
+        starts = ({row.values[name][:1] for name in columns} for row in rows if row.has_text_pair)
+        return any(len(both) == 2 for both in starts)
 
 
 EvalSources = dict[str, list[Source]]

@@ -1,10 +1,13 @@
 """A frozen sequence classifier that scores text."""
 
 import itertools
+from dataclasses import replace
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
+from rlhf.data.reading import SEGMENT, Reading
 from rlhf.distributed.parallelize import Parallelizer
 from rlhf.errors import UserError
 from rlhf.models.layouts.inputs import to_device
@@ -12,6 +15,7 @@ from rlhf.models.loading.pretrained import Pretrained
 from rlhf.models.loading.sharded import ModelReader, apply_precision
 from rlhf.models.longrope import score_as_sampled
 from rlhf.models.precision import Precision
+from rlhf.models.score_models import is_encoder
 from rlhf.models.structure import transformer_layers
 
 # A sequence is padded by at most this share of its batch's width.
@@ -28,10 +32,6 @@ class RewardModel:
         reader: Loads the model.
         parallel: Places the model.
         precision: Says how it computes.
-
-    Attributes:
-        tokenizer: The classifier's own tokenizer.
-        context: The most tokens that it can take.
     """
 
     def __init__(
@@ -47,9 +47,7 @@ class RewardModel:
         self._token_budget = token_budget
         self._parallel = parallel
         self._precision = precision
-        self.tokenizer = source.tokenizer()
-        tokenizer_limit = self.tokenizer.model_max_length
-        self.context = min(source.context or tokenizer_limit, tokenizer_limit)
+        self._pad_id = source.tokenizer().pad_token_id or 0
         self.model, self.fingerprint = reader.load(
             source, source.classifier_class, "sequence classifier", use_cache=False
         )
@@ -87,16 +85,9 @@ class RewardModel:
         return batches
 
     def _forward(self, sequences: list[list[int]]) -> Tensor:
-        """Return the scores (B,) of sequences whose first is the longest."""
-        pad_id = self._choose_pad_id(sequences)
-        width = len(sequences[0])
-        input_ids = [tokens + [pad_id] * (width - len(tokens)) for tokens in sequences]
-        mask = [[1] * len(tokens) + [0] * (width - len(tokens)) for tokens in sequences]
-        device = self._precision.device
-        output = self.model(
-            input_ids=to_device(input_ids, device), attention_mask=to_device(mask, device)
-        )
-        logits = output.logits.float()
+        """Return the scores (B,) of some sequences."""
+        inputs = padded_inputs(sequences, self._choose_pad_id(sequences), self._precision.device)
+        logits = self.model(**inputs).logits.float()
         if self._label is None:
             return logits[:, 0]
         is_multi_label = self.model.config.problem_type == "multi_label_classification"
@@ -106,12 +97,64 @@ class RewardModel:
 
     def _choose_pad_id(self, sequences: list[list[int]]) -> int:
         if not hasattr(self.model, "score"):
-            return self.tokenizer.pad_token_id or 0
+            return self._pad_id
         # A causal model's head reads the last token that is not the pad id, which often is EOS too.
         last_tokens = {tokens[-1] for tokens in sequences}
         pad_id = next(token for token in itertools.count() if token not in last_tokens)
         self.model.config.get_text_config().pad_token_id = pad_id
         return pad_id
+
+
+def padded_inputs(
+    sequences: list[list[int]], pad_id: int, device: torch.device
+) -> dict[str, Tensor]:
+    """Return a classifier's arguments, (B, T) each, for the ids that `Reading.encode` gives."""
+    width = max(map(len, sequences))
+    ids = to_device([tokens + [pad_id] * (width - len(tokens)) for tokens in sequences], device)
+    mask = [[1] * len(tokens) + [0] * (width - len(tokens)) for tokens in sequences]
+    inputs = {"input_ids": ids % SEGMENT, "attention_mask": to_device(mask, device)}
+    if max(map(max, sequences)) >= SEGMENT:
+        inputs["token_type_ids"] = ids // SEGMENT
+    return inputs
+
+
+def scored_context(source: Pretrained, tokenizer: PreTrainedTokenizerBase) -> int:
+    """Return the most tokens that a classifier can take. RoBERTa's config says two too many."""
+    return int(min(source.context or tokenizer.model_max_length, tokenizer.model_max_length))
+
+
+def stored_reading(source: Pretrained) -> Reading | None:
+    """Return the format that a model was trained in, if it records one."""
+    stored = getattr(source.config, "reward_format", None)
+    if stored is None:
+        return None
+    try:
+        reading = Reading(**stored)
+    except TypeError:
+        reading = None
+    if reading is None or reading.format not in ("chat", "text", "pair"):
+        raise UserError(
+            f"The reward_format in the config of {source.name} is not one that this release "
+            "writes. Remove it there, and set reward.format."
+        )
+    return reading
+
+
+def reading_of(source: Pretrained, tokenizer: PreTrainedTokenizerBase, format: str) -> Reading:
+    """Return how a trained model is to read, given `reward.format`."""
+    stored = stored_reading(source)
+    if format == "auto" and stored is not None:
+        format = stored.format
+    elif format == "auto" and tokenizer.chat_template:
+        format = "chat"
+    elif format == "auto":
+        # An encoder with one output ranks answers to a question. One with labels classifies a text.
+        format = "pair" if is_encoder(source.config) and source.config.num_labels == 1 else "text"
+    if format == "chat" and not tokenizer.chat_template:
+        raise UserError(
+            f"reward.format=chat, but {source.name} has no chat template. Set it to text or pair."
+        )
+    return Reading(format) if stored is None else replace(stored, format=format)
 
 
 def label_index(source: Pretrained, label: str | None) -> int | None:

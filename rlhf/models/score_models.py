@@ -10,6 +10,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
     MODEL_MAPPING,
     AutoModelForSequenceClassification,
@@ -30,6 +31,18 @@ def declare_openrlhf_head(config: PretrainedConfig) -> None:
     if architectures[0].removeprefix("FSDP") in _OPENRLHF_CLASSES:
         config.num_labels = 1
         config.architectures = ["OpenRLHFForSequenceClassification"]
+
+
+def is_encoder(config: PretrainedConfig) -> bool:
+    """Whether it is of BERT's kind, in which every token sees the whole text."""
+    decodes = getattr(config, "is_decoder", False) or getattr(config, "is_encoder_decoder", False)
+    return type(config) in MODEL_FOR_MASKED_LM_MAPPING and not decodes
+
+
+def encoder_head(model: PreTrainedModel) -> nn.ModuleDict:
+    """Return all of an encoder's classifier but its trunk. A checkpoint calls it `value_head`."""
+    children = model.named_children()
+    return nn.ModuleDict({name: child for name, child in children if child is not model.base_model})
 
 
 def classifier_class(config: PretrainedConfig) -> Any:

@@ -3,7 +3,6 @@
 import json
 import logging
 import re
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +13,15 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from rlhf.config.keys import flatten
-from rlhf.data.examples import ExampleEncoder
-from rlhf.data.schemas import Fields
-from rlhf.data.tables import Row
+from rlhf.data.reading import Reading
+from rlhf.data.template import uses_template
 from rlhf.distributed.world import World
 from rlhf.errors import RunError, UserError
 from rlhf.models.export.exporter import CARD, Exporter
 from rlhf.models.export.usage import Usage
 from rlhf.models.loading.pretrained import Pretrained
 from rlhf.models.loading.trained import Trained
+from rlhf.models.reward_model import stored_reading
 from rlhf.models.weights import ModelWeights
 from rlhf.results.hub import check_can_push, push_folder
 from rlhf.results.stored import RECORD, StoredResult
@@ -254,8 +253,5 @@ def _reward_model_pad_token(
     source: Pretrained, tokenizer: PreTrainedTokenizerBase, result: StoredResult
 ) -> int | None:
     """Choose the padding as training does, from the token with which every example ends."""
-    data = replace(result.settings.data, template=None, prompt_column="prompt")
-    pair = Row({"prompt": "?", "chosen": " yes", "rejected": " no no"}, "A trial pair")
-    encoder = ExampleEncoder(tokenizer, source.eos_ids(tokenizer))
-    (example,) = encoder.scored_pairs([Fields(pair, data)], data)
-    return choose_pad_token(tokenizer, example.responses[0].tokens[-2])
+    format = "chat" if uses_template(tokenizer, result.settings.data) else "text"
+    return choose_pad_token(tokenizer, stored_reading(source) or Reading(format))

@@ -12,6 +12,7 @@ from typing import Any
 from rlhf.errors import UserError
 from rlhf.rewards import gsm8k
 from rlhf.rewards.answers import BadAnswer, final_answer, find_boxes, spellings, stated_answer
+from rlhf.rewards.fluency import Fluency
 from rlhf.rewards.gsm8k import completion_text
 from rlhf.utils.plugins import require_package
 
@@ -142,6 +143,7 @@ BUILT_IN: dict[str, Callable[[], Callable[..., Any]]] = {
     "exact_match": lambda: exact_match,
     "regex": lambda: regex,
     "length": lambda: length,
+    "fluency": lambda: Fluency,
 }
 # These are given each reply without its thought, and every row's answer is tried at the start.
 ANSWER_CHECKS = (gsm8k.reward, gsm8k.brief_answer_reward, equivalent_math, exact_match)

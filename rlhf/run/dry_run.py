@@ -14,11 +14,13 @@ from rlhf.data.episode import Episode, Transcript
 from rlhf.data.examples import mark_trained
 from rlhf.data.image_store import decode_with_images
 from rlhf.data.prompts import Prompt
+from rlhf.data.reading import shown
 from rlhf.data.template import dropped_parts, uses_template
 from rlhf.distributed.world import World
 from rlhf.envs.protocol import ToolOpening
 from rlhf.models.loading.loader import ModelLoader
 from rlhf.models.loading.policy_files import PolicyFiles
+from rlhf.rewards.model import ModelScorer
 from rlhf.rollout.conversations import Conversations
 from rlhf.run.plan import Plan
 from rlhf.run.rl import RLPlan
@@ -64,6 +66,10 @@ def _describe_rl(setup: RLPlan, world: World) -> Lengths:
     if config.reward.is_set or instance is not None:
         setup.sampling.reward.load(ModelLoader.of(config, world))
         _try_reward(setup.sampling.reward, prompts[0], tokenizer, instance)
+    for judge in setup.sampling.judges.values():
+        _show_reading(
+            judge, prompts[0], Episode([], [], [], transcript=Transcript(response=_TRIAL_RESPONSE))
+        )
     if config.teacher.name:
         logger.info("The teacher, %s, has the policy's vocabulary.", config.teacher.name)
 
@@ -108,8 +114,16 @@ def _try_reward(
         logprobs=[0.0] * len(tokens),
         transcript=Transcript(response=_TRIAL_RESPONSE, environment=instance),
     )
+    _show_reading(reward, prompt, episode)
     reward.score([prompt], [episode], 0)
     logger.info("The reward of the response %r to it is %s.", _TRIAL_RESPONSE, episode.reward)
+
+
+def _show_reading(reward: Reward, prompt: Prompt, episode: Episode) -> None:
+    for scorer in (term.scorer for term in reward.terms):
+        if isinstance(scorer, ModelScorer):
+            text = scorer.reads(prompt, episode)
+            logger.info("With a response, as %s sees it:\n\n%s\n", scorer.source.name, text)
 
 
 def _describe_supervised(setup: SupervisedPlan, world: World) -> Lengths:
@@ -120,7 +134,7 @@ def _describe_supervised(setup: SupervisedPlan, world: World) -> Lengths:
     tokenizer = setup.task.files.tokenizer
     first = examples[0].responses[0]
     if config.stage == "reward_model":
-        text = tokenizer.decode(first.tokens[:-1])  # the last one only stands in for an action
+        text = shown(tokenizer, first.tokens[:-1])  # the last one only stands in for an action
         logger.info("The first example, as the model sees it:\n\n%s\n", text)
     else:
         logger.info(

@@ -68,10 +68,11 @@ class SamplingPlan:
             self.interaction = task.code.interaction(files, self.sets[0].rows[0], limit, world)
         context = (files.tokenizer, world, config.model, config.parallel, config.run.steps)
         has_instances = task.code.factories is not None
-        self.reward.check(self.sets, *context, config.env.name is not None, has_instances)
+        longest = max(config.rollout.max_new_tokens, config.eval.max_new_tokens or 0)
+        self.reward.check(self.sets, *context, config.env.name is not None, has_instances, longest)
         for name, judge in self.judges.items():
             with naming_judge(name):
-                judge.check(list(self.held_out.values()), *context, has_instances=has_instances)
+                judge.check(list(self.held_out.values()), *context, False, has_instances, longest)
 
     def generator(
         self, policy: Policy, resources: ExitStack, open_sampler: OpenSampler | None = None

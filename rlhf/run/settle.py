@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from rlhf.checkpoint.best import best_metric
 from rlhf.checkpoint.run_folder import new_run_path
-from rlhf.checkpoint.selection import data_rules, resumed_config, weights_to_evaluate
+from rlhf.checkpoint.selection import data_rules, reading_rules, resumed_config, weights_to_evaluate
 from rlhf.config.keys import with_changes
 from rlhf.config.schema import Config
 from rlhf.distributed.parallelize import check_shard_ranks
@@ -33,7 +33,7 @@ def join_ranks(config: Config) -> tuple[Config, World]:
 
 def settle_training(config: Config, world: World) -> Config:
     """Name the run folder, and spell out what is `auto`. Every rank must call this."""
-    config = with_changes(config, world.on_main(lambda: data_rules(config)))
+    config = with_changes(config, world.on_main(lambda: data_rules(config) | reading_rules(config)))
     if config.run.dir is None and not config.run.dry:
         folder = world.on_main(lambda: str(new_run_path()))
         config = with_changes(config, {"run.dir": folder})

@@ -1,14 +1,15 @@
 """SFT, reward-model training and DPO, from a config to a trainer."""
 
+import logging
 from contextlib import ExitStack
+from dataclasses import asdict
 from typing import Any
 
 from rlhf.config.schema import Config
 from rlhf.core.loop import RunContext
-from rlhf.core.microbatches import episode_runner
 from rlhf.core.optimizer import Optimizer, ParameterGroup
 from rlhf.core.policy import Policy
-from rlhf.core.sizing import fit_to_memory, longest_row
+from rlhf.core.sizing import MEASURED_ROWS, fit_to_memory, longest_row
 from rlhf.data.episode import Episode
 from rlhf.data.examples import ExampleEncoder
 from rlhf.distributed.world import World
@@ -17,15 +18,24 @@ from rlhf.models.actor_critic import trained_parameters
 from rlhf.models.export.exporter import Exporter
 from rlhf.models.export.usage import Usage
 from rlhf.models.loading.loader import LOADING_ADVICE, LoadedNetwork, ModelLoader
+from rlhf.models.loading.pretrained import Pretrained
+from rlhf.models.reward_model import scored_context
+from rlhf.models.score_models import is_encoder
 from rlhf.run.sampling import SamplingPlan
 from rlhf.run.settle import settle_steps
 from rlhf.run.task import Task, check_context
 from rlhf.supervised import losses
 from rlhf.supervised.learner import Learner
-from rlhf.supervised.reward_model import choose_pad_token, load_reward_model_to_train
+from rlhf.supervised.reward_model import (
+    choose_pad_token,
+    load_reward_model_to_train,
+    training_reading,
+)
 from rlhf.supervised.trainer import SupervisedEvaluator, SupervisedTrainer
 from rlhf.utils.devices import memory_advice
 from rlhf.utils.plugins import Objects
+
+logger = logging.getLogger(__name__)
 
 _LOSSES = {"sft": losses.sft, "reward_model": losses.reward_model, "dpo": losses.dpo}
 
@@ -36,6 +46,7 @@ class SupervisedPlan:
     Attributes:
         config: The config, in which a number of epochs has become `run.steps`.
         examples: The encoded examples.
+        reading: A reward model's format.
     """
 
     has_critic = False
@@ -48,14 +59,24 @@ class SupervisedPlan:
             self.task = Task(config, objects, for_training)
             files = self.task.files
             encoder = ExampleEncoder(files.tokenizer, files.eos_ids, files.image_store)
+            context = files.source.context
+            if config.stage == "reward_model":
+                _check_one_score(files.source)
+                rows = self.task.first_rows(MEASURED_ROWS)
+                encoder.reading = training_reading(config, files, rows, for_training)
+                logger.info("The reward model reads %s.", encoder.reading)
+                if is_encoder(files.source.config):
+                    context = scored_context(files.source, files.tokenizer)
+            self.reading = encoder.reading
             encoders = {
                 "sft": encoder.demonstrations,
                 "dpo": encoder.pairs,
                 "reward_model": encoder.scored_pairs,
             }
-            limit = _max_tokens(config.supervised.max_tokens, files.source.context)
+            limit = _max_tokens(config.supervised.max_tokens, context)
             advice = "Raise supervised.max_tokens, or shorten them."
-            encode = files.encoder(encoders[config.stage], config.stage, limit, advice)
+            kind = f"{config.stage} {self.reading!r}"  # Cached tokens are kept apart by this.
+            encode = files.encoder(encoders[config.stage], kind, limit, advice)
             self.examples = self.task.encode(encode, "examples", for_training)
         self._sampling = None
         self.reward_code = list(self.task.code.scoring)
@@ -91,7 +112,12 @@ class SupervisedPlan:
         usage = Usage.of_run(config, stop_ids)
         exporter = Exporter(model.weights, lora, files.source, files.tokenizer, loader.world, usage)
         context.show(model.module.model, files.tokenizer)
-        return SupervisedTrainer(context, examples, learner, optimizer, evaluator, exporter.export)
+        trainer = SupervisedTrainer(
+            context, examples, learner, optimizer, evaluator, exporter.export
+        )
+        if policy is None:
+            trainer.state.reward_format = asdict(self.reading)
+        return trainer
 
     def evaluator(self, loader: ModelLoader, resources: ExitStack) -> SupervisedEvaluator:
         """Return the evaluator of the model alone. Every rank must call this."""
@@ -110,12 +136,11 @@ class SupervisedPlan:
         config, files = self.config, self.task.files
         loss = _LOSSES[config.stage]
         if config.stage == "reward_model":
-            # An example's last token only stands in for an action, so the one before it ends it.
-            last_token = self.examples.all()[0][0].responses[0].tokens[-2]
-            pad_id = files.tokenizer.pad_token_id = choose_pad_token(files.tokenizer, last_token)
+            pad_id = files.tokenizer.pad_token_id = choose_pad_token(files.tokenizer, self.reading)
             with loader.world.phase("load"), memory_advice(LOADING_ADVICE):
-                model = load_reward_model_to_train(loader, files.source, pad_id, config.run.seed)
-            runner = episode_runner([model.module.capabilities], loader)
+                model, runner = load_reward_model_to_train(
+                    loader, files.source, self.reading, pad_id
+                )
             return model, Learner(model, "values", None, loss, config.supervised, runner), None
 
         has_reference = config.stage == "dpo" and self._for_training
@@ -139,6 +164,14 @@ class SupervisedPlan:
                     self._sampling.generator(policy, resources), self._for_training
                 )
         return SupervisedEvaluator(self.examples.eval, learner, self.config.eval.limit, sampling)
+
+
+def _check_one_score(source: Pretrained) -> None:
+    if source.is_classifier and source.config.num_labels != 1:
+        raise UserError(
+            f"model.name={source.name} is a classifier with {source.config.num_labels} labels, and "
+            "a reward model gives one score. Name the model that it was trained from."
+        )
 
 
 def _max_tokens(limit: int | None, context: int | None) -> int | None:

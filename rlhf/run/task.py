@@ -1,5 +1,6 @@
 """What every stage of a language model begins with: the policy's files, and the rows."""
 
+import itertools
 import logging
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,6 +10,7 @@ from typing import Generic, NamedTuple
 from rlhf.checkpoint.changes import changes_since
 from rlhf.checkpoint.selection import trained_config
 from rlhf.config.schema import Config, DataConfig
+from rlhf.data.schemas import Fields
 from rlhf.data.sets import EncodedSet, T
 from rlhf.data.splits import EvalSources, Source, load_sources, without_trained_prompts
 from rlhf.data.tables import check_available
@@ -57,7 +59,7 @@ class Task:
         source = objects.get("model.name") or open_policy(config.model, checkpoint)
         self.code = EpisodeCode(config, objects)
         data = self.code.with_tools(config.data)
-        self.files = PolicyFiles(source, data)
+        self.files = PolicyFiles(source, data, writes=config.stage != "reward_model")
         self._train_sources, self._eval_sources = read_sources(config, data, objects, for_training)
         # Rows are held out by their place, so in data that has changed they are other rows.
         self._expected_fingerprint = None
@@ -66,6 +68,15 @@ class Task:
             changes = changes_since(checkpoint, config).keys() - {"data.hold_out", "data.strict"}
             if not any(key.startswith(_ENCODING_KEYS) for key in changes):
                 self._expected_fingerprint = checkpoint.fingerprints.get("data.path")
+
+    def first_rows(self, count: int) -> list[Fields]:
+        """Return the first rows of each training source, or without one of each evaluation set."""
+        sources = self._train_sources or list(itertools.chain(*self._eval_sources.values()))
+        return [
+            Fields(row, source.data)
+            for source in sources
+            for _, row in itertools.islice(source.rows(), count)
+        ]
 
     def encode(
         self, encode: Callable[[list[Source], str], EncodedSet[T]], noun: str, for_training: bool

@@ -13,6 +13,7 @@ from rlhf.data.episode import Episode
 from rlhf.data.examples import Example
 from rlhf.data.sets import EncodedSet
 from rlhf.supervised.learner import Learner
+from rlhf.supervised.reward_model import reward_model_measures
 from rlhf.tracking.rows import safe_mean
 
 logger = logging.getLogger(__name__)
@@ -122,6 +123,11 @@ class SupervisedEvaluator:
             columns["loss"] = [part / w for part, w in zip(columns["loss"], weights, strict=True)]
             columns["tokens"] = batch.lengths[:, 0].int().tolist()
         if "score" in columns:  # a reward model's mean score of a pair
+            responses = [examples[index].responses for examples, index in rows]
+            extra_tokens = [len(chosen.tokens) - len(other.tokens) for chosen, other in responses]
+            metrics |= reward_model_measures(
+                columns["gap"], columns["accuracy"], extra_tokens, prompts, prefix
+            )
             pairs = list(zip(columns.pop("score"), columns["gap"], strict=True))
             columns["chosen_score"] = [score + gap / 2 for score, gap in pairs]
             columns["rejected_score"] = [score - gap / 2 for score, gap in pairs]

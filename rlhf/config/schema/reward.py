@@ -7,6 +7,7 @@ from rlhf.config.schema.option import option
 
 CODE_REWARD = "builtin:code"
 PYTHON_TOOL = "builtin:python"
+FORMATS = ("auto", "chat", "text", "pair", "policy")
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,18 @@ class RewardSource:
         None,
         "The name or index of the reward model's label whose probability is the score. Null "
         "scores its single logit.",
+    )
+    format: str = option(
+        "auto",
+        "How a reward model reads a prompt and its response: in its chat template, as one text, or "
+        "as a pair. `auto` is the way that it was trained, and `policy` is `chat` if both it and "
+        "the policy have a template, or else `text`.",
+        choices=FORMATS,
+    )
+    truncate: bool = option(
+        False,
+        "If true, a text that is too long for the reward model is cut to fit. Otherwise a run in "
+        "which a prompt leaves no room for a whole response is refused.",
     )
     url: str | None = option(
         None,

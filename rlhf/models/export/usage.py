@@ -15,6 +15,7 @@ from transformers import (
 
 from rlhf.config.schema import Config
 from rlhf.config.secrets import stored_form
+from rlhf.data.reading import Reading
 from rlhf.models.adapters.quantization import QUANTIZATION_FILE
 from rlhf.models.score_models import writes_text
 from rlhf.models.structure import is_multimodal
@@ -135,12 +136,15 @@ class Usage:
             load = f'transformers.{auto_class}.from_pretrained(name, dtype="auto"{trust})'
             lines.append(f"model = {load}" + (".base_model" if applies_head else ""))
 
-        lines += ["", *self._encoding_lines(tokenizer, is_scorer)]
+        stored = getattr(model.config, "reward_format", None) if is_scorer else None
+        reading = Reading(**stored) if stored else None
+        lines += ["", *self._encoding_lines(tokenizer, is_scorer, reading)]
         if applies_head:
             imports.insert(0, "import safetensors")
             lines += _head_lines(folder, has_bias)
         elif is_scorer:
-            lines += ["with torch.no_grad():", "    score = model(tokens).logits[0, 0].item()"]
+            inputs = "**pair" if reading and reading.format == "pair" else "tokens"
+            lines += ["with torch.no_grad():", f"    score = model({inputs}).logits[0, 0].item()"]
         else:
             options = f"max_new_tokens={self.max_new_tokens}"
             if is_adapter:  # Whoever loads the base in another way gets the base's stop tokens.
@@ -158,25 +162,34 @@ class Usage:
         lines.append("print(score)" if is_scorer else "print(response)")
         return "\n".join([*imports, "", *lines])
 
-    def _encoding_lines(self, tokenizer: PreTrainedTokenizerBase, is_scorer: bool) -> list[str]:
+    def _encoding_lines(
+        self, tokenizer: PreTrainedTokenizerBase, is_scorer: bool, reading: Reading | None
+    ) -> list[str]:
         """Return the code that turns `question`, and for a reward model a reply, into `tokens`."""
         lines = ['response = "A response to score"'] if is_scorer else []
-        if self.template is None:
+        template = self.template or (reading and reading.template)
+        system_prompt = self.system_prompt or (reading and reading.system_prompt)
+        if template is None:
             lines.append("prompt = question")
         else:
-            lines.append(f'prompt = {self.template!r}.replace("{{prompt}}", question)')
-        if self.chat and tokenizer.chat_template:
+            lines.append(f'prompt = {template!r}.replace("{{prompt}}", question)')
+        if reading and reading.format == "pair":
+            call = 'tokenizer([prompt], [response], return_tensors="pt")'
+            return [*lines, f"pair = {call}.to(model.device)"]
+        if reading.format == "chat" if reading else self.chat and tokenizer.chat_template:
             messages = ['{"role": "user", "content": prompt}']
-            if self.system_prompt:
-                messages.insert(0, f'{{"role": "system", "content": {self.system_prompt!r}}}')
+            if system_prompt:
+                messages.insert(0, f'{{"role": "system", "content": {system_prompt!r}}}')
             if is_scorer:
                 messages.append('{"role": "assistant", "content": response}')
             options = "tokenize=False" + ("" if is_scorer else ", add_generation_prompt=True")
-            if self.chat_options:
+            if self.chat_options and not is_scorer:
                 options += f", **{self.chat_options!r}"
             lines += ["messages = [", *(f"    {message}," for message in messages), "]"]
             lines.append(f"text = tokenizer.apply_chat_template(messages, {options})")
             arguments = "text, add_special_tokens=False"
+        elif reading and reading.is_transcript:
+            arguments = rf'"\n\nHuman: " + prompt + "\n\nAssistant:" + {reading.lead!r} + response'
         else:
             arguments = "prompt + response" if is_scorer else "prompt"
         tokenize = f'tokenizer({arguments}, return_tensors="pt")'

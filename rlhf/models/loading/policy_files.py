@@ -26,17 +26,17 @@ class PolicyFiles:
     Attributes:
         source: The checkpoint.
         data: The `data` section, whose chat settings it follows.
-        eos_ids: The tokens that the checkpoint declares as an end.
+        eos_ids: The tokens that the checkpoint declares as an end, if it `writes` text.
         image_store: Takes the rows' images as they are encoded, unless the policy reads only text.
         usage: How a run prompts and decodes the policy, for its export.
     """
 
-    def __init__(self, source: Pretrained, data: DataConfig) -> None:
+    def __init__(self, source: Pretrained, data: DataConfig, writes: bool = True) -> None:
         self.source = source
         self.data = data
         self.tokenizer = tokenizer = source.tokenizer()
         set_chat_template(tokenizer, data)
-        self.eos_ids = source.eos_ids(tokenizer)
+        self.eos_ids = source.eos_ids(tokenizer) if writes else frozenset()
         self.usage: Usage | None = None
         self.image_store = source.image_store(tokenizer)
 

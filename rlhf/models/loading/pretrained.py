@@ -34,7 +34,11 @@ from rlhf.models.adapters.quantization import widen_layers
 from rlhf.models.adapters.stored import ADAPTER_WEIGHTS, StoredAdapter
 from rlhf.models.loading.stored_weights import fingerprint_of
 from rlhf.models.longrope import exact_context
-from rlhf.models.score_models import classifier_class, complete_score_head, declare_openrlhf_head
+from rlhf.models.score_models import (
+    classifier_class,
+    complete_score_head,
+    declare_openrlhf_head,
+)
 from rlhf.models.structure import is_multimodal
 from rlhf.models.vision.processor import PROCESSOR_CONFIGS, ProcessorFiles
 from rlhf.models.weights import ModelWeights
@@ -42,7 +46,7 @@ from rlhf.utils.hub import is_local
 
 logger = logging.getLogger(__name__)
 
-SCORE_HEADS = ("score.", "classifier.", "pooler.")
+SCORE_HEADS = ("score.", "classifier.", "pre_classifier.", "pooler.")
 _LANGUAGE_HEADS = ("lm_head.", "embed_out.", "head.", "output_projection.", "cls.", "vocab_")
 
 

@@ -21,6 +21,7 @@ from rlhf.models.adapters.lora import add_lora, merge_adapters
 from rlhf.models.adapters.quantization import widen_layers
 from rlhf.models.loading.pretrained import LoadedModel, LoadOptions, Pretrained
 from rlhf.models.loading.stored_names import StoredNames, adapted_paths
+from rlhf.models.score_models import encoder_head, is_encoder
 from rlhf.models.weights import ModelWeights
 
 
@@ -45,6 +46,8 @@ class Trained(Pretrained):
         self._has_new_head = self.is_classifier and not start.is_classifier
         if self._has_new_head:
             self.config.num_labels = 1
+        if self.is_classifier:
+            self.config.reward_format = checkpoint.state["run"].get("reward_format")
 
     @property
     def has_adapter_form(self) -> bool:
@@ -127,7 +130,8 @@ class Trained(Pretrained):
     def _as_trained(self, model: PreTrainedModel) -> nn.Module:
         """Arrange the model's parts under the names that its stage saves them by."""
         if self._stage == "reward_model":
-            return nn.ModuleDict({"model": model.base_model, "value_head": model.score})
+            head = encoder_head(model) if is_encoder(self.config) else model.score
+            return nn.ModuleDict({"model": model.base_model, "value_head": head})
         if self._stage == "rl":
             return model
         return nn.ModuleDict({"model": model})
