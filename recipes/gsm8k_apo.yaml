@@ -8,4 +8,4 @@ presets:
   cpu:
     # Stage 1 samples eight responses for each prompt that the steps will use.
     run: {steps: 8}
-    eval: {every: 4}
+    rollout: {prompts: 8}

@@ -13,5 +13,4 @@ kl: {coef: 0.02}
 run: {steps: 8}
 rollout: {prompts: 32, max_new_tokens: 32, temperature: 0.7}
 update: {minibatches: 2}
-optim: {lr: 1.0e-5}
 eval: {every: 4}

@@ -7,10 +7,10 @@ reward:
   model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
   label: POSITIVE
 algorithm: ppo
-kl: {coef: 0.015, horizon: 64}
+kl: {coef: 0.015}
 run: {steps: 24}
 rollout: {prompts: 32, max_new_tokens: 16}
 update: {minibatches: 2}
-optim: {lr: 4.0e-5, schedule: linear}
+optim: {schedule: linear}
 # Sampled, since the greedy continuation of a model this small says little about the rest.
 eval: {every: 8, temperature: 1.0}

@@ -52,6 +52,7 @@ EVALUATION_KEYS = (
     "env.tools",
     "env.max_turns",
     "eval.limit",
+    "eval.rewards.",
     "eval.samples",
     "eval.temperature",
     "eval.top_",

@@ -9,6 +9,7 @@ from typing import Any
 
 from rlhf.checkpoint import changes, formats, logs, resume
 from rlhf.checkpoint.formats import Checkpoint, checkpoint_path
+from rlhf.checkpoint.retuned import TUNING
 from rlhf.checkpoint.run_folder import RunFolder, export_step
 from rlhf.checkpoint.tensors import (
     CheckpointWriter,
@@ -188,6 +189,7 @@ class CheckpointManager:
         content = {
             "run": asdict(state),
             "config": stored_form(self._config),
+            "tuning": self._checkpoint.state.get("tuning", 0) if self._checkpoint else TUNING,
             "digests": self._hidden_value_digests,
             "fingerprints": self._fingerprints,
             "wandb_id": self.run_id,

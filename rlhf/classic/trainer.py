@@ -13,7 +13,7 @@ from rlhf.classic.actor import Actor
 from rlhf.classic.situation import Decision
 from rlhf.classic.source import VectorSource
 from rlhf.classic.storage import save_policy
-from rlhf.core.experience import Experience
+from rlhf.core.experience import Experience, Scores
 from rlhf.core.loop import Evaluation, RunContext
 from rlhf.core.ragged import RaggedBatch
 from rlhf.core.rollout import Rollout
@@ -111,6 +111,7 @@ class ChoiceTrainer(RLLoop[Decision]):
             self.kl,
             policy.reference is not None,
             self.config.rollout.max_new_tokens,
+            scores=Scores(spread=batch.returns.std(correction=0).item()),
             metrics=metrics,
         )
 

@@ -283,7 +283,7 @@ def check_kl(kl: KLConfig) -> None:
 
 def check_kl_horizon(kl: KLConfig, responses: int) -> None:
     """Refuse a horizon that a step of so many responses would overshoot."""
-    if kl.target is not None and responses >= 5 * kl.horizon:
+    if kl.target is not None and kl.horizon is not None and responses >= 5 * kl.horizon:
         raise UserError(
             f"kl.horizon={kl.horizon} is so short that a step of {responses} responses could make "
             f"kl.coef negative. Set it to {responses} or more."

@@ -40,6 +40,7 @@ from rlhf.config.recipes import (
     CONFIGS_FOLDER,
     RECIPES_FOLDER,
     algorithm_files,
+    is_ours,
     is_yaml_path,
     recipe_files,
     yaml_files,
@@ -255,11 +256,16 @@ def calling_hydra() -> Iterator[None]:
 
 
 class ConfigFiles:
-    """Reads the files of Hydra's defaults tree as layers."""
+    """Reads the files of Hydra's defaults tree as layers.
+
+    Attributes:
+        users_keys: What is set by those of the files so far that are not ours.
+    """
 
     def __init__(self, repository: IConfigRepository) -> None:
         self._repository = repository
         self._algorithm_layers: dict[str, Layer] = {}
+        self.users_keys: set[str] = set()
 
     def names(self) -> list[str]:
         """Return the names of the algorithms on the search path."""
@@ -319,6 +325,8 @@ class ConfigFiles:
         package = default.get_final_package()
         own_layer = flatten(content, f"{package}." if package else "", keep_empty=True)
         own_layer = layers.without_empty_sections(own_layer)
+        if not is_ours(Path(loaded.path)):
+            self.users_keys.update(map(layers.without_preset, own_layer))
 
         entries = []
         if isinstance(tree, DefaultsTreeNode) and tree.children:

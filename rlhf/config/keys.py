@@ -73,13 +73,16 @@ def with_changes(config: Config, changes: Mapping[str, Any]) -> Config:
     """Return a copy of the config in which each dotted key has its new value."""
     unresolved = dict(config.unresolved)
     for key, value in changes.items():
-        if attrgetter(key)(config) != value:
+        if key in unresolved and attrgetter(key)(config) != value:
             unresolved.pop(key, None)
         config = _replaced(config, key.split("."), value)
     return replace(config, unresolved=unresolved)
 
 
 def _replaced(section: Any, path: list[str], value: Any) -> Any:
+    if isinstance(section, dict):  # an open section
+        inner = _replaced(section[path[0]], path[1:], value) if path[1:] else value
+        return section | {path[0]: inner}
     name, *rest = path
     if rest:
         value = _replaced(getattr(section, name), rest, value)

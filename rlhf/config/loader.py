@@ -101,6 +101,11 @@ class Composition:
             files = without_section(files, deletion.key)
         return layers.merge(files, self._command_line)
 
+    def given(self) -> list[str]:
+        """Return the keys that the user has set or deleted, on the command line or in a file."""
+        deleted = [deletion.key for deletion in self._deletions]
+        return sorted({*self._command_line, *deleted, *self._files.users_keys})
+
     def _select(self, override: Override) -> None:
         if override.key not in GROUPS:
             self._selections[override.key] = override
@@ -179,7 +184,7 @@ def resolve_for_hardware(loader: RecipeLoader, composition: Composition) -> Conf
             config = resolve(without_section(values, "hydra"))
     if hardware == "cpu":
         config = replace(config, update=config.update.on_cpu())
-    return with_changes(config, {"hardware": hardware})
+    return with_changes(config, {"hardware": hardware, "given": composition.given()})
 
 
 def choose_hardware(requested: str) -> str:

@@ -32,6 +32,11 @@ def yaml_files(*folders: Path) -> dict[str, Path]:
     return files
 
 
+def is_ours(path: Path) -> bool:
+    """Whether a config file comes with the package."""
+    return path.is_relative_to(RECIPES_FOLDER) or path.is_relative_to(CONFIGS_FOLDER)
+
+
 def is_yaml_path(name: str) -> bool:
     """Whether a recipe or an algorithm is named by its file."""
     return name.lower().endswith((".yaml", ".yml"))

@@ -3,8 +3,9 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any, cast
 
 from omegaconf import Container, DictConfig, OmegaConf
@@ -12,7 +13,14 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from omegaconf.resolvers import oc
 
 from rlhf.config.checks import check_ranges
-from rlhf.config.keys import OPEN_SECTIONS, OPTIONS, SECTIONS, schema_key, takes_text_list
+from rlhf.config.keys import (
+    OPEN_SECTIONS,
+    OPTIONS,
+    SECTIONS,
+    schema_key,
+    takes_text_list,
+    with_changes,
+)
 from rlhf.config.layers import Layer
 from rlhf.config.schema import Config
 from rlhf.config.secrets import register_secret, register_typed_credentials
@@ -63,6 +71,8 @@ def to_node(values: Layer) -> DictConfig:
 def _normalized(key: str, value: Any) -> Any:
     if value is None and key + "." in OPEN_SECTIONS:
         return {}
+    if key == "optim.lr" and type(value) is int:
+        return float(value)  # OmegaConf converts nothing for an option of two types.
     if not isinstance(value, str):
         return value
     if key in _PATH_KEYS:
@@ -85,16 +95,16 @@ def resolve(values: Layer) -> Config:
             ) from None
         except OmegaConfBaseException as error:
             raise UserError(f"Bad value for {error.full_key}: {first_line(error)}") from None
-        config = _with_whole_numbers(config)
+        config = _with_numbers(config)
         check_ranges(config)
     return replace(config, unresolved=_find_unresolved(node, values))
 
 
-def _with_whole_numbers(config: Config) -> Config:
+def _with_numbers(config: Config) -> Config:
     """OmegaConf leaves digits as text, such as a variable's, where an option also takes a word."""
-    tokens = config.update.microbatch_tokens
-    if isinstance(tokens, str) and tokens.isdecimal():
-        return replace(config, update=replace(config.update, microbatch_tokens=int(tokens)))
+    for key, kind in (("update.microbatch_tokens", int), ("optim.lr", float)):
+        with suppress(ValueError):
+            config = with_changes(config, {key: kind(attrgetter(key)(config))})
     return config
 
 

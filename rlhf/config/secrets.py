@@ -214,7 +214,7 @@ def _escape_interpolations(value: Any) -> Any:
 
 def _values(config: Config) -> dict[str, Any]:
     values = asdict(config)
-    del values["unresolved"]
+    del values["unresolved"], values["given"]
     return values
 
 

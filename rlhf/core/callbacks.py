@@ -235,7 +235,7 @@ def _training_arguments(config: Config) -> SimpleNamespace:
     return SimpleNamespace(
         output_dir=config.run.dir,
         max_steps=config.run.steps,
-        learning_rate=config.optim.lr,
+        learning_rate=None if config.optim.lr == "auto" else config.optim.lr,
         seed=config.run.seed,
         logging_steps=1,
         eval_steps=config.eval.every,

@@ -5,7 +5,7 @@ In shapes, N counts the positions of this rank's responses, which are laid end t
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, Literal
+from typing import Any, Generic, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +27,34 @@ from rlhf.models.actor_critic import Reference
 from rlhf.utils.devices import memory_advice
 
 
+class Scores(NamedTuple):
+    """A rollout's shaped scores, before any KL penalty, over all ranks.
+
+    Attributes:
+        mean: The mean over prompts.
+        variance: That of the mean.
+        spread: The deviation among scores that are compared: those of one prompt, or all of them
+            if each prompt has one. It is None if there are not two to compare.
+    """
+
+    mean: float = 0.0
+    variance: float = 0.0
+    spread: float | None = None
+
+    @classmethod
+    def of(cls, scores: Tensor, groups: Tensor) -> "Scores":
+        """Summarise scores (B,), given the group of each."""
+        if len(scores) < 2:
+            return cls()
+        _, group, sizes = groups.unique(return_inverse=True, return_counts=True)
+        scores = scores.float().double()  # Equal scores then have exactly their mean.
+        means = scores.new_zeros(len(sizes)).index_add_(0, group, scores) / sizes
+        deviations = scores - (means[group] if sizes.max() > 1 else scores.mean())
+        draws = means if len(means) > 1 else scores
+        spread = deviations.square().mean().sqrt().item()
+        return cls(means.mean().item(), draws.var().item() / len(draws), spread)
+
+
 @dataclass(frozen=True)
 class Experience(Generic[Sample]):
     """The one record that goes from the rollout to the update. Each rank holds its own rows.
@@ -41,6 +69,7 @@ class Experience(Generic[Sample]):
         is_off_policy: Whether the samples come from older weights, or from another engine.
         awaits_logprobs: Whether the sampler's log-probabilities stand in for the old ones, which
             differ, until the update's first pass gives those.
+        scores: What `optim.lr=auto` and `kl.target` read of the scores.
         metrics: What was measured, over all ranks, while it was made.
         ridge: The policy's ridge critic, refitted to this too. It takes over after the update.
     """
@@ -52,6 +81,7 @@ class Experience(Generic[Sample]):
     max_new_tokens: int
     is_off_policy: bool = False
     awaits_logprobs: bool = False
+    scores: Scores = field(default_factory=Scores)
     metrics: dict[str, float] = field(default_factory=dict)
     ridge: RidgeCritic | None = None
 
@@ -174,6 +204,7 @@ def make_experience(
         max_new_tokens=max_new_tokens,
         is_off_policy=is_off_policy,
         awaits_logprobs=awaits_logprobs,
+        scores=Scores.of(scores, batch.gather_rows(batch["groups"])[is_trained]),
         metrics=metrics,
         ridge=ridge,
     )

@@ -28,14 +28,12 @@ class ParameterGroup(NamedTuple):
     lr: float
 
 
-def schedule_factor(config: OptimConfig, step: int, total_steps: int) -> float:
-    """Return the learning rates' factor in `step`, counted from 1.
+def schedule_factor(config: OptimConfig, step: int, total_steps: int, peak: float = 0.0) -> float:
+    """Return the learning rates' factor in `step`, counted from 1. `peak` is `auto`'s rate.
 
     A decay reaches its final value only after the last step.
     """
-    warmup_steps = config.warmup_steps
-    if config.warmup_ratio is not None:
-        warmup_steps = math.ceil(round(config.warmup_ratio * total_steps, 6))
+    warmup_steps = config.warmup_of(total_steps)
     if step <= warmup_steps:
         return step / warmup_steps
     if config.schedule == "constant":
@@ -44,7 +42,8 @@ def schedule_factor(config: OptimConfig, step: int, total_steps: int) -> float:
     remaining = 1 - fraction_done
     if config.schedule == "cosine":
         remaining = (1 + math.cos(math.pi * fraction_done)) / 2
-    final_factor = config.final_lr / config.lr if config.lr else 0.0
+    lr = max(peak, config.final_lr) if isinstance(config.lr, str) else config.lr
+    final_factor = config.final_lr / lr if lr else 0.0
     return final_factor + (1 - final_factor) * remaining
 
 
@@ -65,6 +64,8 @@ class Optimizer:
     ) -> None:
         self.skipped_in_a_row = 0
         self._groups = groups
+        self._rates = {role: group.lr for role, group in groups.items()}
+        self._rate_taken = 0.0
         self.options = config
         self.total_steps = total_steps
         self._parameters = {
@@ -81,24 +82,26 @@ class Optimizer:
             for rule in dict.fromkeys(self._rules.values())
         }
 
-    def schedule(self, step: int) -> dict[str, float]:
-        """Set the learning rates for `step`, and return them as metrics."""
+    def schedule(self, step: int, peak: float | None = None) -> dict[str, float]:
+        """Set the learning rates for `step`, and return them as metrics.
+
+        `peak` replaces the policy's rate before the schedule.
+        """
         options = self.options
+        if peak is not None:
+            self._groups["policy"] = self._groups["policy"]._replace(lr=peak)
         needs_length = options.schedule != "constant" or options.warmup_ratio is not None
         if needs_length and (self.total_steps is None or step > self.total_steps):
             raise UserError(
                 f"The schedule needs the length of the run, which has reached step {step}. Give "
                 "the Updater steps."
             )
-        factor = schedule_factor(options, step, self.total_steps or step)
-        rates = {role: group.lr * factor for role, group in self._groups.items()}
-        for optimizer in self._optimizers.values():
-            for torch_group in optimizer.param_groups:
-                torch_group["lr"] = rates[torch_group["role"]]
-        return {f"{role}/lr": rate for role, rate in rates.items()}
+        factor = schedule_factor(options, step, self.total_steps or step, self._groups["policy"].lr)
+        self._rates = {role: group.lr * factor for role, group in self._groups.items()}
+        return {f"{role}/lr": rate for role, rate in self._rates.items()}
 
-    def step(self) -> dict[str, float] | None:
-        """Apply the gradients, and clear them. Every rank must call this.
+    def step(self, keep_gradients: bool = False) -> dict[str, float] | None:
+        """Apply the gradients, and clear them unless `retake` follows. Every rank must call this.
 
         A parameter without a gradient stays as it is: weight decay does not reach it either.
 
@@ -117,10 +120,31 @@ class Optimizer:
         for role, norm in norms.items():
             if max_norm is not None and norm > max_norm:
                 scale_all([local_shard(gradient) for gradient in gradients[role]], max_norm / norm)
-        for optimizer in self._optimizers.values():
-            optimizer.step()
-        self.discard_gradients()
+        self._apply(self._rates)
+        self._rate_taken = self._rates["policy"]
+        if not keep_gradients:
+            self.discard_gradients()
         return norms
+
+    def retake(self, rate: float) -> None:
+        """Make the policy's last step the optimiser's first, and one at another rate.
+
+        From an empty state, one gradient always gives the same direction. So a further step at
+        the difference of the two rates does this, without a copy of the weights.
+        """
+        for name, parameter in self._parameters.items():
+            if name.startswith("policy."):
+                self._optimizers[self._rules[name]].state.pop(parameter, None)
+            else:
+                parameter.grad = None
+        self._apply(self._rates | {"policy": rate - self._rate_taken})
+        self._rate_taken = rate
+
+    def _apply(self, rates: dict[str, float]) -> None:
+        for optimizer in self._optimizers.values():
+            for torch_group in optimizer.param_groups:
+                torch_group["lr"] = rates[torch_group["role"]]
+            optimizer.step()
 
     def discard_gradients(self) -> None:
         """Free the gradients without applying them."""

@@ -61,6 +61,7 @@ class RLLoop(TrainingLoop, Generic[Sample]):
         self.updater = updater
         self.kl = updater.kl
         self._parts = {"advantage": advantage, "loss": updater.loss, "kl": updater.kl}
+        self._parts |= {"rate": updater.rate, "kl_control": updater.kl.control}
         super().__init__(context, updater.optimizer, evaluator)
         self.needs_reward = advantage.needs_reward
         updater.policy.version = self.state.step

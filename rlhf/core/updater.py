@@ -26,22 +26,27 @@ from rlhf.core.kl import KL
 from rlhf.core.microbatches import zero_loss
 from rlhf.core.objective import Objective
 from rlhf.core.optimizer import Optimizer, ParameterGroup
-from rlhf.core.policy import BasePolicy
+from rlhf.core.policy import BasePolicy, Policy
 from rlhf.core.ragged import RaggedBatch
+from rlhf.core.rate import AutoRate, Probe
 from rlhf.core.sizing import fit_to_memory
 from rlhf.distributed.parallelize import accumulating
 from rlhf.distributed.sharing import MetricAccumulator
 from rlhf.errors import UserError, refuse_first
 from rlhf.models.layouts.microbatch import ModelOutputs
+from rlhf.tracking.diagnosis import WINDOW
 from rlhf.utils.devices import memory_advice
 from rlhf.utils.seeding import derive_seed
 
 logger = logging.getLogger(__name__)
 
 _MEMORY_ADVICE = (
-    "Lower update.microbatch_tokens, which does not change the result. If that is not enough, set "
-    "model.activation_checkpointing=true, model.lora.rank or parallel.mode=fsdp2."
+    "Lower update.microbatch_tokens, which changes the result only by rounding. If that is not "
+    "enough, set model.activation_checkpointing=true, model.lora.rank or parallel.mode=fsdp2."
 )
+# The others say what the critic is, which `Policy.load` has decided.
+_CRITIC_KEYS = ("lr", "coef", "clip", "huber_delta", "warmup_steps")
+_ASSUMED_STEPS = 100
 _HEAD_LR = 1e-3
 _SEPARATE_CRITIC_LR = 1e-5
 # The updates of a step end when `policy/approx_kl` passes this multiple of `update.target_kl`.
@@ -57,7 +62,7 @@ class Updater(Generic[Sample]):
         policy: The policy.
         loss: The policy's loss. None means `Clip()`.
         kl: The KL penalty that `make_experience` is given. None means no penalty.
-        lr: The policy's learning rate. None means that of `optim`.
+        lr: The policy's learning rate, or `auto`. None means that of `optim`, which is `auto`.
         epochs: The passes over each experience.
         minibatches: The optimiser steps in each pass.
         target_kl: Ends the passes early once the policy has moved this far.
@@ -67,7 +72,8 @@ class Updater(Generic[Sample]):
         algorithm: The `correction` keys of that section, for stale samples.
         critic: Keys of that section, such as `{"lr": 1e-4, "clip": None}`.
         optim: Keys of that section, such as `{"schedule": "linear", "weight_decay": 0.01}`.
-        steps: The number of updates in the run, which a schedule needs.
+        steps: The number of updates in the run, which a schedule needs. `auto` plans for 100
+            if it is not told.
         seed: Decides the order of the minibatches.
 
     Example:
@@ -83,7 +89,7 @@ class Updater(Generic[Sample]):
         loss: Loss | None = None,
         kl: KL | None = None,
         *,
-        lr: float | None = None,
+        lr: float | str | None = None,
         epochs: int = UpdateConfig.epochs,
         minibatches: int = UpdateConfig.minibatches,
         target_kl: float | None = None,
@@ -110,10 +116,11 @@ class Updater(Generic[Sample]):
         algorithm = section(
             AlgorithmConfig,
             algorithm,
+            only=("correction", "correction_cap", "correction_floor"),
             aggregation=aggregation or self.loss.aggregation,
             entropy_coef=entropy_coef,
         )
-        critic = section(CriticConfig, critic)
+        critic = section(CriticConfig, critic, only=_CRITIC_KEYS)
         optim = section(OptimConfig, optim, lr=lr)
         check_loss(self.loss, self.kl, algorithm)
 
@@ -121,7 +128,9 @@ class Updater(Generic[Sample]):
         self.objective = Objective(
             self.loss, self.kl, algorithm, critic, False, teacher_coef, policy.exact_kl
         )
-        groups = {"policy": ParameterGroup(policy.parameters["policy"], optim.lr)}
+        self.rate = AutoRate() if optim.lr == "auto" else None
+        peak = self.rate.lr if self.rate else float(optim.lr)
+        groups = {"policy": ParameterGroup(policy.parameters["policy"], peak)}
         if policy.ridge is not None and (keys := critic.gradient_keys):
             raise UserError(
                 f"The default critic is solved for, so it has no {keys[0]}. Leave that out, or "
@@ -155,7 +164,8 @@ class Updater(Generic[Sample]):
         objective = replace(self.objective, is_off_policy=experience.is_off_policy)
         critic_only = policy.has_critic and step <= objective.critic.warmup_steps
 
-        metrics = experience.metrics | optimizer.schedule(step)
+        rate, probe = self.rate, None if critic_only else self._plan_move(experience)
+        metrics = experience.metrics | optimizer.schedule(step, rate.lr if rate else None)
         metrics |= {"kl/coef": self.kl.coef, "update/steps": 0, "update/skipped": 0}
         losses = MetricAccumulator()
         grad_norms = defaultdict(list)
@@ -171,7 +181,8 @@ class Updater(Generic[Sample]):
                 if self._has_passed_target_kl(minibatch_losses):
                     optimizer.discard_gradients()
                     break
-                norms = optimizer.step()
+                finds_rate = probe is not None and self._can_find_rate(experience, minibatch)
+                norms = optimizer.step(keep_gradients=finds_rate)
                 if norms is None:
                     logger.warning(
                         "Step %d: a gradient was not finite, so that update was skipped.", step
@@ -181,9 +192,21 @@ class Updater(Generic[Sample]):
                         break
                     continue
                 self.has_moved = True
+                if finds_rate and rate and probe:
+                    updates = self.options.epochs * self.options.minibatches
+                    rate.calibrate(optimizer.retake, probe, updates)
+                    metrics |= optimizer.schedule(step, rate.lr)
+                    optimizer.retake(metrics["policy/lr"])
+                    optimizer.discard_gradients()
                 metrics["update/steps"] += 1
                 for role, norm in norms.items():
                     grad_norms[f"{role}/grad_norm"].append(norm)
+
+            if probe and self.has_moved:
+                move = metrics["policy/move"] = probe.move()
+                if rate:
+                    has_signal = self._has_signal(experience)
+                    rate.observe(move, probe.length, metrics["policy/lr"], has_signal)
 
             gaps = world.gather(torch.stack(self._sampler_gaps).max().item())
             metrics["policy/logprob_gap"] = max(metrics["policy/logprob_gap"], *gaps)
@@ -196,6 +219,38 @@ class Updater(Generic[Sample]):
             policy.reset_reference()
         self.has_moved = False
         return metrics
+
+    def _plan_move(self, experience: Experience[Sample]) -> Probe[Sample] | None:
+        """Let `auto` choose how far to move, and return what will measure that, if anything."""
+        step, scores = experience.batch.step, experience.scores
+        if self.rate is None:
+            # Without a reference, nothing else would show that a given rate moves nothing.
+            if step % WINDOW or experience.has_reference or not isinstance(self.policy, Policy):
+                return None
+            return Probe(self.policy, experience, self.seed)
+        probe = Probe(self.policy, experience, self.seed)
+        if self._has_signal(experience):
+            self.rate.weigh(scores.mean, scores.variance)
+        steps = max(self.optimizer.total_steps or _ASSUMED_STEPS, step)
+        self.rate.plan(probe.entropy, steps, self.kl.options.target)
+        return probe
+
+    def _can_find_rate(self, experience: Experience[Sample], minibatch: Experience[Sample]) -> bool:
+        """Whether `auto` has yet to find its rate, and this minibatch has a gradient to go by."""
+        if self.rate is None or self.rate.unit is not None or not self._has_signal(experience):
+            return False
+        whole, part = (
+            each.batch.mean(each.batch["advantages"].square()) for each in (experience, minibatch)
+        )
+        return bool(part >= whole / 100)
+
+    def _has_signal(self, experience: Experience[Sample]) -> bool:
+        """Whether the task has a gradient, and not only the penalties or the critic's noise."""
+        if self.policy.teacher is not None:
+            return True
+        batch = experience.batch
+        has_advantages = bool(batch.mean(batch["advantages"].abs()) > 0)
+        return has_advantages and experience.scores.spread != 0
 
     def _backward(
         self, minibatch: Experience[Sample], objective: Objective, critic_only: bool

@@ -102,6 +102,7 @@ def _take_step(loop: Trainer | SupervisedTrainer, workload: Workload, ledger: Le
         policy, updater = loop.policy, loop.updater
         updater.options = replace(updater.options, epochs=1, minibatches=1, target_kl=None)
         updater.skips_idle_rows = False  # in the worst case, every row has an advantage
+        updater.rate = None  # Fake weights never move, and its pass needs less than the update.
         networks: list[Trainable] = [each for each in (policy.actor, policy.critic) if each]
         entropy = updater.objective.entropy
         trial = TrialPasses(networks, policy.runner, entropy, longest, policy.teacher_in_loss)

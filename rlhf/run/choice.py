@@ -170,7 +170,7 @@ class ChoicePlan:
         placed = _place(network, loader)
         actor = self._actor(network, loader)
         learner = Learner(placed, "logprobs", None, sft, config.supervised, actor.runner)
-        weights = ParameterGroup(_parameters_by_role(network)["policy"], config.optim.lr)
+        weights = ParameterGroup(_parameters_by_role(network)["policy"], float(config.optim.lr))
         optimizer = Optimizer({"policy": weights}, config.optim, config.run.steps)
         evaluator = self._evaluator(actor, plays) if config.eval.every else None
         context.show(network)

@@ -5,10 +5,12 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from rlhf.checkpoint.best import best_metric
+from rlhf.checkpoint.retuned import earlier_values
 from rlhf.checkpoint.run_folder import new_run_path
 from rlhf.checkpoint.selection import data_rules, reading_rules, resumed_config, weights_to_evaluate
 from rlhf.config.keys import with_changes
 from rlhf.config.schema import Config
+from rlhf.core.rate import choice_rate
 from rlhf.distributed.parallelize import check_shard_ranks
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
@@ -38,6 +40,9 @@ def settle_training(config: Config, world: World) -> Config:
         folder = world.on_main(lambda: str(new_run_path()))
         config = with_changes(config, {"run.dir": folder})
     config = with_changes(config, {"checkpoint.best": best_metric(config)})
+    config = with_changes(config, world.on_main(lambda: earlier_values(config)))
+    if config.model.kind == "choice" and config.optim.lr == "auto":
+        config = with_changes(config, {"optim.lr": choice_rate(config.model.name)})
     if config.stage == "rl":
         stored = world.on_main(lambda: resumed_config(config))
         with world.propagate_errors():

@@ -9,6 +9,7 @@ from rlhf.config.schema import Config
 from rlhf.core.loop import RunContext
 from rlhf.core.optimizer import Optimizer, ParameterGroup
 from rlhf.core.policy import Policy
+from rlhf.core.rate import supervised_rate
 from rlhf.core.sizing import MEASURED_ROWS, fit_to_memory, longest_row
 from rlhf.data.episode import Episode
 from rlhf.data.examples import ExampleEncoder
@@ -98,7 +99,11 @@ class SupervisedPlan:
         assert examples is not None
         model, learner, policy = self._load(loader)
         context.checkpoints.expect({"model.name": model.fingerprint})
-        weights = ParameterGroup(trained_parameters(model.module), config.optim.lr)
+        lr = config.optim.lr
+        if isinstance(lr, str):
+            width = model.module.model.config.get_text_config().hidden_size
+            lr = supervised_rate(config.stage, width, has_adapter=model.lora is not None)
+        weights = ParameterGroup(trained_parameters(model.module), lr)
         optimizer = Optimizer({"policy": weights}, config.optim, config.run.steps)
         evaluator = (
             self._evaluator(learner, policy, context.resources) if config.eval.every else None

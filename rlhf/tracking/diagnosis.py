@@ -3,12 +3,13 @@
 Each check takes the history and the settings, and returns a message if it finds its fault.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, variance
 from typing import Any, NamedTuple
 
 from rlhf.checkpoint.logs import last_step, read_log
@@ -18,6 +19,7 @@ Row = Mapping[str, Any]
 WINDOW = 5  # steps
 
 _CRITIC_PATIENCE = 30  # steps
+_POLICY_PATIENCE = 20
 
 
 class Change(NamedTuple):
@@ -92,6 +94,10 @@ class DiagnosisSettings:
     max_new_tokens: int
     # This is false for plain continuations, which run to the length limit by design.
     expects_an_end: bool
+    steps: int = _POLICY_PATIENCE
+    # The first steps, in which a warm-up holds the policy back.
+    idle_steps: int = 0
+    has_auto_rate: bool = False
 
 
 class Diagnostician:
@@ -137,6 +143,77 @@ def _tokens_per_response(history: MetricHistory, settings: DiagnosisSettings) ->
     return history.latest.get("response/length") or 1.0
 
 
+def _not_moving(history: MetricHistory, settings: DiagnosisSettings) -> str | None:
+    step = history.latest["step"]
+    # `auto` spreads its moves over the run, so a long one is judged later.
+    patience = max(_POLICY_PATIENCE, settings.steps // 4 if settings.has_auto_rate else 0)
+    if step != min(settings.idle_steps + patience, settings.steps) or settings.is_choice_policy:
+        return None
+    equal = history.last("reward/equal_fraction")
+    has_signal = "teacher/kl" in history.latest or min(equal, default=1) < 0.95
+    if not has_signal or step < settings.idle_steps + WINDOW or _reward_shift(history) > 3:
+        return None
+
+    kl = history.last("kl/ref")
+    # A run without a reference measures some moves. They are scaled back to before any decay.
+    peak = max(history.first("policy/lr"), default=0.0)
+    moves = [
+        row["policy/move"] * max(peak / row["policy/lr"] if row["policy/lr"] else 1, 1) ** 2
+        for row in history.recent_steps
+        if "policy/move" in row
+    ]
+    if kl and max(map(abs, kl)) < min(0.05, (settings.kl_target or 1) / 4):
+        evidence = f"it is {abs(fmean(kl)):.1g} nats a response from the reference"
+    elif not kl and moves and max(moves) < 1e-4:
+        evidence = f"an update moves it by {max(moves):.1g} nats a response"
+    else:
+        return None
+    fix = "Lower kl.coef" if settings.has_auto_rate else "Set optim.lr=auto"
+    return (
+        f"The policy has hardly moved in {step} steps, though it has a signal: {evidence}. {fix}, "
+        f"or set optim.lr well above {peak:.1g}."
+    )
+
+
+def _got_worse(history: MetricHistory, settings: DiagnosisSettings) -> str | None:
+    first, last = history.first_evaluation, history.latest
+    reward = history.change("reward/mean")
+    evidence = None
+    if first is not None and last.get("eval/reward") is not None:
+        noise = math.hypot(*(row.get("eval/reward_stderr") or math.inf for row in (first, last)))
+        if last["eval/reward"] < first["eval/reward"] - 3 * noise:
+            evidence = f"eval/reward from {first['eval/reward']:.3g} to {last['eval/reward']:.3g}"
+    if evidence is None and reward is not None and _reward_shift(history) < -4:
+        evidence = f"reward/mean from {reward.before:.3g} to {reward.after:.3g}"
+    if evidence is None:
+        return None
+    if "teacher/kl" in last:
+        fix = "The teacher may do worse on this reward: check teacher.name, or lower teacher.coef."
+    elif settings.has_auto_rate:
+        fix = (
+            f"Set optim.lr below the {last['policy/lr']:.1g} that auto has chosen, or raise "
+            "rollout.prompts or kl.coef."
+        )
+    else:
+        fix = "Lower optim.lr, or set it to auto."
+    return f"The policy has got worse than it began: {evidence}, which is beyond noise. {fix}"
+
+
+def _reward_shift(history: MetricHistory) -> float:
+    """Return the reward's change since the first steps, in standard errors."""
+    reward = history.change("reward/mean")
+    if reward is None:
+        return 0.0
+    # Steps differ by their prompts as well as by their samples, and their scatter shows both.
+    # Five steps may agree by chance, so the samples' own spread bounds it from below.
+    windows = (history.first("reward/mean"), history.last("reward/mean"))
+    scatter = sum(variance(window) for window in windows if len(window) > 1)
+    per_step = history.latest.get("rollout/responses", 0) / history.latest["step"]
+    spread = history.change("reward/std") or (0.0, 0.0)
+    least = sum(deviation**2 for deviation in spread) / max(per_step, 1)
+    return (reward.after - reward.before) / math.sqrt(max(scatter, least, 1e-24) / WINDOW)
+
+
 def _sampler_mismatch(history: MetricHistory, settings: DiagnosisSettings) -> str | None:
     gap = history.latest.get("policy/logprob_gap") or 0.0
     limit = 3.0 if settings.uses_bf16 or settings.uses_vllm else 0.01
@@ -158,9 +235,12 @@ def _sampler_mismatch(history: MetricHistory, settings: DiagnosisSettings) -> st
 def _kl_runaway(history: MetricHistory, settings: DiagnosisSettings) -> str | None:
     kl = history.last("kl/ref", 3)
     tokens = _tokens_per_response(history, settings)
+    accuracy = history.first("reward/accuracy") and history.last("reward/accuracy", 3)
     if settings.kl_target:
         limit = 5 * settings.kl_target
-        fix = "Lower kl.horizon so that it reacts sooner"
+        fix = "Unset kl.horizon, if it is set"
+    elif accuracy and accuracy[-1] > 0.1 + history.first("reward/accuracy")[0]:
+        return None  # Right answers may lie far from the reference.
     else:
         limit = 1.5 * tokens
         fix = "Raise kl.coef, set kl.target"
@@ -294,6 +374,8 @@ def _reward_hacking(history: MetricHistory, settings: DiagnosisSettings) -> str 
 
 
 CHECKS: dict[str, Callable[[MetricHistory, DiagnosisSettings], str | None]] = {
+    "not_moving": _not_moving,
+    "got_worse": _got_worse,
     "sampler_mismatch": _sampler_mismatch,
     "kl_runaway": _kl_runaway,
     "kl_negative": _kl_negative,

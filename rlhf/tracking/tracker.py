@@ -153,4 +153,7 @@ def _diagnosis_settings(config: Config, expects_an_end: bool) -> DiagnosisSettin
         kl_target=config.kl.target,
         max_new_tokens=config.rollout.max_new_tokens,
         expects_an_end=expects_an_end,
+        steps=config.run.steps,
+        idle_steps=max(config.optim.warmup_of(config.run.steps), config.critic.warmup_steps),
+        has_auto_rate=config.optim.lr == "auto",
     )

@@ -20,13 +20,13 @@ def poison(monkeypatch):
     poisoned = set()
     calls = 0
 
-    def poisoning_step(optimizer):
+    def poisoning_step(optimizer, **options):
         nonlocal calls
         calls += 1
         if calls in poisoned:
             _, weight = next(optimizer.tensors())
             weight.grad[0] = torch.nan
-        return take_step(optimizer)
+        return take_step(optimizer, **options)
 
     monkeypatch.setattr(Optimizer, "step", poisoning_step)
     return poisoned

@@ -128,7 +128,7 @@ def test_cfg_job_prints_a_recipe_that_gives_the_same_config(capsys, tmp_path, mo
     assert os.listdir() == []
     assert config_of(recipe_in(tmp_path, text)) == config_of("+recipe=gsm8k_dapo")
     part = ["--cfg", "job", "--resolve", "--package", "reward.overlong_buffer"]
-    assert printed(capsys, "+recipe=gsm8k_dapo", *part) == "12\n"
+    assert printed(capsys, "+recipe=gsm8k_dapo", *part) == "51\n"
 
 
 @pytest.mark.slow

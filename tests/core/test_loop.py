@@ -133,6 +133,9 @@ MISFITS = {
     "give it to Policy.load": ({}, lambda p: rlhf.Generator(p.policy, temperature=0.7)),
     "Unknown option topp": ({}, lambda p: rlhf.Generator(p.policy, topp=0.7)),
     "anchors nothing": ({}, lambda p: rlhf.KL(placement="loss", estimator="k1")),
+    "Unknown option train_trunk": ({}, lambda p: p.updater(critic={"train_trunk": True})),
+    "Unknown option loss": ({}, lambda p: p.updater(algorithm={"loss": {"name": "cispo"}})),
+    "takes no controller": ({}, lambda p: rlhf.KL(controller="mine.py:Fading")),
     "already holds something": ({}, lambda p: p.policy.save(p.policy.files.source.name)),
 }
 

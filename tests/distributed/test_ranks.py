@@ -38,6 +38,7 @@ SCENARIOS = {
         "run.steps=4",
         "eval.every=0",
     ],
+    "auto_rate": ["optim.lr=auto", "rollout.prompts=11", "run.steps=3", "eval.every=0"],
     "separate": [
         "critic.kind=separate",
         "reward.model={classifier}",
@@ -152,7 +153,7 @@ class Case(NamedTuple):
 PLACEMENTS = ("shared", "separate", "lora")
 ON_THREE = ("idle_ranks", "unscored", "user_code", "dpo", "cartpole", "m2po", "rebel", "dapo")
 ON_TWO = ("early_stop", "sft", "conversation", "apo", "dr_grpo", "reinforce_pp", "remax")
-CASES = [Case(name, 2, "fsdp2") for name in (*PLACEMENTS, "plain_path", "shopping")]
+CASES = [Case(name, 2, "fsdp2") for name in (*PLACEMENTS, "plain_path", "shopping", "auto_rate")]
 CASES += [Case(name, 2, "ddp") for name in (*PLACEMENTS, *ON_TWO)]
 CASES += [Case(name, 3, "fsdp2") for name in ("shared", *ON_THREE)]
 CASES += [Case(name, 2, "ddp") for name in ("sapo", "dppo", "decoupled_gae")]

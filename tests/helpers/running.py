@@ -160,7 +160,7 @@ def record_gradients(trainer):
     recorded, optimizer = [], trainer.optimizer
     step = optimizer.step
 
-    def recording_step():
+    def recording_step(**options):
         named = {
             key.removeprefix("weight/"): w
             for key, w in optimizer.tensors()
@@ -169,7 +169,7 @@ def record_gradients(trainer):
         recorded.append(
             {name: full_tensor(w.grad).clone() for name, w in named.items() if w.grad is not None}
         )
-        return step()
+        return step(**options)
 
     optimizer.step = recording_step
     return recorded

@@ -149,5 +149,9 @@ def test_launched_ranks_plan_for_themselves(runs):
     assert "The plan for 2 rank(s)" in main_output
 
 
+def test_a_run_with_an_automatic_rate_can_be_planned(runs):
+    assert "update" in runs.train("run.dry=true", "optim.lr=auto").output
+
+
 def test_a_plan_needs_a_dry_run(runs):
     assert "Add run.dry=true" in runs.refusal("plan.ranks=8")

@@ -66,6 +66,17 @@ def test_repeating_an_old_command_keeps_the_critic_and_its_lambda(release, name)
     assert "critic/lr" in rlhf.fit(f"{name}.yaml", keys | {"run.steps": 4}).metrics[-1]
 
 
+@pytest.mark.parametrize("release", ["0.2.0"])
+def test_a_stored_run_keeps_its_values_whenever_its_old_command_is_repeated(release):
+    def repeat(steps, **keys):
+        keys |= {"run.dir": "stored/default_ppo", "run.steps": steps}
+        return rlhf.fit("default_ppo.yaml", keys).metrics[-1]
+
+    assert_reproduces(repeat(3), EXPECTED[release]["default_ppo"]["step_3"])
+    assert repeat(4)["policy/lr"] == 1e-6
+    assert repeat(5, **{"optim.lr": "auto"})["policy/move"] > 1e-3
+
+
 @each_release
 @pytest.mark.parametrize("name", ["apo", "apo_builtin"])
 def test_a_stored_vstar_cache_is_used_without_sampling_again(release, name):

@@ -24,6 +24,7 @@ GAMED = [
     "eval.temperature=1",
 ]
 BROKEN = {
+    "not_moving": [*LEARNS, "optim.lr=1e-6", "model.lora.rank=16", "run.steps=6"],
     "kl_runaway": [*LEARNS, "kl.coef=1e-6", "optim.lr=2e-2", "run.steps=12"],
     "kl_negative": [
         *LEARNS,
@@ -127,3 +128,57 @@ def test_a_resumed_run_gets_the_diagnoses_of_one_that_never_stopped(tmp_path, st
         (53, "entropy_collapse"),
         (70, "reward_hacking"),
     ]
+
+
+def diagnosed(metrics_at, steps=30, **settings):
+    """Return each finding's step and message by its name, for a healthy run with some changes."""
+    settings = DiagnosisSettings(False, False, False, False, None, 32, True, steps, **settings)
+    diagnostician = Diagnostician(settings)
+    found = {}
+    for step in range(1, steps + 1):
+        row = {"step": step, "kl/coef": 0.1, "policy/lr": 1e-6, "rollout/responses": 32 * step}
+        row |= {"reward/mean": 0.5 + 0.05 * (-1) ** step, "reward/std": 0.4}
+        row |= {"reward/equal_fraction": 0.0}
+        for finding in diagnostician.diagnose(row | metrics_at(step)):
+            found[finding["name"]] = (step, finding["message"])
+    return found
+
+
+@pytest.mark.parametrize(
+    ("metrics", "settings", "step"),
+    [
+        ({"kl/ref": 0.001}, {}, 20),
+        ({"policy/move": 1e-7}, {}, 20),
+        ({"kl/ref": 0.001}, {"idle_steps": 7}, 27),
+        ({"kl/ref": 0.5}, {}, None),
+        ({"policy/move": 0.01}, {}, None),
+    ],
+)
+def test_a_policy_that_has_not_moved_is_told_to_change_the_rate(metrics, settings, step):
+    found = diagnosed(lambda _: metrics, **settings)
+    assert [when for when, _ in found.values()] == ([step] if step else [])
+    assert all("optim.lr=auto" in message for _, message in found.values())
+
+
+def test_a_policy_without_a_signal_is_not_told_to_change_the_rate():
+    found = diagnosed(lambda _: {"kl/ref": 0.0, "reward/equal_fraction": 1.0})
+    assert list(found) == ["equal_rewards"]
+
+
+def test_a_policy_that_got_worse_is_told_to_lower_the_rate():
+    def falling(step):
+        return {"reward/mean": 0.1} if step > 10 else {}
+
+    def evaluated(drop):
+        return lambda step: {"eval/reward": 0.5 - drop * (step > 9), "eval/reward_stderr": 0.03}
+
+    assert "Lower optim.lr" in diagnosed(falling)["got_worse"][1]
+    assert "optim.lr below the 1e-06" in diagnosed(falling, has_auto_rate=True)["got_worse"][1]
+    assert diagnosed(evaluated(0.2))["got_worse"][0] == 10
+    assert not diagnosed(evaluated(0.1))
+
+
+@pytest.mark.parametrize(("gain", "names"), [(0.0, ["kl_runaway"]), (0.1, [])])
+def test_a_large_kl_is_no_fault_while_it_buys_right_answers(gain, names):
+    found = diagnosed(lambda step: {"kl/ref": 2.0 * step, "reward/accuracy": gain * step}, steps=8)
+    assert list(found) == names

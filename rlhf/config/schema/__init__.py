@@ -97,6 +97,10 @@ class Config:
     unresolved: dict[str, Any] = field(
         default_factory=dict, compare=False, metadata={"omegaconf_ignore": True}
     )
+    # Nor is this. It lists the keys that the user has set, not our defaults or recipes.
+    given: list[str] = field(
+        default_factory=list, compare=False, metadata={"omegaconf_ignore": True}
+    )
 
     @property
     def epochs(self) -> float | None:

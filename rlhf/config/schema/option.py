@@ -56,11 +56,12 @@ def check_value(key: str, declared: Field[Any], value: Any) -> None:
     if isinstance(value, float) and not math.isfinite(value):
         raise UserError(f"{key} must be a finite number, not {value}.")
     choices = declared.metadata["choices"]
-    takes_number_or_word = declared.type == int | str
+    takes_number_or_word = declared.type in (int | str, float | str)
     if takes_number_or_word and isinstance(value, str):
         if value in choices:
             return
-        raise UserError(f"{key}={value} must be a whole number or {' or '.join(choices)}.")
+        number = "a whole number" if declared.type == int | str else "a number"
+        raise UserError(f"{key}={value} must be {number} or {' or '.join(choices)}.")
     if choices and value not in choices and not takes_number_or_word:
         raise UserError(f"{key}={value} is not one of: {', '.join(choices)}.")
     for bound, words, holds in _BOUNDS:

@@ -1,5 +1,6 @@
 """The options of the objective and of the updates that minimise it."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -88,9 +89,10 @@ class KLConfig:
         "the coefficient fixed.",
         above=0,
     )
-    horizon: int = option(
-        10000,
-        "With `kl.target`, the coefficient changes by at most 20% over this many responses.",
+    horizon: int | None = option(
+        None,
+        "With `kl.target`, the coefficient changes by at most 20% over this many responses, as in "
+        "TRL and verl. Null lets it change as fast as reaching the target takes.",
         least=1,
     )
     measure: bool = option(
@@ -125,9 +127,9 @@ class UpdateConfig:
     )
     microbatch_tokens: int | str = option(
         "auto",
-        "The most tokens in one forward pass. It bounds memory and never changes the result. "
-        "`auto` is 1024 on a CPU. On a GPU it follows the free memory, and so do the responses in "
-        "flight.",
+        "The most tokens in one forward pass. It bounds memory, and changes the result only by "
+        "rounding. `auto` is 1024 on a CPU. On a GPU it follows the free memory, and so do the "
+        "responses in flight.",
         least=1,
         choices=("auto",),
     )
@@ -213,7 +215,13 @@ class OptimConfig:
         "needs the `quantization` extra. `muon` takes `optim.beta1` as its momentum.",
         choices=("adamw", "adamw_8bit", "muon"),
     )
-    lr: float = option(1e-6, "The policy's learning rate.", least=0)
+    lr: float | str = option(
+        "auto",
+        "The policy's learning rate. In RL, `auto` follows how far each update moves the policy. "
+        "In a supervised stage, and for a choice policy, it is a fixed rate that suits the model.",
+        least=0,
+        choices=("auto",),
+    )
     schedule: str = option(
         "constant",
         "The learning-rate schedule. `linear` and `cosine` decay towards `optim.final_lr` at "
@@ -248,3 +256,9 @@ class OptimConfig:
         "clipping off.",
         above=0,
     )
+
+    def warmup_of(self, steps: int) -> int:
+        """Return the length of the warm-up in a run of so many steps."""
+        if self.warmup_ratio is None:
+            return self.warmup_steps
+        return math.ceil(round(self.warmup_ratio * steps, 6))
