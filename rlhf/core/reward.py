@@ -64,7 +64,7 @@ class Reward:
             server. A list of them, or a mapping from names to them, is summed. Write a term as
             `(source, weight)` to give it a weight other than 1. None scores nothing.
         sandbox: Keys of that section, for `builtin:code`.
-        objects: What a recipe's `python:NAME` stands for.
+        objects: What a recipe's `python:NAME` stands for, or a rehearsal's models by name.
         **options: Other keys of the `reward` section, such as `label` or `unfinished_score`.
 
     Attributes:
@@ -95,10 +95,11 @@ class Reward:
             self.options = section(RewardConfig, options, **keys)
             check_reward(self.options)
         self.sandbox = section(SandboxConfig, sandbox)
+        self._objects = objects or {}
         self.terms = []
         for name, (term, weight) in reward_entries(self.options).items():
             is_function = term.function and term.function != CODE_REWARD
-            function = load_function(str(term.function), objects or {}) if is_function else None
+            function = load_function(str(term.function), self._objects) if is_function else None
             self.terms.append(Term(name, term, weight, function))
         self.moments = Moments()
         self.is_needed = bool(self.terms)
@@ -156,7 +157,9 @@ class Reward:
                 return FunctionScorer(term.function, source, options, *context)
             if source.model:
                 loading = LoadOptions(keeps_4_bits=parallel.mode != "fsdp2")
-                found = open_model(source.model, "reward.model", model.trust_remote_code, loading)
+                found = self._objects.get(source.model) or open_model(
+                    source.model, "reward.model", model.trust_remote_code, loading
+                )
                 format = options.format if source.format == "auto" else source.format
                 source = replace(
                     source, format=format, truncate=source.truncate or options.truncate

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
+from rlhf.config.entries import reward_entries
 from rlhf.config.schema import Config
 from rlhf.data.episode import Episode
 from rlhf.distributed.parallelize import Parallelizer
@@ -65,15 +66,23 @@ class MirroredWorld(World):
 
 
 def stand_in_models(config: Config) -> Objects:
-    """Return the run's models as `prepare` takes them, by the keys that name them."""
+    """Return the run's models as `prepare` takes them."""
+
+    def config_only(name: str, key: str) -> _ConfigOnly:
+        return _ConfigOnly(open_model(name, key, config.model.trust_remote_code))
+
     models: dict[str, object] = {"model.name": _ConfigOnly(open_policy(config.model, None))}
     if config.stage != "rl":
         return models
-    for key, name in (("critic.name", config.critic.name), ("teacher.name", config.teacher.name)):
-        if key == "teacher.name" and config.teacher.url:
-            models[key] = _TeacherWithoutServer()
-        elif name:
-            models[key] = _ConfigOnly(open_model(name, key, config.model.trust_remote_code))
+    if config.critic.name:
+        models["critic.name"] = config_only(config.critic.name, "critic.name")
+    if config.teacher.url:
+        models["teacher.name"] = _TeacherWithoutServer()
+    elif config.teacher.name:
+        models["teacher.name"] = config_only(config.teacher.name, "teacher.name")
+    for term, _ in reward_entries(config.reward).values():
+        if term.model:
+            models[term.model] = config_only(term.model, "reward.model")
     return models
 
 
@@ -83,6 +92,7 @@ class _ConfigOnly(Pretrained):
     def __init__(self, source: Pretrained) -> None:
         vars(self).update(vars(source))
         self._is_classifier = source.is_classifier
+        self.config.reward_format = None  # It may need a chat template.
 
     @property
     def is_classifier(self) -> bool:
@@ -124,7 +134,7 @@ class PlannedLoader(ModelLoader):
         self.parallel = _Parallelizer(world, config, self.precision.matmul_dtype)
 
     def load_reward_model(self, source: Pretrained, label: int | None) -> RewardModel:
-        return _OneBatch(super().load_reward_model(_ConfigOnly(source), label))
+        return _OneBatch(super().load_reward_model(source, label))
 
 
 class _OneBatch(RewardModel):

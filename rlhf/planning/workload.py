@@ -128,7 +128,7 @@ class Workload:
         if config.stage != "rl" or not (entries or config.is_interactive):
             return RewardConfig()
         terms = {
-            f"model-{number}": {"model": source.model, "label": source.label}
+            f"model-{number}": {"model": source.model, "label": source.label, "truncate": True}
             for number, (source, _) in enumerate(entries)
             if source.model
         }

@@ -36,7 +36,7 @@ def prepare(config: Config, world: World, objects: Objects = NO_OBJECTS) -> Plan
     """Check a run without loading weights or writing to its folder. Every rank must call this.
 
     `config` is as `settle_training` leaves it. `objects` are what its `python:NAME` stand for,
-    and a rehearsal's stand-ins for `model.name`, `critic.name` and `teacher.name`.
+    and a rehearsal's stand-ins for `model.name`, `critic.name`, `teacher.name` and reward models.
     """
     if config.model.attention == "flex" and world.device.type == "cpu" and not config.run.dry:
         raise UserError(NO_FLEX_ON_CPU)
