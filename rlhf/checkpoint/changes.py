@@ -4,92 +4,12 @@ from collections.abc import Iterable, Mapping
 from operator import attrgetter
 
 from rlhf.checkpoint.formats import Checkpoint
-from rlhf.config.keys import OPEN_SECTIONS, OPTIONS, flatten
+from rlhf.config.keys import OPEN_SECTIONS, Tag, flatten, has_tag, tagged
 from rlhf.config.schema import Config
 from rlhf.config.secrets import changed_settings, stored_form
 from rlhf.errors import UserError
 
 _START_ANEW = "choose a new run.dir and leave run.resume at auto"
-
-# These settings decide what the saved weights, optimiser and data position mean.
-_FIXED = (
-    "agent.function",
-    "algorithm.name",
-    "algorithm.advantage.",
-    "algorithm.loss.",
-    "algorithm.aggregation",
-    "env.factory",
-    "env.name",
-    "kl.controller",
-    "model.kind",
-    "model.lora.",
-    "model.processor_kwargs.",
-    "model.quantization",
-    "optim.name",
-    "run.seed",
-    "stage",
-)
-_FIXED_WITH_CRITIC = (*_FIXED, "critic.kind", "critic.fit", "critic.head")
-
-# These settings decide what a response earns.
-REWARD_KEYS = (
-    "reward.function",
-    "reward.kwargs.",
-    "reward.model",
-    "reward.label",
-    "reward.format",
-    "reward.url",
-    "reward.judge",
-    "reward.rubric",
-    "reward.terms.",
-    "sandbox.",
-)
-# These too decide whether two scores of `checkpoint.best` can be compared.
-EVALUATION_KEYS = (
-    "checkpoint.best",
-    "data.eval_",
-    "env.kwargs.",
-    "env.tools",
-    "env.max_turns",
-    "eval.limit",
-    "eval.rewards.",
-    "eval.samples",
-    "eval.temperature",
-    "eval.top_",
-    "eval.max_new_tokens",
-    "rollout.max_new_tokens",
-    "rollout.stop",
-)
-# These say where a run is, what it runs on and what is told of it, but not what it learns. The
-# models and the data are compared by their content.
-_INCIDENTAL_KEYS = (
-    "checkpoint.background",
-    "checkpoint.every",
-    "checkpoint.keep",
-    "critic.name",
-    "data.path",
-    "hardware",
-    "model.name",
-    "parallel.",
-    "rollout.max_rows",
-    "run.dir",
-    "run.max_seconds",
-    "run.resume",
-    "run.tensorboard",
-    "teacher.name",
-    "update.microbatch_tokens",
-    "vllm.",
-    "wandb.",
-)
-# These decide when it ends.
-_ENDING_KEYS = (
-    "eval.patience",
-    "run.callbacks",
-    "run.epochs",
-    "run.max_responses",
-    "run.steps",
-    "supervised.epochs",
-)
 
 
 def changes_since(checkpoint: Checkpoint, config: Config) -> dict[str, str]:
@@ -99,7 +19,7 @@ def changes_since(checkpoint: Checkpoint, config: Config) -> dict[str, str]:
     keys = flatten(stored_form(config)).keys()
     for key in sorted(keys - saved_keys):
         # An option that the checkpoint's release lacked had its default.
-        if key in OPTIONS and key.startswith(_FIXED):
+        if key in tagged(Tag.FIXED) and not key.startswith("critic."):
             read = attrgetter(key)
             if read(config) != read(Config()):
                 changes[key] = f"{key} was {read(Config())}, now {read(config)}"
@@ -113,8 +33,8 @@ def changes_since(checkpoint: Checkpoint, config: Config) -> dict[str, str]:
 
 def check_same_settings(changes: Mapping[str, str], has_critic: bool) -> None:
     """Refuse a change that would make the checkpoint mean something else."""
-    fixed = _FIXED_WITH_CRITIC if has_critic else _FIXED
-    _refuse(phrase for key, phrase in changes.items() if key.startswith(fixed))
+    fixed = [key for key in changes if has_tag(key, Tag.FIXED)]
+    _refuse(changes[key] for key in fixed if has_critic or not key.startswith("critic."))
 
 
 def check_not_past_the_end(checkpoint: Checkpoint, config: Config) -> None:
@@ -132,15 +52,13 @@ def check_not_past_the_end(checkpoint: Checkpoint, config: Config) -> None:
 def asks_for_more(changes: Mapping[str, str], config: Config) -> bool:
     """Whether the command is more than a repeat, so that a run that was told to stop goes on."""
     names_checkpoint = "run.resume" in changes and config.run.resume != "auto"
-    return names_checkpoint or any(not key.startswith(_INCIDENTAL_KEYS) for key in changes)
+    return names_checkpoint or any(not has_tag(key, Tag.INCIDENTAL) for key in changes)
 
 
 def check_no_relabelling(changes: Mapping[str, str], step: int, config: Config) -> None:
     """Refuse settings that no step is left to use, since they would label weights of others."""
-    harmless = (*_INCIDENTAL_KEYS, *_ENDING_KEYS)
-    listing = "".join(
-        f"\n  {text}" for key, text in changes.items() if not key.startswith(harmless)
-    )
+    harmless = Tag.INCIDENTAL | Tag.ENDING
+    listing = "".join(f"\n  {text}" for key, text in changes.items() if not has_tag(key, harmless))
     if not listing:
         return
     limit = "run.steps"

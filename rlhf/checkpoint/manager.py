@@ -18,6 +18,7 @@ from rlhf.checkpoint.tensors import (
     digest_files,
     stored_tensors,
 )
+from rlhf.config.keys import Tag, has_tag
 from rlhf.config.schema import Config
 from rlhf.config.secrets import hidden_value_digests, redact, stored_form
 from rlhf.distributed.world import World
@@ -289,7 +290,7 @@ class CheckpointManager:
         changed = dict(self._changes)
         if state.best_step is None:
             changed.pop("checkpoint.best", None)  # It has decided nothing yet.
-        is_new_reward = any(key.startswith(changes.REWARD_KEYS) for key in changed)
+        is_new_reward = any(has_tag(key, Tag.REWARD) for key in changed)
         digests = self._reward_digests.items()
         if any(checkpoint.origin.get(name, digest) != digest for name, digest in digests):
             is_new_reward = True
@@ -303,7 +304,7 @@ class CheckpointManager:
         reason = None
         if is_new_reward:
             reason = "the reward has changed"
-        elif any(key.startswith(changes.EVALUATION_KEYS) for key in changed):
+        elif any(has_tag(key, Tag.EVALUATION) for key in changed):
             reason = "it is now measured in another way"
         elif best_step not in (0, *kept_steps, state.step):
             reason = f"step {best_step} is not in this folder"

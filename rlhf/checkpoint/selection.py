@@ -25,14 +25,13 @@ from rlhf.checkpoint.resume import (
     newest_checkpoint,
 )
 from rlhf.checkpoint.run_folder import export_step, read_run_id, read_stored_config
+from rlhf.config.keys import Tag, tagged
 from rlhf.config.schema import Config
 from rlhf.config.stored import stored_settings
 from rlhf.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-# These decide which rows a run trains on.
-_ROW_KEYS = ("data.", "eval.every", "run.steps", "env.name", "env.factory", "agent.function")
 # What a run did whose config has no such keys.
 _UNRECORDED_RULES = {"hold_out": "rows", "strict": False}
 
@@ -164,7 +163,7 @@ def trained_config(config: Config) -> Config | None:
     # These do not choose rows, and may need a variable that is not at hand.
     for key in ("system_prompt", "chat_template", "chat_template_kwargs"):
         data.pop(key, None)
-    return stored_settings(stored | {"data": data}, _ROW_KEYS)
+    return stored_settings(stored | {"data": data}, tagged(Tag.ROWS))
 
 
 def _began_from(run: Path, model: str) -> bool:

@@ -11,8 +11,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from rlhf.checkpoint.changes import REWARD_KEYS
-from rlhf.config.keys import flatten
+from rlhf.config.keys import Tag, flatten, tagged
 from rlhf.config.schema import Config
 
 Settings = Mapping[str, Any]  # a stored config, with dotted keys
@@ -87,7 +86,7 @@ def deciding_settings(config: Settings, name: str, of_examples: bool = False) ->
         settings["eval.max_new_tokens"] = config.get("eval.max_new_tokens") or longest
         prefixes = (*_EPISODE_KEYS, f"eval.rewards.{name}.")
         if name == TASK:
-            prefixes += (*REWARD_KEYS, "reward.failure_score")
+            prefixes += (*tagged(Tag.REWARD), "reward.failure_score")
             prefixes += () if has_reward(config) else ("teacher.name",)
         elif config.get(f"eval.rewards.{name}.pairwise"):  # It judges against the run's start.
             prefixes += ("model.name",)

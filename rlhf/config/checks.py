@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection
 
 from rlhf.config.entries import data_entries, judge_entries, reward_entries
-from rlhf.config.keys import OPTIONS
+from rlhf.config.keys import OPTIONS, Tag, tagged
 from rlhf.config.schema import (
     Config,
     KLConfig,
@@ -24,39 +24,6 @@ _CREDENTIAL_PARAMETER = re.compile(
 )
 _VARIABLE_NAME = r"[A-Za-z_]\w*"
 _EVALUATION_METRICS = ("accuracy", "dropped", "examples", "gap", "length", "prompts", "success")
-# Keys that start with one of these apply to language models only.
-_LANGUAGE_ONLY_KEYS = (
-    "agent.",
-    "reward.",
-    "teacher.",
-    "vllm.",
-    "critic.kind",
-    "critic.name",
-    "critic.head",
-    "model.lora.",
-    "model.quantization",
-    "model.revision",
-    "model.tokenizer",
-    "model.attention",
-    "model.activation",
-    "parallel.context",
-    "parallel.offload_activations",
-    "rollout.prompts",
-    "rollout.max_",
-    "rollout.stop",
-    "rollout.compile",
-    "rollout.samples",
-    "env.tools",
-    "env.factory",
-    "env.concurrency",
-    "env.processes",
-    "env.max_turn_tokens",
-    "eval.samples",
-    "eval.top_",
-    "eval.max_new_tokens",
-    "rollout.top_",
-    "algorithm.resample_rounds",
-)
 
 
 def check_teacher(config: Config) -> None:
@@ -432,9 +399,9 @@ def _check_choice_policy(config: Config) -> None:
     ]
     refuse_first(faults)
     defaults = Config()
-    for key in OPTIONS:
+    for key in tagged(Tag.LANGUAGE):
         read = operator.attrgetter(key)
-        if key.startswith(_LANGUAGE_ONLY_KEYS) and read(config) != read(defaults):
+        if read(config) != read(defaults):
             raise UserError(f"{key} does not apply to model.kind=choice. Leave it out.")
 
 

@@ -7,20 +7,11 @@ import typing
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from rlhf.config.keys import Tag
 from rlhf.config.schema import DataConfig, EvalConfig, RewardConfig, RewardSource
 from rlhf.config.secrets import register_secret
 from rlhf.errors import UserError, suggest
 
-# These apply to all the data, so an entry cannot set them for itself.
-_SHARED_DATA_KEYS = (
-    "mixture",
-    "eval_sets",
-    "eval_path",
-    "eval_split",
-    "hold_out",
-    "chat_template",
-    "max_prompt_tokens",
-)
 # An entry's name becomes part of metric names, where these are taken.
 RESERVED_NAMES = ("mean", "std", "reward", "finished", "failures", "unscored")
 
@@ -38,7 +29,7 @@ def data_entries(data: DataConfig, section: str) -> dict[str, tuple[DataConfig, 
     An entry's own keys go over those of `data`. An entry may be just a path.
     """
     types = {
-        field.name: field.type for field in fields(data) if field.name not in _SHARED_DATA_KEYS
+        each.name: each.type for each in fields(data) if Tag.SHARED not in each.metadata["tags"]
     }
     inherited = replace(data, subset=None, split=None)
     entries = {}

@@ -1,7 +1,4 @@
-"""Find the keys that are set but have no effect on the kind of run that is asked for.
-
-A rule covers a whole section unless it names a key, so a new key has its section's rule at once.
-"""
+"""Find the keys that are set but have no effect on the kind of run that is asked for."""
 
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -10,52 +7,11 @@ from typing import Any
 import yaml
 
 from rlhf.config.entries import judge_entries, reward_entries
-from rlhf.config.keys import flatten, is_within
+from rlhf.config.keys import OPTIONS, flatten, is_within
 from rlhf.config.recipes import algorithm_files
 from rlhf.config.schema import Config, SandboxConfig, TeacherConfig
 from rlhf.config.schema.reward import CODE_REWARD, PYTHON_TOOL
 
-_SUPERVISED = ("sft", "reward_model", "dpo")
-_EVERY_RUN = ("rl", *_SUPERVISED, "choice")
-# The kinds of run that read each section or key. The longest name that matches a key decides.
-# A run is of the kind of its stage, except that a choice policy's RL is "choice". A supervised run
-# is also "sampling" if it has a reward, since its evaluation then samples responses.
-READERS: dict[str, tuple[str, ...]] = {
-    "algorithm": ("rl", "choice"),
-    "critic": ("rl", "choice"),
-    "kl": ("rl", "choice"),
-    "data.max_prompt_tokens": ("rl", "sampling"),
-    "env": ("rl", "choice", "sampling"),
-    "env.count": ("choice",),
-    "env.factory": _EVERY_RUN,
-    "env.steps": ("choice",),
-    "env.tools": _EVERY_RUN,
-    "eval": ("rl", "choice", "sampling"),
-    "eval.every": _EVERY_RUN,
-    "eval.limit": _EVERY_RUN,
-    "eval.patience": _EVERY_RUN,
-    "reward": ("rl", "sampling"),
-    "reward.format": ("rl", "sampling", "reward_model"),
-    "rollout": ("rl", "choice"),
-    "rollout.compile": ("rl", "sampling"),
-    "rollout.max_new_tokens": ("rl", "sampling"),
-    "rollout.max_rows": ("rl", "sampling"),
-    "rollout.stop": ("rl", "sampling"),
-    "run.epochs": ("rl", *_SUPERVISED),
-    "run.max_responses": ("rl", "choice"),
-    "supervised": _SUPERVISED,
-    "supervised.batch_size": (*_SUPERVISED, "choice"),
-    "supervised.beta": ("dpo",),
-    "supervised.centering": ("reward_model",),
-    "supervised.margin": ("reward_model", "dpo"),
-    "supervised.start_epochs": ("choice",),
-    "supervised.start_lr": ("choice",),
-    "teacher": ("rl",),
-    "update": ("rl", "choice"),
-    "update.max_skipped": _EVERY_RUN,
-    "update.microbatch_tokens": _EVERY_RUN,
-    "vllm": ("rl",),
-}
 _IN_PLACE_OF = {"supervised.epochs": "run.epochs", "update.epochs": "run.epochs"}
 
 
@@ -65,8 +21,8 @@ def ignored_key_warnings(config: Config) -> Iterator[str]:
     defaults = flatten(asdict(Config())) | _set_by_algorithm(config.algorithm.name)
     defaults["algorithm.advantage.lam"] = 0.95  # as the stored configs of every stage may hold it
     for key, value in flatten(asdict(config)).items():
-        rule = max((name for name in READERS if is_within(key, name)), key=len, default=None)
-        if rule is None or kinds & set(READERS[rule]) or value == defaults.get(key):
+        option = next((OPTIONS[name] for name in OPTIONS if is_within(key, name)), None)
+        if option is None or kinds & set(option.metadata["read_by"]) or value == defaults.get(key):
             continue
         warning = f"{key} has no effect with stage={config.stage}"
         if config.model.kind == "choice":

@@ -1,30 +1,41 @@
 """The config as flat, dotted keys."""
 
+import copy
+import functools
 import re
 from collections.abc import Mapping
 from dataclasses import Field, fields, is_dataclass, replace
 from operator import attrgetter
+from types import MappingProxyType
 from typing import Any
 
 from rlhf.config.migration import answer_foreign_key
 from rlhf.config.schema import Config
+from rlhf.config.schema.option import EVERY_RUN, Tag
 from rlhf.errors import UserError, suggest
 
 _SAMPLING_FILTERS = ("min_p", "min_new_tokens", "repetition_penalty")
 
 
-def _collect_options(section: Any, prefix: str = "") -> dict[str, Field[Any]]:
+def _collect_options(
+    section: Any, prefix: str, tags: Tag, read_by: tuple[str, ...]
+) -> dict[str, Field[Any]]:
     options: dict[str, Field[Any]] = {}
     for entry in fields(section):
-        key = prefix + entry.name
+        if entry.metadata.get("omegaconf_ignore"):
+            continue
+        key, own = prefix + entry.name, entry.metadata
+        inherited = {"tags": tags | own["tags"], "read_by": own["read_by"] or read_by}
         if is_dataclass(entry.type):
-            options |= _collect_options(entry.type, key + ".")
-        elif not entry.metadata.get("omegaconf_ignore"):
-            options[key] = entry
+            options |= _collect_options(entry.type, key + ".", **inherited)
+        else:
+            options[key] = copy.copy(entry)
+            options[key].metadata = MappingProxyType({**own, **inherited})
     return options
 
 
-OPTIONS = _collect_options(Config)
+# The one table of keys. Each option's metadata includes what it has from its sections.
+OPTIONS = _collect_options(Config, "", Tag.NONE, EVERY_RUN)
 SECTIONS = {key.rpartition(".")[0] for key in OPTIONS} - {""}
 # The user names the keys inside these, as in `reward.kwargs.format_credit`.
 OPEN_SECTIONS = tuple(key + "." for key, entry in OPTIONS.items() if entry.type == dict[str, Any])
@@ -49,6 +60,17 @@ def flatten(
 def is_within(key: str, section: str) -> bool:
     """Whether the dotted key is `section` itself or lies inside it."""
     return key == section or key.startswith(section + ".")
+
+
+@functools.cache
+def tagged(tags: Tag) -> tuple[str, ...]:
+    """Return the options that have any of the tags."""
+    return tuple(key for key, option in OPTIONS.items() if option.metadata["tags"] & tags)
+
+
+def has_tag(key: str, tags: Tag) -> bool:
+    """Whether the key is such an option, or one of the user's keys inside it."""
+    return any(is_within(key, option) for option in tagged(tags))
 
 
 def schema_key(key: str) -> str:

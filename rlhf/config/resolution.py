@@ -17,7 +17,9 @@ from rlhf.config.keys import (
     OPEN_SECTIONS,
     OPTIONS,
     SECTIONS,
+    Tag,
     schema_key,
+    tagged,
     takes_text_list,
     with_changes,
 )
@@ -26,29 +28,6 @@ from rlhf.config.schema import Config
 from rlhf.config.secrets import register_secret, register_typed_credentials
 from rlhf.errors import UserError, first_line
 
-_PATH_KEYS = (
-    "run.dir",
-    "run.resume",
-    "model.name",
-    "critic.name",
-    "teacher.name",
-    "reward.model",
-    "data.path",
-    "data.eval_path",
-    "vllm.folder",
-)
-# Messages need the values of these keys in order to be of use.
-_PUBLIC_KEYS = (
-    *_PATH_KEYS,
-    *(key for key in OPTIONS if key.startswith("data.") and key.endswith(("_column", "split"))),
-    "checkpoint.best",
-    "data.subset",
-    "env.factory",
-    "env.name",
-    "reward.function",
-    "wandb.entity",
-    "wandb.project",
-)
 _SECRET_VARIABLE = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD|AUTH)(_|$)", re.IGNORECASE)
 
 OmegaConf.register_new_resolver("floor_divide", lambda a, b: int(a) // int(b), replace=True)
@@ -75,7 +54,7 @@ def _normalized(key: str, value: Any) -> Any:
         return float(value)  # OmegaConf converts nothing for an option of two types.
     if not isinstance(value, str):
         return value
-    if key in _PATH_KEYS:
+    if key in tagged(Tag.PATH):
         return os.path.expanduser(value)
     if takes_text_list(key) and not value.startswith("${") and value != "???":
         return [value]
@@ -140,7 +119,7 @@ def _may_be_secret(variable: str, content: str, key: str, value: Any) -> bool:
     """Whether messages must hide what a variable holds, given the key and value that use it."""
     if _SECRET_VARIABLE.search(variable):
         return True
-    if schema_key(key) in _PUBLIC_KEYS and "://" not in str(value):
+    if schema_key(key) in tagged(Tag.PATH | Tag.PUBLIC) and "://" not in str(value):
         return False
     is_folder = os.path.isabs(content) and os.path.isdir(content)
     is_fraction = re.fullmatch(r"-?\d+\.\d+(e-?\d+)?", content) is not None

@@ -4,11 +4,14 @@ import hashlib
 import json
 import logging
 import math
+from dataclasses import fields
 from typing import Any
 
 import torch
 
 from rlhf.algorithms.regression import OptimalAdvantage, optimal_value
+from rlhf.config.keys import Tag
+from rlhf.config.schema import EnvConfig, RewardConfig
 from rlhf.core.generator import Generator
 from rlhf.core.prompts import PromptGroup, Prompts
 from rlhf.core.reward import Reward
@@ -23,18 +26,6 @@ logger = logging.getLogger(__name__)
 
 COLUMN = "vstar"
 FORMAT_VERSION = 1
-# The options that decide what a sample scores. They are part of the format: with any other list,
-# stored caches would no longer be found.
-_REWARD_OPTIONS = (
-    *("function", "kwargs", "model", "label", "url", "judge", "rubric", "terms"),
-    *("on_failure", "failure_score", "normalize", "clip", "min_length"),
-    *("unfinished_score", "unfinished_penalty", "mask_unfinished"),
-    *("overlong_buffer", "overlong_factor"),
-)
-_ENV_OPTIONS = (
-    *("name", "kwargs", "tools", "max_turns", "max_turn_tokens"),
-    *("timeout_seconds", "count", "steps"),
-)
 
 
 class VStarEstimator:
@@ -124,15 +115,21 @@ def _cache_key(prompts: Prompts, generator: Generator, reward: Reward, samples: 
     if opening := policy.files.reader.template_opening:
         episode_parts.append(opening)
     scoring: list[Any] = [reward.fingerprint + " ".join(episode_parts)]
-    scoring.append({name: getattr(reward.options, name) for name in _REWARD_OPTIONS})
+    scoring.append(_deciding(reward.options))
     if interaction is not None:
-        scoring.append({name: getattr(interaction.options, name) for name in _ENV_OPTIONS})
+        scoring.append(_deciding(interaction.options))
     is_bf16 = policy.precision.is_bf16
     sampling = [rollout.temperature, rollout.max_new_tokens, rollout.stop, is_bf16]
     if rollout.is_truncated:
         sampling += [rollout.top_p, rollout.top_k]
     parts = [policy.actor.fingerprint, prompts.rows.fingerprint, scoring, sampling, samples]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def _deciding(section: RewardConfig | EnvConfig) -> dict[str, Any]:
+    """Return the options that decide what a sample scores."""
+    names = [each.name for each in fields(section) if Tag.VSTAR in each.metadata["tags"]]
+    return {name: getattr(section, name) for name in names}
 
 
 class VStarCache:

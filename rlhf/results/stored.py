@@ -22,7 +22,7 @@ from rlhf.checkpoint.selection import latest_weights
 from rlhf.comparison.sides import find_model
 from rlhf.comparison.telling import verdict_lines
 from rlhf.comparison.verdict import against_start
-from rlhf.config.keys import flatten
+from rlhf.config.keys import Tag, flatten, has_tag, tagged
 from rlhf.config.schema import Config
 from rlhf.config.stored import stored_settings
 from rlhf.data.template import stop_ids
@@ -35,24 +35,6 @@ logger = logging.getLogger(__name__)
 
 RECORD = "rlhf.json"
 RECORD_VERSION = 1
-# An export records these keys, which say what the model is and how it was prompted.
-_RECORDED_KEYS = (
-    "stage",
-    "algorithm.name",
-    "model.name",
-    "model.revision",
-    "model.kind",
-    "model.processor_kwargs",
-    "data.template",
-    "data.prompt_column",
-    "data.system_prompt",
-    "data.chat",
-    "rollout.max_new_tokens",
-    "rollout.stop",
-    "eval.max_new_tokens",
-    "eval.temperature",
-    "eval.top_",
-)
 _ANY_TOOL = {
     "type": "function",
     "function": {
@@ -135,8 +117,7 @@ class StoredResult:
     def record(self, files: list[str]) -> dict[str, Any]:
         """Return the content of the `rlhf.json` of an export that consists of `files`."""
         values = flatten(self.stored_config) | {"model.name": self.base_name}
-        recorded = {key: value for key, value in values.items() if key.startswith(_RECORDED_KEYS)}
-        recorded.pop("data.chat_template", None)  # The exported tokenizer has it.
+        recorded = {key: value for key, value in values.items() if has_tag(key, Tag.RECORDED)}
         return {
             "format": RECORD_VERSION,
             "step": self.step,
@@ -176,7 +157,7 @@ def find_result(
         stored_config = export_config(run)
         evaluation = _logged_evaluation(run, step)
 
-    settings = stored_settings(stored_config, _RECORDED_KEYS)
+    settings = stored_settings(stored_config, tagged(Tag.RECORDED))
     if settings.model.kind == "choice":
         raise UserError(
             f"{path} holds a choice policy, which is no language model. Load a run's final/ with "

@@ -9,6 +9,7 @@ from typing import Generic, NamedTuple
 
 from rlhf.checkpoint.changes import changes_since
 from rlhf.checkpoint.selection import trained_config
+from rlhf.config.keys import Tag, has_tag
 from rlhf.config.schema import Config, DataConfig
 from rlhf.data.schemas import Fields
 from rlhf.data.sets import EncodedSet, T
@@ -22,18 +23,6 @@ from rlhf.run.environments import EpisodeCode
 from rlhf.utils.plugins import Objects
 
 logger = logging.getLogger(__name__)
-
-# These decide how a row is encoded, and whether it fits.
-_ENCODING_KEYS = (
-    "stage",
-    "data.",
-    "model.",
-    "env.",
-    "teacher.",
-    "supervised.max_tokens",
-    "rollout.max_new_tokens",
-    "eval.max_new_tokens",
-)
 
 
 class EncodedSplits(NamedTuple, Generic[T]):
@@ -66,7 +55,7 @@ class Task:
         holds_out = any(source.included for source in self._eval_sources.get("", ()))
         if checkpoint is not None and holds_out and self._train_sources:
             changes = changes_since(checkpoint, config).keys() - {"data.hold_out", "data.strict"}
-            if not any(key.startswith(_ENCODING_KEYS) for key in changes):
+            if not any(has_tag(key, Tag.ENCODING) for key in changes):
                 self._expected_fingerprint = checkpoint.fingerprints.get("data.path")
 
     def first_rows(self, count: int) -> list[Fields]:

@@ -2,10 +2,11 @@
 
 import pytest
 
-from rlhf.config.ignored import READERS, ignored_key_warnings
-from rlhf.config.keys import OPTIONS, SECTIONS
+from rlhf.config.ignored import ignored_key_warnings
+from rlhf.config.keys import OPTIONS, Tag, has_tag, tagged
 from rlhf.config.loader import load_config
 from rlhf.config.recipes import recipe_files
+from rlhf.config.schema.option import EVERY_RUN
 
 
 def warnings_for(recipe, *overrides):
@@ -49,5 +50,23 @@ def test_our_recipes_set_no_key_in_vain(recipe):
     assert warnings_for(recipe) == []
 
 
-def test_each_rule_names_a_key_or_a_section():
-    assert set(READERS) <= {*OPTIONS, *SECTIONS}
+def test_each_option_is_read_by_some_kind_of_run():
+    for option in OPTIONS.values():
+        assert set() < set(option.metadata["read_by"]) <= {*EVERY_RUN, "sampling"}
+
+
+def test_a_tag_covers_its_section_and_the_keys_inside_an_option():
+    assert has_tag("model.lora.rank", Tag.FIXED)
+    assert has_tag("model.lora.rank", Tag.ENCODING)
+    assert has_tag("reward.terms.short.function", Tag.REWARD)
+    assert has_tag("data.chat", Tag.RECORDED)
+    assert not has_tag("data.chat_template", Tag.RECORDED)
+
+
+def test_the_options_in_the_key_of_stored_vstar_caches_stay_the_same():
+    reward = "function kwargs model label url judge rubric terms on_failure failure_score normalize"
+    reward += " clip min_length unfinished_score unfinished_penalty mask_unfinished"
+    reward += " overlong_buffer overlong_factor"
+    env = "name kwargs tools max_turns max_turn_tokens timeout_seconds count steps"
+    expected = {f"reward.{key}" for key in reward.split()} | {f"env.{key}" for key in env.split()}
+    assert set(tagged(Tag.VSTAR)) == expected

@@ -2,13 +2,14 @@
 
 The table in docs/configuration.md is written from these classes.
 """
+# ruff: noqa: RUF009
 
 from dataclasses import dataclass, field
 from typing import Any
 
 from rlhf.config.schema.data import DataConfig
 from rlhf.config.schema.model import CriticConfig, LoraConfig, ModelConfig, TeacherConfig
-from rlhf.config.schema.option import option
+from rlhf.config.schema.option import SUPERVISED, Tag, option, options
 from rlhf.config.schema.reward import RewardConfig, RewardSource, SandboxConfig
 from rlhf.config.schema.rollout import AgentConfig, EnvConfig, RolloutConfig, VllmConfig
 from rlhf.config.schema.run import (
@@ -64,33 +65,37 @@ class Config:
         "The device to train on, which also picks the recipe's preset. `auto` is `gpu` if the "
         "machine has an NVIDIA card, and it is an error if torch cannot use that card.",
         choices=("auto", "cpu", "gpu"),
+        tags=Tag.INCIDENTAL,
     )
     stage: str = option(
         "rl",
         "What is trained: a policy by RL, by SFT or by DPO, or a reward model.",
         choices=("rl", "sft", "reward_model", "dpo"),
+        tags=Tag.FIXED | Tag.ENCODING | Tag.RECORDED,
     )
-    run: RunConfig = field(default_factory=RunConfig)
-    model: ModelConfig = field(default_factory=ModelConfig)
-    critic: CriticConfig = field(default_factory=CriticConfig)
-    teacher: TeacherConfig = field(default_factory=TeacherConfig)
-    data: DataConfig = field(default_factory=DataConfig)
-    reward: RewardConfig = field(default_factory=RewardConfig)
-    algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
-    kl: KLConfig = field(default_factory=KLConfig)
-    rollout: RolloutConfig = field(default_factory=RolloutConfig)
-    vllm: VllmConfig = field(default_factory=VllmConfig)
-    env: EnvConfig = field(default_factory=EnvConfig)
-    sandbox: SandboxConfig = field(default_factory=SandboxConfig)
-    agent: AgentConfig = field(default_factory=AgentConfig)
-    update: UpdateConfig = field(default_factory=UpdateConfig)
-    supervised: SupervisedConfig = field(default_factory=SupervisedConfig)
-    optim: OptimConfig = field(default_factory=OptimConfig)
-    eval: EvalConfig = field(default_factory=EvalConfig)
-    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
-    parallel: ParallelConfig = field(default_factory=ParallelConfig)
-    plan: PlanConfig = field(default_factory=PlanConfig)
-    wandb: WandbConfig = field(default_factory=WandbConfig)
+    run: RunConfig = options(RunConfig)
+    model: ModelConfig = options(ModelConfig, tags=Tag.ENCODING)
+    critic: CriticConfig = options(CriticConfig, read_by=("rl", "choice"))
+    teacher: TeacherConfig = options(
+        TeacherConfig, tags=Tag.ENCODING | Tag.LANGUAGE, read_by=("rl",)
+    )
+    data: DataConfig = options(DataConfig, tags=Tag.ROWS | Tag.ENCODING)
+    reward: RewardConfig = options(RewardConfig, tags=Tag.LANGUAGE, read_by=("rl", "sampling"))
+    algorithm: AlgorithmConfig = options(AlgorithmConfig, read_by=("rl", "choice"))
+    kl: KLConfig = options(KLConfig, read_by=("rl", "choice"))
+    rollout: RolloutConfig = options(RolloutConfig, read_by=("rl", "choice"))
+    vllm: VllmConfig = options(VllmConfig, tags=Tag.INCIDENTAL | Tag.LANGUAGE, read_by=("rl",))
+    env: EnvConfig = options(EnvConfig, tags=Tag.ENCODING, read_by=("rl", "choice", "sampling"))
+    sandbox: SandboxConfig = options(SandboxConfig, tags=Tag.REWARD)
+    agent: AgentConfig = options(AgentConfig, tags=Tag.LANGUAGE)
+    update: UpdateConfig = options(UpdateConfig, read_by=("rl", "choice"))
+    supervised: SupervisedConfig = options(SupervisedConfig, read_by=SUPERVISED)
+    optim: OptimConfig = options(OptimConfig)
+    eval: EvalConfig = options(EvalConfig, read_by=("rl", "choice", "sampling"))
+    checkpoint: CheckpointConfig = options(CheckpointConfig)
+    parallel: ParallelConfig = options(ParallelConfig, tags=Tag.INCIDENTAL)
+    plan: PlanConfig = options(PlanConfig)
+    wandb: WandbConfig = options(WandbConfig, tags=Tag.INCIDENTAL)
 
     # This is no option. For each dotted key whose value came from the environment, it holds the
     # text that the user wrote, which `rlhf.config.secrets` stores in place of the value.

@@ -1,9 +1,9 @@
 """The options of the models: the policy, its critic and its teacher."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from rlhf.config.schema.option import option
+from rlhf.config.schema.option import Tag, option, options
 
 
 @dataclass(frozen=True)
@@ -46,28 +46,35 @@ class ModelConfig:
         "",
         "The hub id or folder of a causal language model or of a PEFT adapter for one, or a "
         "checkpoint of a run.",
+        tags=Tag.INCIDENTAL | Tag.RECORDED | Tag.PATH,
     )
     revision: str | None = option(
-        None, "The branch, tag or commit of `model.name` on the hub. Null means its main branch."
+        None,
+        "The branch, tag or commit of `model.name` on the hub. Null means its main branch.",
+        tags=Tag.LANGUAGE | Tag.RECORDED,
     )
     tokenizer: str | None = option(
-        None, "The hub id or folder of the tokenizer. Null means the one beside `model.name`."
+        None,
+        "The hub id or folder of the tokenizer. Null means the one beside `model.name`.",
+        tags=Tag.LANGUAGE,
     )
     kind: str = option(
         "language",
         "A `language` policy writes text. A `choice` policy picks among listed actions, and its "
         "`model.name` is an encoder or `builtin:mlp`.",
         choices=("language", "choice"),
+        tags=Tag.FIXED | Tag.RECORDED,
     )
     hidden: list[int] = option(
         [64, 64], "The widths of the hidden layers when `model.name` is `builtin:mlp`."
     )
-    lora: LoraConfig = field(default_factory=LoraConfig)
+    lora: LoraConfig = options(LoraConfig, tags=Tag.FIXED | Tag.LANGUAGE)  # noqa: RUF009
     quantization: str | None = option(
         None,
         "With `nf4`, the frozen linear layers beneath the adapter are stored in 4 bits (QLoRA). "
         "It needs the `quantization` extra.",
         choices=("nf4",),
+        tags=Tag.FIXED | Tag.LANGUAGE,
     )
     precision: str = option(
         "auto",
@@ -79,17 +86,20 @@ class ModelConfig:
         False,
         "If true, each layer is recomputed in the backward pass, which saves memory and costs "
         "time.",
+        tags=Tag.LANGUAGE,
     )
     attention: str = option(
         "sdpa",
         "The attention kernel for packed sequences. `flex` is one block-sparse kernel, and needs "
         "CUDA.",
         choices=("sdpa", "flex"),
+        tags=Tag.LANGUAGE,
     )
     processor_kwargs: dict[str, Any] = option(
         {},
         "Settings of a vision-language model's processor, such as the `size` of an image. They "
         "are exported with it.",
+        tags=Tag.FIXED | Tag.RECORDED,
     )
     trust_remote_code: bool = option(
         False, "If true, a checkpoint may run the Python code that it ships with."
@@ -105,6 +115,7 @@ class CriticConfig:
         "A `shared` critic reads the policy's hidden states. A `separate` critic is a model of its "
         "own.",
         choices=("shared", "separate"),
+        tags=Tag.FIXED | Tag.LANGUAGE,
     )
     fit: str = option(
         "auto",
@@ -112,15 +123,18 @@ class CriticConfig:
         "a head with the optimiser. `auto` is `ridge` unless another key needs `gradient`: any of "
         "this section but `critic.warmup_steps`.",
         choices=("auto", "ridge", "gradient"),
+        tags=Tag.FIXED,
     )
     name: str | None = option(
         None,
         "The language or reward model that a separate critic starts from. Null means `model.name`.",
+        tags=Tag.INCIDENTAL | Tag.LANGUAGE | Tag.PATH,
     )
     head: str | None = option(
         None,
         "The critic's head, as `FILE.py:CLASS`: a module that is made from the hidden size, and "
         "turns each hidden state into a value. Null means the built-in one.",
+        tags=Tag.FIXED | Tag.LANGUAGE,
     )
     lr: float | None = option(
         None,
@@ -164,6 +178,7 @@ class TeacherConfig:
         None,
         "The hub id or folder of the teacher or of a PEFT adapter, or a checkpoint of a run. With "
         "`teacher.url`, it is the name that the server lists. Null means no teacher.",
+        tags=Tag.INCIDENTAL | Tag.PATH,
     )
     form: str = option(
         "sampled",

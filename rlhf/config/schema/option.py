@@ -5,6 +5,7 @@ import math
 import operator
 from collections.abc import Collection, Mapping
 from dataclasses import Field, field, fields, replace
+from enum import Flag, auto
 from typing import Any, TypeVar
 
 from rlhf.errors import UserError, suggest
@@ -16,6 +17,29 @@ _BOUNDS = (
     ("above", "above", operator.gt),
     ("below", "below", operator.lt),
 )
+# A run is of the kind of its stage, except that a choice policy's RL is "choice". A supervised run
+# is also "sampling" if it has a reward, since its evaluation then samples responses.
+SUPERVISED = ("sft", "reward_model", "dpo")
+EVERY_RUN = ("rl", *SUPERVISED, "choice")
+
+
+class Tag(Flag):
+    """What the rest of the program must know of an option."""
+
+    NONE = 0
+    FIXED = auto()  # decides what a checkpoint means, so a resume refuses to change it
+    REWARD = auto()  # decides what a response earns
+    EVALUATION = auto()  # also decides whether two scores of `checkpoint.best` can be compared
+    ENDING = auto()  # decides when the run ends
+    INCIDENTAL = auto()  # does not change what is learnt; models and data are compared by content
+    ROWS = auto()  # decides which rows are trained on
+    ENCODING = auto()  # decides how a row is encoded, and whether it fits
+    SHARED = auto()  # applies to all the data, so no entry can set it for itself
+    RECORDED = auto()  # says what an export is and how it was prompted
+    LANGUAGE = auto()  # a choice policy refuses it
+    PATH = auto()  # may begin with `~`, and is public
+    PUBLIC = auto()  # messages show it even if it came from the environment
+    VSTAR = auto()  # is in the V* cache's key: with one more or less, no stored cache is found
 
 
 def option(
@@ -26,6 +50,8 @@ def option(
     above: float | None = None,
     below: float | None = None,
     choices: tuple[str, ...] = (),
+    tags: Tag = Tag.NONE,
+    read_by: tuple[str, ...] = (),
 ) -> Any:
     """Declare a dataclass field together with its help text and its allowed values.
 
@@ -36,6 +62,8 @@ def option(
         above: The value must be greater than this.
         below: The value must be less than this.
         choices: The value must be one of these, if any are given.
+        tags: These add to its section's.
+        read_by: The kinds of run that read it, if not the same as its section.
     """
     metadata = {
         "meaning": meaning,
@@ -43,10 +71,17 @@ def option(
         "above": above,
         "below": below,
         "choices": choices,
+        "tags": tags,
+        "read_by": read_by,
     }
     if isinstance(default, list | dict):
         return field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
     return field(default=default, metadata=metadata)
+
+
+def options(kind: type, *, tags: Tag = Tag.NONE, read_by: tuple[str, ...] = ()) -> Any:
+    """Declare a section, with what holds for each of its options, and so for any new one."""
+    return field(default_factory=kind, metadata={"tags": tags, "read_by": read_by})
 
 
 def check_value(key: str, declared: Field[Any], value: Any) -> None:

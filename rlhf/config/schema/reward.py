@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from rlhf.config.schema.option import option
+from rlhf.config.schema.option import Tag, option
 
 CODE_REWARD = "builtin:code"
 PYTHON_TOOL = "builtin:python"
@@ -15,18 +15,25 @@ class RewardSource:
     """One source of scores: a function, a reward model, a reward server or a judge."""
 
     function: str | None = option(
-        None, "The reward function, as `FILE.py:NAME`, `package.module:NAME` or `builtin:NAME`."
+        None,
+        "The reward function, as `FILE.py:NAME`, `package.module:NAME` or `builtin:NAME`.",
+        tags=Tag.REWARD | Tag.PUBLIC | Tag.VSTAR,
     )
     kwargs: dict[str, Any] = option(
-        {}, "Extra keyword arguments of the reward function, or extra fields of a judge's request."
+        {},
+        "Extra keyword arguments of the reward function, or extra fields of a judge's request.",
+        tags=Tag.REWARD | Tag.VSTAR,
     )
     model: str | None = option(
-        None, "The hub id or folder of a sequence classifier to use as the reward model."
+        None,
+        "The hub id or folder of a sequence classifier to use as the reward model.",
+        tags=Tag.REWARD | Tag.PATH | Tag.VSTAR,
     )
     label: str | None = option(
         None,
         "The name or index of the reward model's label whose probability is the score. Null "
         "scores its single logit.",
+        tags=Tag.REWARD | Tag.VSTAR,
     )
     format: str = option(
         "auto",
@@ -34,6 +41,8 @@ class RewardSource:
         "as a pair. `auto` is the way that it was trained, and `policy` is `chat` if both it and "
         "the policy have a template, or else `text`.",
         choices=FORMATS,
+        tags=Tag.REWARD,
+        read_by=("rl", "sampling", "reward_model"),
     )
     truncate: bool = option(
         False,
@@ -44,6 +53,7 @@ class RewardSource:
         None,
         "The address of a reward server that speaks OpenRLHF's protocol, or the base address of a "
         "judge.",
+        tags=Tag.REWARD | Tag.VSTAR,
     )
     batch_size: int = option(
         1, "The number of responses in one request to a reward server.", least=1
@@ -51,10 +61,12 @@ class RewardSource:
     judge: str | None = option(
         None,
         "The name of the judge model. Setting it makes `reward.url` an OpenAI-compatible endpoint.",
+        tags=Tag.REWARD | Tag.VSTAR,
     )
     rubric: str | None = option(
         None,
         "What the judge is asked to rate. The text may name the row's columns, as in `{answer}`.",
+        tags=Tag.REWARD | Tag.VSTAR,
     )
     key_variable: str | None = option(
         None, "The name of the environment variable that holds the API key for `reward.url`."
@@ -69,6 +81,7 @@ class RewardConfig(RewardSource):
         {},
         "Named rewards whose weighted sum is the score. Each has a `weight` and its own "
         "`function`, `model` or `url` with their options.",
+        tags=Tag.REWARD | Tag.VSTAR,
     )
     timeout_seconds: float = option(180.0, "The time limit of one call of a reward.", above=0)
     retries: int = option(2, "How many more times a failed call of a reward is tried.", least=0)
@@ -94,47 +107,59 @@ class RewardConfig(RewardSource):
         "it scores `reward.failure_score`. With `skip`, a row that a built-in reward cannot judge "
         "is left unscored, and does not refuse the run.",
         choices=("stop", "skip", "score"),
+        tags=Tag.VSTAR,
     )
     failure_score: float | None = option(
-        None, "The score of a failed reward term when `reward.on_failure=score`."
+        None, "The score of a failed reward term when `reward.on_failure=score`.", tags=Tag.VSTAR
     )
     normalize: bool = option(
         False,
         "If true, scores are standardised by the mean and standard deviation of all scores so far.",
+        tags=Tag.VSTAR,
     )
     clip: float | None = option(
         None,
         "Scores are clipped to plus and minus this value, after any normalisation. Null turns "
         "clipping off.",
         above=0,
+        tags=Tag.VSTAR,
     )
     unfinished_score: float | None = option(
         None,
         "The score that replaces that of a response cut off at the length limit. Null keeps the "
         "reward's score.",
+        tags=Tag.VSTAR,
     )
     unfinished_penalty: float = option(
-        0.0, "This is subtracted from the score of a response cut off at the length limit.", least=0
+        0.0,
+        "This is subtracted from the score of a response cut off at the length limit.",
+        least=0,
+        tags=Tag.VSTAR,
     )
     mask_unfinished: bool = option(
-        False, "If true, responses cut off at the length limit are left out of the loss."
+        False,
+        "If true, responses cut off at the length limit are left out of the loss.",
+        tags=Tag.VSTAR,
     )
     min_length: int = option(
         0,
         "A response with fewer tokens than this scores `reward.unfinished_score`, or -1 if that "
         "is null.",
         least=0,
+        tags=Tag.VSTAR,
     )
     overlong_buffer: int = option(
         0,
         "A length penalty grows linearly over this many tokens before the length limit. 0 turns "
         "it off.",
         least=0,
+        tags=Tag.VSTAR,
     )
     overlong_factor: float = option(
         1.0,
         "The size that the penalty of `reward.overlong_buffer` reaches at the length limit.",
         least=0,
+        tags=Tag.VSTAR,
     )
 
     @property

@@ -3,20 +3,26 @@
 from dataclasses import dataclass
 from typing import Any
 
-from rlhf.config.schema.option import option
+from rlhf.config.schema.option import EVERY_RUN, Tag, option
 
 
 @dataclass(frozen=True)
 class RolloutConfig:
     """How many responses a step samples, and how they are sampled."""
 
-    prompts: int = option(32, "The number of prompts in a step, over all ranks.", least=1)
-    samples: int = option(1, "The number of responses sampled for each prompt.", least=1)
+    prompts: int = option(
+        32, "The number of prompts in a step, over all ranks.", least=1, tags=Tag.LANGUAGE
+    )
+    samples: int = option(
+        1, "The number of responses sampled for each prompt.", least=1, tags=Tag.LANGUAGE
+    )
     max_new_tokens: int = option(
         256,
         "The most tokens in a response. In a conversation it bounds everything after the prompt, "
         "and with an agent each reply.",
         least=1,
+        tags=Tag.EVALUATION | Tag.ENCODING | Tag.LANGUAGE | Tag.RECORDED,
+        read_by=("rl", "sampling"),
     )
     temperature: float = option(
         1.0,
@@ -28,27 +34,39 @@ class RolloutConfig:
         "Each token is sampled and trained among the likeliest ones whose probabilities add up to "
         "this. Unless `rollout.top_k` is set, at most 512 are kept.",
         above=0,
+        tags=Tag.LANGUAGE,
     )
     top_k: int | None = option(
         None,
         "Each token is sampled and trained among this many likeliest ones. Null sets no limit.",
         least=2,
+        tags=Tag.LANGUAGE,
     )
-    stop: list[str] = option([], "Strings that end a response, as the EOS tokens do.")
+    stop: list[str] = option(
+        [],
+        "Strings that end a response, as the EOS tokens do.",
+        tags=Tag.EVALUATION | Tag.LANGUAGE | Tag.RECORDED,
+        read_by=("rl", "sampling"),
+    )
     max_rows: int = option(
         64,
         "The most responses that a rank decodes at once. It bounds the memory of the KV cache.",
         least=1,
+        tags=Tag.INCIDENTAL | Tag.LANGUAGE,
+        read_by=("rl", "sampling"),
     )
     compile: bool = option(
         False,
         "If true, decoding runs at a static shape through `torch.compile`, with CUDA graphs on a "
         "GPU.",
+        tags=Tag.LANGUAGE,
+        read_by=("rl", "sampling"),
     )
     max_staleness: int = option(
         0,
         "Sampling and scoring may run this many steps ahead of training. 0 keeps them on-policy.",
         least=0,
+        tags=Tag.LANGUAGE,
     )
 
     @property
@@ -82,6 +100,7 @@ class VllmConfig:
         None,
         "The folder where new weights are put for the vLLM servers to read. Null means the run "
         "folder.",
+        tags=Tag.PATH,
     )
     key_variable: str | None = option(
         None, "The name of the environment variable that holds the vLLM servers' API key."
@@ -117,6 +136,7 @@ class AgentConfig:
         "The agent, as `FILE.py:NAME`. It is called with those of `row`, `seed`, `base_url`, "
         "`api_key` and `model` that it names, and returns a reward, or None to leave that to the "
         "run's. The `env` section holds its limits.",
+        tags=Tag.FIXED | Tag.ROWS,
     )
 
 
@@ -128,26 +148,33 @@ class EnvConfig:
         None,
         "The environment or an OpenRLHF agent, as `FILE.py:CLASS` or `builtin:NAME`, or for a "
         "choice policy a Gymnasium id.",
+        tags=Tag.FIXED | Tag.ROWS | Tag.PUBLIC | Tag.VSTAR,
     )
     kwargs: dict[str, Any] = option(
-        {}, "The keyword arguments that the environment is created with."
+        {},
+        "The keyword arguments that the environment is created with.",
+        tags=Tag.EVALUATION | Tag.VSTAR,
     )
     tools: list[str] = option(
         [],
         "Functions that the policy may call, each `FILE.py:NAME`, `builtin:calculator` or "
         "`builtin:python`. They take the place of `env.name`.",
+        tags=Tag.EVALUATION | Tag.LANGUAGE | Tag.VSTAR,
+        read_by=EVERY_RUN,
     )
     max_turns: int | None = option(
         None,
         "The most turns in an episode. Null means 8 in a conversation, 32 calls for an agent, and "
         "for a choice policy the registered limit or 1000.",
         least=1,
+        tags=Tag.EVALUATION | Tag.VSTAR,
     )
     max_turn_tokens: int | None = option(
         None,
         "The most tokens in one reply of the policy. A longer reply is cut there and passed to "
         "the environment.",
         least=1,
+        tags=Tag.LANGUAGE | Tag.VSTAR,
     )
     timeout_seconds: float = option(
         60.0,
@@ -155,6 +182,7 @@ class EnvConfig:
         "environment's `reset` and `close`. An agent has this long after each reply to call "
         "again or to return.",
         above=0,
+        tags=Tag.VSTAR,
     )
     on_failure: str = option(
         "stop",
@@ -167,26 +195,34 @@ class EnvConfig:
         "The most agents, or calls of a conversation's environments or of tools, that run at once "
         "on a rank.",
         least=1,
+        tags=Tag.LANGUAGE,
     )
     processes: bool = option(
         False,
         "If true, tools are called in worker processes, which are killed when they pass "
         "`env.timeout_seconds`.",
+        tags=Tag.LANGUAGE,
     )
     count: int = option(
         8,
         "The number of environments that a choice policy plays side by side, over all ranks.",
         least=1,
+        tags=Tag.VSTAR,
+        read_by=("choice",),
     )
     steps: int = option(
         128,
         "The number of steps that a choice policy takes in each environment during one rollout.",
         least=1,
+        tags=Tag.VSTAR,
+        read_by=("choice",),
     )
     factory: str | None = option(
         None,
         "What TRL calls `environment_factory`, as `FILE.py:NAME`: a class whose public methods are "
         "tools, or a dictionary of them from which the column `environment` chooses.",
+        tags=Tag.FIXED | Tag.ROWS | Tag.LANGUAGE | Tag.PUBLIC,
+        read_by=EVERY_RUN,
     )
 
     @property

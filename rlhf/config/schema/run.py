@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from rlhf.config.schema.option import option
+from rlhf.config.schema.option import EVERY_RUN, SUPERVISED, Tag, option
 
 
 @dataclass(frozen=True)
@@ -14,34 +14,44 @@ class RunConfig:
         None,
         "The folder that holds the run's logs, checkpoints and model. Null makes a new one under "
         "`runs/`.",
+        tags=Tag.INCIDENTAL | Tag.PATH,
     )
-    seed: int = option(0, "The seed from which every random stream of the run is derived.", least=0)
+    seed: int = option(
+        0, "The seed from which every random stream of the run is derived.", least=0, tags=Tag.FIXED
+    )
     steps: int = option(
         100,
         "The number of steps to train for. A step is one rollout, or one supervised batch.",
         least=0,
+        tags=Tag.ENDING | Tag.ROWS,
     )
     epochs: float | None = option(
         None,
         "The number of passes over the training data, from which `run.steps` is computed. Null "
         "leaves `run.steps` as it is.",
         above=0,
+        tags=Tag.ENDING,
+        read_by=(*SUPERVISED, "rl"),
     )
     max_seconds: float | None = option(
         None,
         "The run ends as a finished one after the step in which this command has trained for "
         "this long. Null sets no limit.",
         above=0,
+        tags=Tag.INCIDENTAL,
     )
     max_responses: int | None = option(
         None,
         "The run stops early once it has sampled this many responses. Null sets no limit.",
         least=1,
+        tags=Tag.ENDING,
+        read_by=("rl", "choice"),
     )
     resume: str = option(
         "auto",
         "`auto` continues from the run folder's newest checkpoint, `never` refuses a folder that "
         "holds a run, and a checkpoint's folder continues from there.",
+        tags=Tag.INCIDENTAL | Tag.PATH,
     )
     dry: bool = option(
         False,
@@ -49,10 +59,12 @@ class RunConfig:
         "nothing.",
     )
     callbacks: list[str] = option(
-        [], "Functions or classes to call after each step, each as `FILE.py:NAME`."
+        [], "Functions or classes to call after each step, each as `FILE.py:NAME`.", tags=Tag.ENDING
     )
     tensorboard: bool = option(
-        False, "If true, the metrics are also logged to `tensorboard/` in the run folder."
+        False,
+        "If true, the metrics are also logged to `tensorboard/` in the run folder.",
+        tags=Tag.INCIDENTAL,
     )
 
 
@@ -65,44 +77,60 @@ class EvalConfig:
         "The number of steps between evaluations, which also run before the first step and after "
         "the last. 0 turns evaluation off.",
         least=0,
+        tags=Tag.ROWS,
+        read_by=EVERY_RUN,
     )
     patience: int | None = option(
         None,
         "The run ends early after this many evaluations in a row bring no better value of "
         "`checkpoint.best`. Null never ends it early.",
         least=1,
+        tags=Tag.ENDING,
+        read_by=EVERY_RUN,
     )
     limit: int | None = option(
         None,
         "Evaluation uses only the first this many prompts, or all if null. A choice policy plays "
         "this many episodes, or 100 if null.",
         least=1,
+        tags=Tag.EVALUATION,
+        read_by=EVERY_RUN,
     )
     temperature: float = option(
-        0.0, "The sampling temperature of evaluation. 0 decodes greedily.", least=0
+        0.0,
+        "The sampling temperature of evaluation. 0 decodes greedily.",
+        least=0,
+        tags=Tag.EVALUATION | Tag.RECORDED,
     )
     top_p: float = option(
         1.0,
         "Evaluation samples among the likeliest tokens whose probabilities add up to this.",
         above=0,
+        tags=Tag.EVALUATION | Tag.LANGUAGE | Tag.RECORDED,
     )
     top_k: int | None = option(
-        None, "Evaluation samples among this many likeliest tokens. Null sets no limit.", least=1
+        None,
+        "Evaluation samples among this many likeliest tokens. Null sets no limit.",
+        least=1,
+        tags=Tag.EVALUATION | Tag.LANGUAGE | Tag.RECORDED,
     )
     max_new_tokens: int | None = option(
         None,
         "The most tokens in an evaluated response. Null means `rollout.max_new_tokens`.",
         least=1,
+        tags=Tag.EVALUATION | Tag.ENCODING | Tag.LANGUAGE | Tag.RECORDED,
     )
     samples: int = option(
         1,
         "The number of responses evaluated for each prompt. Above 1, pass@k is reported.",
         least=1,
+        tags=Tag.EVALUATION | Tag.LANGUAGE,
     )
     rewards: dict[str, Any] = option(
         {},
         "Named judges that only evaluation calls, each logged as `eval/NAME`. Each has the keys of "
         "a term of `reward.terms`. A `judge` with `pairwise` gives a win rate against step 0.",
+        tags=Tag.EVALUATION,
     )
 
 
@@ -120,19 +148,22 @@ class CheckpointConfig:
         "The number of steps between checkpoints, which are also saved on any orderly stop. 0 "
         "turns checkpoints off.",
         least=0,
+        tags=Tag.INCIDENTAL,
     )
-    keep: int = option(2, "The number of newest checkpoints to keep.", least=1)
+    keep: int = option(2, "The number of newest checkpoints to keep.", least=1, tags=Tag.INCIDENTAL)
     best: str | None = option(
         "auto",
         "The checkpoint at which this metric was highest (or lowest, for a loss, a calibration "
         "error or `teacher_kl`) is kept too. `auto` is `eval/reward` if the run has a reward, and "
         "otherwise `eval/loss` in SFT, and `eval/accuracy` in DPO and for a reward model. Null "
         "keeps no best one.",
+        tags=Tag.EVALUATION | Tag.PUBLIC,
     )
     background: bool | None = option(
         None,
         "If true, training goes on while a checkpoint is written from a copy in host memory. Null "
         "means true on a GPU.",
+        tags=Tag.INCIDENTAL,
     )
 
 
@@ -156,6 +187,7 @@ class ParallelConfig:
         "How many ranks share each pack of tokens, for sequences that are too long for one rank. "
         "It must divide the number of ranks, and the model's attention heads.",
         least=1,
+        tags=Tag.LANGUAGE,
     )
     offload: bool = option(
         False,
@@ -166,6 +198,7 @@ class ParallelConfig:
         False,
         "If true, each layer is recomputed as with `model.activation_checkpointing`, and its input "
         "waits for that in host memory.",
+        tags=Tag.LANGUAGE,
     )
     timeout_seconds: int = option(
         3600, "How long a rank waits for the other ranks before the run fails.", least=1
@@ -208,9 +241,12 @@ class WandbConfig:
     project: str | None = option(
         None,
         "The W&B project that the run is logged to. Null means `WANDB_PROJECT`, or else `rlhf`.",
+        tags=Tag.PUBLIC,
     )
     entity: str | None = option(
-        None, "The W&B team or user that owns the project. Null means your default one."
+        None,
+        "The W&B team or user that owns the project. Null means your default one.",
+        tags=Tag.PUBLIC,
     )
     name: str | None = option(
         None, "The run's name in W&B. Null means `WANDB_NAME`, or else the run folder's name."

@@ -4,19 +4,25 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rlhf.config.schema.option import option
+from rlhf.config.schema.option import EVERY_RUN, SUPERVISED, Tag, option
 
 
 @dataclass(frozen=True)
 class AlgorithmConfig:
     """The advantage estimator, the policy loss, and how token losses become one number."""
 
-    name: str = option("ppo", "The algorithm's name, which `algorithm=NAME` sets.")
+    name: str = option(
+        "ppo", "The algorithm's name, which `algorithm=NAME` sets.", tags=Tag.FIXED | Tag.RECORDED
+    )
     advantage: dict[str, Any] = option(
-        {}, "The advantage estimator: its `name` (built in, or `FILE.py:CLASS`) and its options."
+        {},
+        "The advantage estimator: its `name` (built in, or `FILE.py:CLASS`) and its options.",
+        tags=Tag.FIXED,
     )
     loss: dict[str, Any] = option(
-        {}, "The policy loss: its `name` (built in, or `FILE.py:CLASS`) and its options."
+        {},
+        "The policy loss: its `name` (built in, or `FILE.py:CLASS`) and its options.",
+        tags=Tag.FIXED,
     )
     aggregation: str = option(
         "token_mean",
@@ -28,6 +34,7 @@ class AlgorithmConfig:
             "seq_mean_token_sum_norm",
             "masked_mean_ratio",
         ),
+        tags=Tag.FIXED,
     )
     entropy_coef: float = option(0.0, "The weight of the entropy bonus.", least=0)
     correction: str = option(
@@ -48,6 +55,7 @@ class AlgorithmConfig:
         "Groups whose scores are all equal are replaced by new ones, in at most this many rounds. "
         "0 turns resampling off.",
         least=0,
+        tags=Tag.LANGUAGE,
     )
 
     @property
@@ -103,6 +111,7 @@ class KLConfig:
         None,
         "A subclass of `rlhf.KL`, as `FILE.py:CLASS`, whose `adapt` chooses each step's "
         "coefficient.",
+        tags=Tag.FIXED,
     )
     reset_every: int | None = option(
         None,
@@ -132,6 +141,8 @@ class UpdateConfig:
         "responses in flight.",
         least=1,
         choices=("auto",),
+        tags=Tag.INCIDENTAL,
+        read_by=EVERY_RUN,
     )
     target_kl: float | None = option(
         None,
@@ -140,7 +151,10 @@ class UpdateConfig:
         above=0,
     )
     max_skipped: int = option(
-        3, "The run stops after this many non-finite gradients in a row.", least=1
+        3,
+        "The run stops after this many non-finite gradients in a row.",
+        least=1,
+        read_by=EVERY_RUN,
     )
 
     @property
@@ -168,40 +182,54 @@ class SupervisedConfig:
     """Training from labels: SFT, reward modelling, DPO, and a choice policy's warm start."""
 
     batch_size: int = option(
-        32, "The number of demonstrations or preference pairs in a step, over all ranks.", least=1
+        32,
+        "The number of demonstrations or preference pairs in a step, over all ranks.",
+        least=1,
+        read_by=(*SUPERVISED, "choice"),
     )
     epochs: float | None = option(
         None,
         "The number of passes over the data, from which `run.steps` is computed. Null leaves "
         "`run.steps` as it is.",
         above=0,
+        tags=Tag.ENDING,
     )
     start_epochs: float = option(
         0.0,
         "The number of supervised passes over the labels that a choice policy makes before PPO.",
         least=0,
+        read_by=("choice",),
     )
     start_lr: float = option(
         1e-4,
         "The learning rate of the passes of `supervised.start_epochs`. It decays linearly.",
         least=0,
+        read_by=("choice",),
     )
     max_tokens: int | None = option(
         None,
         "Examples with more tokens than this are dropped. Null means the model's context length.",
         least=1,
+        tags=Tag.ENCODING,
     )
     margin: float = option(
         0.0,
         "The margin by which a chosen response should win. It is added to each pair's own "
         "`margin` column.",
         least=0,
+        read_by=("reward_model", "dpo"),
     )
     centering: float = option(
-        0.01, "The weight of the loss term that holds a reward model's scores around 0.", least=0
+        0.01,
+        "The weight of the loss term that holds a reward model's scores around 0.",
+        least=0,
+        read_by=("reward_model",),
     )
     beta: float = option(
-        0.1, "DPO's beta. A higher value keeps the policy closer to the reference model.", above=0
+        0.1,
+        "DPO's beta. A higher value keeps the policy closer to the reference model.",
+        above=0,
+        read_by=("dpo",),
     )
 
 
@@ -214,6 +242,7 @@ class OptimConfig:
         "The optimiser of the matrices in a model's blocks; all else takes AdamW. `adamw_8bit` "
         "needs the `quantization` extra. `muon` takes `optim.beta1` as its momentum.",
         choices=("adamw", "adamw_8bit", "muon"),
+        tags=Tag.FIXED,
     )
     lr: float | str = option(
         "auto",
