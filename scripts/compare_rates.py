@@ -74,7 +74,9 @@ def run(task: str, keys: list[str], output: Path) -> Rows:
 def compare(task: str, seeds: int, keys: list[str], output: Path) -> None:
     """Print the gain in `eval/reward` at each tuned rate and with `auto`."""
     gains: dict[float | str, list[float]] = {}
-    for rate, seed in [*(("auto", n) for n in range(seeds)), *((lr, 0) for lr in TUNED[task])]:
+    runs: list[tuple[float | str, int]] = [("auto", seed) for seed in range(seeds)]
+    runs += [(rate, 0) for rate in TUNED[task]]
+    for rate, seed in runs:
         rows = run(task, [*keys, f"optim.lr={rate}", f"run.seed={seed}"], output)
         before, after = rows[0]["eval/reward"], rows[-1]["eval/reward"]
         gains.setdefault(rate, []).append(after - before)

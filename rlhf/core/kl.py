@@ -115,7 +115,7 @@ class KL:
     @property
     def needs_reference(self) -> bool:
         """Whether the KL is penalised, steered or measured."""
-        return self.options.coef > 0 or self.options.measure or self.is_adaptive
+        return max(self.coef, self.options.coef) > 0 or self.options.measure or self.is_adaptive
 
     def coef_in(self, placement: str) -> float:
         """Return the weight of the penalty in the `reward`, or in the `loss`."""

@@ -223,16 +223,16 @@ class Updater(Generic[Sample]):
     def _plan_move(self, experience: Experience[Sample]) -> Probe[Sample] | None:
         """Let `auto` choose how far to move, and return what will measure that, if anything."""
         step, scores = experience.batch.step, experience.scores
-        if self.rate is None:
-            # Without a reference, nothing else would show that a given rate moves nothing.
-            if step % WINDOW or experience.has_reference or not isinstance(self.policy, Policy):
-                return None
-            return Probe(self.policy, experience, self.seed)
+        # Without a reference, nothing else would show that a given rate moves nothing.
+        is_watched = isinstance(self.policy, Policy) and not experience.has_reference
+        if self.rate is None and not (is_watched and step % WINDOW == 0):
+            return None
         probe = Probe(self.policy, experience, self.seed)
-        if self._has_signal(experience):
-            self.rate.weigh(scores.mean, scores.variance)
-        steps = max(self.optimizer.total_steps or _ASSUMED_STEPS, step)
-        self.rate.plan(probe.entropy, steps, self.kl.options.target)
+        if self.rate is not None:
+            if self._has_signal(experience):
+                self.rate.weigh(scores.mean, scores.variance)
+            steps = max(self.optimizer.total_steps or _ASSUMED_STEPS, step)
+            self.rate.plan(probe.entropy, steps, self.kl.options.target)
         return probe
 
     def _can_find_rate(self, experience: Experience[Sample], minibatch: Experience[Sample]) -> bool:

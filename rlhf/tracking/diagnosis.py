@@ -238,7 +238,7 @@ def _kl_runaway(history: MetricHistory, settings: DiagnosisSettings) -> str | No
     accuracy = history.first("reward/accuracy") and history.last("reward/accuracy", 3)
     if settings.kl_target:
         limit = 5 * settings.kl_target
-        fix = "Unset kl.horizon, if it is set"
+        fix = "Leave kl.horizon at null"
     elif accuracy and accuracy[-1] > 0.1 + history.first("reward/accuracy")[0]:
         return None  # Right answers may lie far from the reference.
     else:

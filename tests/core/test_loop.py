@@ -111,7 +111,16 @@ def twice(parts):
 
 
 NO_CRITIC = {"value_head": False}
+
+
+def raise_the_coefficient(parts):
+    kl = rlhf.KL(0.0)
+    kl.coef = 0.1
+    rlhf.make_experience(parts.rollout(), parts.policy, None, GAE(), kl)
+
+
 MISFITS = {
+    "KL penalty needs a reference": ({}, raise_the_coefficient),
     "needs a critic": (NO_CRITIC, lambda p: p.experience(GAE())),
     "no use for a critic": ({}, lambda p: p.experience(GroupRelative(), p.rollout(2))),
     "has no critic.lr": ({}, lambda p: p.updater(critic={"lr": 1e-4})),
