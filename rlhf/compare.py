@@ -162,7 +162,7 @@ def _check_can_evaluate(model: Model, overrides: list[Override]) -> None:
             f"{model.name} needs a new evaluation, and its weights of step {model.step} were not "
             "kept. Name a checkpoint or a finished run."
         )
-    names_prompts = any(each.key.startswith("data.") for each in overrides)
+    names_prompts = any(each.key in ("data.eval_path", "data.eval_split") for each in overrides)
     if model.is_chosen and model.run is None and not names_prompts:
         raise UserError(
             f"{model.name} was chosen as its run's best step, and the prompts that chose it "

@@ -124,19 +124,21 @@ class Pairing:
         rows = (row for both in self.pooled for side in both for row in side)
         self.names = list(dict.fromkeys(name for row in rows for name in row["values"]))
 
-    def scores(self, measure: str) -> list[Scores]:
+    def scores(self, measure: str) -> tuple[Scores, Scores]:
         """Return each side's scores, (seeds, prompts)."""
-        return [
+        before, after = (
             np.stack([_mean_scores(grouped, self.prompts, measure) for grouped in side])
             for side in self.sides
-        ]
+        )
+        return before, after
 
-    def table(self, score: Callable[[list[Row]], float]) -> list[Scores]:
+    def table(self, score: Callable[[list[Row]], float]) -> tuple[Scores, Scores]:
         """Return for each side what `score` makes of a prompt's rows, (seeds, prompts)."""
-        return [
+        before, after = (
             np.array([[score(grouped[prompt]) for prompt in self.prompts] for grouped in side])
             for side in self.sides
-        ]
+        )
+        return before, after
 
     def unscored_share(self, measure: str) -> float:
         """Return the larger share of a side's responses that lack a score which others have."""

@@ -179,7 +179,7 @@ def _text(row: Row) -> str:
     return " | ".join(turns) or row["response"]
 
 
-def pass_rates(pairing: Pairing) -> dict[str, list[Scores]]:
+def pass_rates(pairing: Pairing) -> dict[str, tuple[Scores, Scores]]:
     """Return each side's pass@k, if there are several samples and the scores tell what is right."""
     measure = "accuracy" if "accuracy" in pairing.names else TASK
     rows = [row for both in pairing.pooled for side in both for row in side]

@@ -62,4 +62,4 @@ class JudgeWatch:
         ):
             return None
         found = paired_difference(*Pairing([earlier], [rows]).scores(name), comparisons=comparisons)
-        return found and found.verdict
+        return found.verdict if found else None

@@ -277,7 +277,7 @@ def best_step(run: Path) -> int | None:
 
 def was_chosen(run: Path, step: int) -> bool:
     """Whether a step stands out only as the run's best. The last would be used in any case."""
-    return 0 < step == best_step(run) < _last_step(run)
+    return step == best_step(run) and 0 < step < _last_step(run)
 
 
 def _is_chosen_by_eval(config: dict[str, Any]) -> bool:

@@ -100,7 +100,7 @@ def paired_difference(
 
     # With seeds, the prompts and the seeds may each use half of the variance that the gap allows.
     allowed = gap**2 / (2 if seed_parts else 1)
-    prompts = _sure_multiple(math.inf, error_rate) ** 2 * prompt_part[0] * count / allowed
+    prompts = float(_sure_multiple(math.inf, error_rate)) ** 2 * prompt_part[0] * count / allowed
     prompts = max(prompts, count * fewest_changed / changed, count)
     result = replace(result, prompts_needed=math.ceil(prompts))
     if not seed_parts:

@@ -21,7 +21,7 @@ _LINES_OF_A_RESPONSE = 8
 
 def verdict_lines(comparison: Comparison) -> list[str]:
     """Return the verdict, those of the other judges, where a change came from, and any notes."""
-    lines = []
+    lines: list[str] = []
     for name in comparison.judged:
         found = comparison.measures[name]
         role = " (held out)" if name in comparison.held_out else ""

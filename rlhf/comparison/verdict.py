@@ -134,8 +134,9 @@ def compare(before: Side, after: Side, measure: str | None = None) -> Comparison
         raise NotComparable("No prompt has a score on both sides.")
     for name in judged:
         if (share := pairing.unscored_share(name)) > MOST_UNSCORED:
-            unclear = {"prompts_needed": None, "seeds_needed": None}
-            measures[name] = replace(measures[name], verdict="unclear", **unclear)
+            measures[name] = replace(
+                measures[name], verdict="unclear", prompts_needed=None, seeds_needed=None
+            )
             notes.append(
                 f"On one side {share:.0%} of the responses have no eval/{name}, and those could "
                 "change its verdict. To count a response as wrong, give it a low score."

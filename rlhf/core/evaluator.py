@@ -73,7 +73,7 @@ class Evaluator:
         limits = Limits(Truncation(config.top_p, config.top_k), config.max_new_tokens)
         group_numbers = itertools.count()
         episodes_by_set = {}
-        prompt_of_group: dict[int, Hashable] = {}
+        prompt_of_group: dict[int, bytes] = {}
         for name, prompts in sorted(self.sets.items()):
             # Every evaluation uses the same random streams, so a change is the policy's.
             groups = [
