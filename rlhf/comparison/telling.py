@@ -31,6 +31,8 @@ def verdict_lines(comparison: Comparison) -> list[str]:
         )
     if comparison.main.verdict != "unclear":
         lines += _source_lines(comparison)
+    if (lenient := comparison.measures.get(LENIENT)) is not None:
+        lines.append(f"Right in any format (eval/{LENIENT}): {lenient.verdict}, {change(lenient)}.")
     return lines + comparison.notes
 
 
@@ -90,8 +92,6 @@ def _source_lines(comparison: Comparison) -> list[str]:
     lines = [f"The {'gain' if is_gain else 'loss'} on eval/{comparison.measure} is {listing}."]
     if (found := comparison.breakdown.well_formed) is not None:
         lines.append(f"Well-formed on both sides: {found.verdict}, {change(found)}.")
-    if (found := comparison.measures.get(LENIENT)) is not None:
-        lines.append(f"Right in any format (eval/{LENIENT}): {found.verdict}, {change(found)}.")
     return lines
 
 
@@ -142,8 +142,8 @@ def ranking_line(ranking: Ranking) -> str:
     if not level:
         return f"{leader.side.name} is better than every other."
     return (
-        f"No clear winner: {leader.side.name} leads, but as the luckiest of {len(ranking.ranks)} "
-        f"it could do so without being better than {' or '.join(each.side.name for each in level)}."
+        f"No clear winner: {leader.side.name} leads, but among {len(ranking.ranks)} luck alone "
+        f"could put it ahead of {' or '.join(each.side.name for each in level)}."
     )
 
 
