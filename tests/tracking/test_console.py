@@ -16,11 +16,12 @@ logger = logging.getLogger("example")
 logger.addHandler(Handler())
 logger.setLevel(logging.INFO)
 progress = Progress()
-with progress.shown():
-    for step in (1, 2):
-        progress.begin_step(step, 3)
-        with progress.phase("sample"):
-            logger.info("line %d", step)
+shown = progress.shown()
+shown.__enter__()  # Leaving it would clear the line.
+for step in (1, 2):
+    progress.begin_step(step, 3)
+    with progress.phase("sample"):
+        logger.info("line %d", step)
 """
 
 
