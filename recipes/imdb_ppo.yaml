@@ -9,10 +9,10 @@ reward:
 algorithm: ppo
 kl: {coef: 0.05}
 run: {steps: 16}
-rollout: {prompts: 32, max_new_tokens: 12}
+rollout: {prompts: 24, max_new_tokens: 10}
 eval:
   every: 8
-  limit: 96
+  limit: 128
   # Sampled, since the greedy continuation of a model this small says little about the rest.
   temperature: 1.0
   # Neither is trained on. The verdict is that of the first.
