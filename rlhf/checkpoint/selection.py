@@ -25,6 +25,7 @@ from rlhf.checkpoint.resume import (
     newest_checkpoint,
 )
 from rlhf.checkpoint.run_folder import export_step, read_run_id, read_stored_config
+from rlhf.config.entries import reward_entries
 from rlhf.config.keys import Tag, tagged
 from rlhf.config.schema import Config
 from rlhf.config.stored import stored_settings
@@ -138,6 +139,7 @@ def reading_rules(config: Config) -> dict[str, Any]:
     reward = resumed_config(config).get("reward", {})
     terms = [term for term in reward.get("terms", {}).values() if isinstance(term, dict)]
     has_model = any(source.get("model") for source in [reward, *terms])
+    has_model &= any(source.model for source, _ in reward_entries(config.reward).values())
     if (
         not has_model
         or reward.get("format", "policy") != "policy"

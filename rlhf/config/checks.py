@@ -421,6 +421,10 @@ def _check_source(source: RewardSource, key: str, unresolved: Collection[str]) -
                 f"{key}.label applies to {key}.model only.",
             ),
             (
+                (source.format != "auto" or source.truncate) and not source.model,
+                f"{key}.format and {key}.truncate apply to {key}.model only.",
+            ),
+            (
                 bool(source.kwargs) and not (source.function or source.judge),
                 f"{key}.kwargs applies to a function or a judge only.",
             ),

@@ -28,6 +28,8 @@ _REWARD_KEYS = (
     *_REWARD_SOURCES,
     "reward.kwargs.",
     "reward.label",
+    "reward.format",
+    "reward.truncate",
     "reward.judge",
     "reward.rubric",
     "reward.key_variable",

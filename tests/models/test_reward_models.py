@@ -280,6 +280,25 @@ def test_an_encoder_learns_resumes_and_scores_alike_in_stock_transformers(
         assert variables["score"] == pytest.approx(found["rejected_score"], abs=1e-5)
 
 
+@pytest.mark.slow
+def test_an_encoder_trains_alike_when_sharded_and_can_be_planned(runs, tmp_path, process_group):
+    model = save_encoder(tmp_path / "encoder", "distilbert")
+    expected = train_scorer(runs, model).column("eval/gap")
+    stage = [tiny.stage_of(runs.toy, "reward_model"), f"model.name={model}", "optim.lr=3e-3"]
+    with runs.trainer(*stage, "parallel.mode=fsdp2") as trainer:
+        trainer.step()
+        trainer.step()
+        assert trainer.evaluator.evaluate()[0]["eval/gap"] == pytest.approx(expected[-1], rel=1e-3)
+    output = train_scorer(runs, model, "run.dry=true").output
+    assert "reads a pair of texts" in output
+    assert re.search(r"<bos> b c d [a-j ]+ <user> f a[ a]* <user>", output)
+    assert "GB" in output or "MB" in output
+
+
+def test_a_format_without_a_reward_model_is_refused(runs):
+    assert "apply to reward.model only" in runs.refusal("reward.format=chat")
+
+
 def test_the_measures_are_those_worked_out_by_hand():
     gaps = [2.0, 2.0, 2.0, -2.0]
     found = reward_model_measures(gaps, [1, 1, 1, 0], [-3, -3, -3, 3], "abcd", "")
