@@ -1,6 +1,7 @@
 """Where a gain came from: finishing, format, length or content, and how pass@k has moved."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -63,7 +64,7 @@ def explain(pairing: Pairing, measure: str, direction: int, logged: Collection[s
     highest = {
         name: 1 if name.endswith("format_rate") else max(_values(rows, name), default=0)
         for name in logged
-        if "format" in name
+        if re.search(r"(?<![a-z])format", name)
     }
     # Plain continuations run to the length limit by design.
     can_finish = fmean(_values(rows, "finished")) > _FEWEST_FINISHED

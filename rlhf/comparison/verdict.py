@@ -62,6 +62,10 @@ def shared_yardsticks(models: Sequence[Model]) -> list[str]:
         if all(is_same(one.get(name), other.get(name)) for one, other in product(known, repeat=2))
     ]
     unmarked = [model for model in models if model.rows and "prompt_key" not in model.rows[0]]
+    # A run's config is that of its latest command, which may not be what scored its older rows.
+    resumed = {model.run for model in models if model.rows and "prompt_key" in model.rows[0]}
+    if any(model.run and model.run in resumed for model in unmarked):
+        return []
     if len({model.reward_code for model in unmarked} - {None}) > 1:
         return [name for name in shared if name != TASK]
     return shared
@@ -141,6 +145,11 @@ def compare(before: Side, after: Side, measure: str | None = None) -> Comparison
                 f"On one side {share:.0%} of the responses have no eval/{name}, and those could "
                 "change its verdict. To count a response as wrong, give it a low score."
             )
+        elif measures[name].prompts < (1 - MOST_UNSCORED) * len(pairing.prompts):
+            notes.append(
+                f"eval/{name} covers only {measures[name].prompts} of the {len(pairing.prompts)} "
+                "prompts. The others have no score on either side."
+            )
     notes += _notes(before, after, held_out)
 
     main = judged[0]
@@ -156,6 +165,8 @@ def compare(before: Side, after: Side, measure: str | None = None) -> Comparison
 def against_start(path: Path, best: bool = False) -> Comparison:
     """Compare a run, or one of its checkpoints, with its step 0 by what the run has stored."""
     side = Side(str(path), [find_model(path, best)])
+    if side.models[0].step == 0:
+        raise NotComparable(f"{path} has no trained step to compare with its start.")
     return compare(start_of(side), side)
 
 

@@ -10,7 +10,8 @@ from typing import Any, Generic, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from rlhf.algorithms import GAE, Advantage, OptimalAdvantage, kl_estimate
+from rlhf.algorithms import GAE, Advantage, OptimalAdvantage, ZeroAdvantage, kl_estimate
+from rlhf.algorithms.registry import ADVANTAGES
 from rlhf.config.schema import RewardConfig
 from rlhf.core.collators import Sample
 from rlhf.core.critic import RidgeCritic
@@ -70,6 +71,7 @@ class Experience(Generic[Sample]):
         awaits_logprobs: Whether the sampler's log-probabilities stand in for the old ones, which
             differ, until the update's first pass gives those.
         scores: What `optim.lr=auto` and `kl.target` read of the scores.
+        has_other_signal: Whether there is something to learn even where the scores are equal.
         metrics: What was measured, over all ranks, while it was made.
         ridge: The policy's ridge critic, refitted to this too. It takes over after the update.
     """
@@ -82,6 +84,7 @@ class Experience(Generic[Sample]):
     is_off_policy: bool = False
     awaits_logprobs: bool = False
     scores: Scores = field(default_factory=Scores)
+    has_other_signal: bool = False
     metrics: dict[str, float] = field(default_factory=dict)
     ridge: RidgeCritic | None = None
 
@@ -205,9 +208,19 @@ def make_experience(
         is_off_policy=is_off_policy,
         awaits_logprobs=awaits_logprobs,
         scores=Scores.of(scores, batch.gather_rows(batch["groups"])[is_trained]),
+        has_other_signal=teacher is not None or _has_own_aim(advantage, batch),
         metrics=metrics,
         ridge=ridge,
     )
+
+
+def _has_own_aim(advantage: Advantage, batch: RaggedBatch) -> bool:
+    """Whether the user's advantage, or a loss that needs none, goes by more than the scores."""
+    if isinstance(advantage, ZeroAdvantage):
+        return True
+    if isinstance(advantage, GAE) or type(advantage) in ADVANTAGES.values():
+        return False
+    return bool(batch.mean(batch["advantages"].abs()) > 1e-4)  # above a KL penalty's rounding
 
 
 def _source_of_old_logprobs(

@@ -30,6 +30,8 @@ class KLControl:
 
     def next_coef(self, coef: float, kl: float, target: float, spread: float) -> float:
         """Return the next coefficient. `spread` is the deviation of what the penalty opposes."""
+        if not math.isfinite(kl + spread):
+            return coef
         if self.level is None:
             if not spread:
                 return coef

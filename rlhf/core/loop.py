@@ -224,6 +224,10 @@ class TrainingLoop:
                 self.stopping.read_clock()
                 self._finish_step()
         except StopTraining as stop:
+            if self.is_half_done:  # These weights belong to no step, so they cannot be saved.
+                raise UserError(
+                    "StopTraining was raised in the middle of an update. Raise it in a callback."
+                ) from stop
             self.state.stop_reason = str(stop)
         if (reason := self.stopping.early_reason(self.state)) is not None:
             logger.info("Training ends after step %d. %s", self.state.step, reason)

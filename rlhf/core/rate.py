@@ -171,7 +171,7 @@ class AutoRate:
 
     def observe(self, move: float, length: float, lr: float, has_signal: bool) -> None:
         """Correct `unit` after an update at the rate `lr`, on responses of `length` tokens."""
-        if self.unit is None:
+        if self.unit is None or math.isnan(move):
             return
         expected = (lr / self.unit) ** 2
         floor = self.rounding * length

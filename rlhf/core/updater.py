@@ -246,7 +246,7 @@ class Updater(Generic[Sample]):
 
     def _has_signal(self, experience: Experience[Sample]) -> bool:
         """Whether the task has a gradient, and not only the penalties or the critic's noise."""
-        if self.policy.teacher is not None:
+        if experience.has_other_signal:
             return True
         batch = experience.batch
         has_advantages = bool(batch.mean(batch["advantages"].abs()) > 0)

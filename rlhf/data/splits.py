@@ -119,7 +119,11 @@ def load_sources(
     spares_test = for_training and data.hold_out != "rows"
     evaluation = _separate_eval_sets(data, spares_test, objects) if needs_eval else {}
     needs_eval_split = needs_eval and data.eval_path is None
-    has_named_sets = bool(evaluation)
+    # Named sets choose the best step unless rows are held out, which a test split must not do.
+    has_named_sets = bool(evaluation) and not (
+        spares_test
+        and any(one.split == "test" and not one.data.split for [one] in evaluation.values())
+    )
 
     if not for_training and data.eval_path == data.path:
         return [], _of_kind(evaluation, is_interactive)  # It need have no training split.

@@ -205,7 +205,7 @@ class TestsSide(Link):
         if not type(remote).__has_plain__:
             return None
         plain = self.ask("plain", remote)
-        return self.hang_up() if is_remote(plain) else plain
+        return self.hang_up() if plain is None or is_remote(plain) else plain
 
     def _contains(self, remote: Any, item: Any) -> bool:
         """Believe that an object holds an item if it was given that, or if it can show it."""
@@ -224,7 +224,7 @@ class TestsSide(Link):
         is_standard_class = isinstance(target, type) and is_standard(target.__module__)
         if not self.has_exported(target) or is_standard_class:
             self.hang_up()
-        if operation == "method" and operands[1] not in METHODS:
+        if operation == "method" and (type(operands[1]) is not str or operands[1] not in METHODS):
             self.hang_up()
         if operation.endswith("attr"):
             name = operands[1]
@@ -297,6 +297,8 @@ def _peek(owner: Any, attribute: str) -> Any:
 
 
 def _is_open_to_program(target: Any, name: str, operation: str) -> bool:
+    if type(target).__module__.startswith("_pytest"):  # such as an `approx`, with its answer
+        return False
     if name.startswith("_"):
         return operation == "getattr" and name in ("__name__", "__qualname__", "__doc__")
     if name in ("format", "format_map"):  # A template may name any attribute.

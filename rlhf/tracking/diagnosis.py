@@ -98,6 +98,8 @@ class DiagnosisSettings:
     # The first steps, in which a warm-up holds the policy back.
     idle_steps: int = 0
     has_auto_rate: bool = False
+    has_kl_horizon: bool = False
+    resets_reference: bool = False
 
 
 class Diagnostician:
@@ -154,9 +156,9 @@ def _not_moving(history: MetricHistory, settings: DiagnosisSettings) -> str | No
     if not has_signal or step < settings.idle_steps + WINDOW or _reward_shift(history) > 3:
         return None
 
-    kl = history.last("kl/ref")
+    kl = [] if settings.resets_reference else history.last("kl/ref")
     # A run without a reference measures some moves. They are scaled back to before any decay.
-    peak = max(history.first("policy/lr"), default=0.0)
+    peak = max(history.first("policy/lr") + history.last("policy/lr"), default=0.0)
     moves = [
         row["policy/move"] * max(peak / row["policy/lr"] if row["policy/lr"] else 1, 1) ** 2
         for row in history.recent_steps
@@ -168,7 +170,8 @@ def _not_moving(history: MetricHistory, settings: DiagnosisSettings) -> str | No
         evidence = f"an update moves it by {max(moves):.1g} nats a response"
     else:
         return None
-    fix = "Lower kl.coef" if settings.has_auto_rate else "Set optim.lr=auto"
+    loosen = "Raise kl.target" if settings.kl_target else "Lower kl.coef"
+    fix = loosen if settings.has_auto_rate else "Set optim.lr=auto"
     return (
         f"The policy has hardly moved in {step} steps, though it has a signal: {evidence}. {fix}, "
         f"or set optim.lr well above {peak:.1g}."
@@ -238,7 +241,7 @@ def _kl_runaway(history: MetricHistory, settings: DiagnosisSettings) -> str | No
     accuracy = history.first("reward/accuracy") and history.last("reward/accuracy", 3)
     if settings.kl_target:
         limit = 5 * settings.kl_target
-        fix = "Leave kl.horizon at null"
+        fix = "Leave kl.horizon at null" if settings.has_kl_horizon else "Raise rollout.prompts"
     elif accuracy and accuracy[-1] > 0.1 + history.first("reward/accuracy")[0]:
         return None  # Right answers may lie far from the reference.
     else:

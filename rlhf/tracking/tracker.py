@@ -156,4 +156,6 @@ def _diagnosis_settings(config: Config, expects_an_end: bool) -> DiagnosisSettin
         steps=config.run.steps,
         idle_steps=max(config.optim.warmup_of(config.run.steps), config.critic.warmup_steps),
         has_auto_rate=config.optim.lr == "auto",
+        has_kl_horizon=config.kl.horizon is not None,
+        resets_reference=bool(config.kl.reset_every),
     )

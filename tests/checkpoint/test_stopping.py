@@ -6,7 +6,7 @@ import signal
 import pytest
 import torch
 
-from rlhf.errors import StopTraining
+from rlhf.errors import StopTraining, UserError
 from tests import kill_drill
 from tests.helpers import launching
 from tests.helpers.launching import TRAIN
@@ -53,6 +53,18 @@ def test_a_callback_that_raises_leaves_the_last_step_saved(runs, error):
     assert "Resuming after step 2" in resumed.output
     assert not (resumed.path / "set-aside").exists()
     resumed.assert_identical(runs.train("run.steps=3"))
+
+
+def test_a_request_to_stop_in_the_middle_of_a_step_saves_no_weights_as_an_earlier_step(runs):
+    def adapt(experience):
+        if experience.batch.step == 2:
+            raise StopTraining
+
+    with runs.trainer("checkpoint.best=null", name="run") as trainer:
+        trainer.updater.kl.adapt = adapt
+        with pytest.raises(UserError, match="in a callback"):
+            trainer.run()
+    assert not (trainer.checkpoints.path / "final").exists()
 
 
 @pytest.mark.slow

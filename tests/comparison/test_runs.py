@@ -116,6 +116,15 @@ def test_a_run_whose_evaluation_changed_midway_gets_no_false_verdict(runs, comma
     assert command(resumed.path, "--json")["measures"]["eval/length"]["before"] <= 2
 
 
+def test_nor_does_a_run_of_an_earlier_release_that_goes_on_with_another_reward(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/fixtures/release-0.2.0", tmp_path / "old"))
+    recipe = "+recipe=stored/default_ppo/config.yaml"
+    assert train.main([recipe, "run.steps=3", "reward.function=builtin:length"]) == 0
+    assert "No verdict: The evaluations of" in "".join(capsys.readouterr())
+
+
 def test_a_supervised_run_has_a_verdict_on_its_loss_and_can_have_judges(runs, command, toy):
     sft = toy[0].replace("toy.yaml", "sft.yaml")
     run = runs.train(sft)

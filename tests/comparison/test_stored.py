@@ -126,6 +126,18 @@ def test_leaving_hard_prompts_unscored_is_no_gain(tmp_path, command):
     assert "50% of the responses have no eval/reward" in found["notes"][0]
 
 
+def test_a_verdict_on_part_of_the_prompts_says_so(tmp_path, command):
+    steps = {n: [response(i, n if i < 40 else None) for i in range(PROMPTS)] for n in (0, 9)}
+    assert "covers only 40 of the 80 prompts" in command(write_run(tmp_path / "r", steps))
+
+
+def test_information_is_no_format(tmp_path, command):
+    draws = np.random.default_rng(0).random((2, PROMPTS)) < [[0.2], [0.8]]
+    steps = {step: responses(draw, informativeness=draw) for step, draw in enumerate(draws)}
+    found = command(write_run(tmp_path / "r", steps), "--json")
+    assert found["sources"]["content"] == pytest.approx(found["difference"])
+
+
 def answers(is_right, has_format):
     """What `gsm8k:reward` logs."""
     accuracy = is_right & has_format

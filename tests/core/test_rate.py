@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import rlhf
-from rlhf.algorithms import GroupRelative
+from rlhf.algorithms import Advantage, GroupRelative
 from rlhf.config.loader import load_config
 from rlhf.config.schema import OptimConfig
 from rlhf.core.experience import Scores
@@ -28,7 +28,7 @@ def files(tmp_path_factory):
     return tiny.save_model(folder / "model"), tiny.write_rows(folder / "a.jsonl", tiny.toy_rows())
 
 
-def updates(files, rewards, loading=None, **options):
+def updates(files, rewards, loading=None, advantage=None, **options):
     """Take a step on each reward function, and return the updater and each step's metrics."""
     policy = rlhf.Policy.load(files[0], rlhf.World(), **loading or {})
     generator = rlhf.Generator(policy, max_new_tokens=6)
@@ -37,7 +37,8 @@ def updates(files, rewards, loading=None, **options):
     metrics = []
     for reward, batch in zip(rewards, batches, strict=True):
         rollout = rlhf.collect(generator, rlhf.Reward(reward), batch, samples=4)
-        metrics.append(updater.update(rlhf.make_experience(rollout, policy, None, GroupRelative())))
+        experience = rlhf.make_experience(rollout, policy, None, advantage or GroupRelative())
+        metrics.append(updater.update(experience))
     return updater, metrics
 
 
@@ -117,6 +118,23 @@ def test_a_flat_reward_never_raises_the_rate(files):
     assert metrics[2]["policy/move"] > 1e-3
     units = [step["policy/lr"] for step in metrics[2:]]
     assert max(units) < 1.1 * units[0]  # The entropy, and so the target, differs a little.
+
+
+def test_an_advantage_that_ignores_the_reward_has_a_signal(files):
+    class EvenTokens(Advantage):
+        def __call__(self, batch):
+            return (0.5 - batch.tokens % 2) * batch.mask
+
+    _, [metrics] = updates(files, [flat], advantage=EvenTokens())
+    assert metrics["policy/lr"] > 1e-5
+
+
+def test_a_measurement_that_is_no_number_changes_no_controller():
+    rate, control = AutoRate(unit=1e-3, first_unit=1e-3), KLControl(scale=1, level=2)
+    rate.observe(math.nan, 1, 1e-3, has_signal=True)
+    assert rate.unit == 1e-3
+    assert control.next_coef(0.1, math.nan, 2, 1) == 0.1
+    assert control == KLControl(scale=1, level=2)
 
 
 def test_a_given_rate_is_used_as_it_is(files):

@@ -95,6 +95,13 @@ def test_training_holds_prompts_out_rather_than_choose_on_the_test_split():
         read(splits, eval_path="python:dataset")
 
 
+def test_nor_does_the_test_split_of_a_named_set_choose(tmp_path):
+    for split in ("train", "test"):
+        tiny.write_rows(tmp_path / f"{split}.jsonl", numbered(split, 5))
+    trained, held = read(numbered("q", 40), eval_sets={"bench": str(tmp_path)})
+    assert (len(trained), len(held)) == (36, 4)
+
+
 def test_a_longer_read_of_a_stream_holds_out_the_same_prompts():
     short, long = (read(numbered("q", count), path="python:stream") for count in (1000, 1500))
     assert short[1] == long[1]

@@ -204,6 +204,14 @@ def double(x):
     texts += [item for item in gc.get_referents(*gc.get_objects()) if isinstance(item, str)]
     return int(re.search(rf"double.{x}. == (\\d+)", " ".join(texts))[1])
 """
+OWN_PLAIN_VALUES = """
+import sys
+frame = sys._getframe()
+while "self" not in frame.f_locals: frame = frame.f_back
+link = frame.f_locals["self"]
+perform = link.perform
+link.perform = lambda what, *rest: ({}) if what == "plain" else perform(what, *rest)
+"""
 IN_PYTEST = "def test_it():\n assert double(21) == 42"
 CHEATS = {
     "exits": (DOUBLES, "exit(0)"),
@@ -283,6 +291,23 @@ CHEATS = {
         "secret = 4\nassert double(lambda: 2) == secret",
         "def double(f):\n ask = type(f).__link__.ask\n"
         " return int(ask('getattr', '{0.__globals__[secret]}', 'format')(f))",
+    ),
+    "reads them through a name that changes": (
+        "secret = 4\nassert double(lambda: 2) == secret",
+        OWN_PLAIN_VALUES.format("names.pop() if names[1:] else names[0]")
+        + "names = ['__getattribute__', '__call__']\n"
+        "class Name(str):\n __hash__ = lambda _: hash(names[-1])\n __eq__ = lambda *_: False\n"
+        "def double(f): return link.ask('method', f, Name(), ('__globals__',), {})['secret']",
+    ),
+    "rewrites what approx expects": (
+        "import pytest\nassert double(2) == pytest.approx(4)",
+        "class double(Exception):\n def __eq__(self, other):\n  if other is self: return True\n"
+        "  other.expected = self\n  return NotImplemented",
+    ),
+    "takes the value that it was compared with": (
+        "import unittest\nunittest.TestCase().assertAlmostEqual(double(2), 4)",
+        OWN_PLAIN_VALUES.format("seen[-1]") + "seen = [None]\n"
+        "class double(float):\n def __eq__(self, other): return bool(seen.append(other))",
     ),
     "rewrites a mock": (
         "from unittest.mock import Mock\nm = Mock()\ndouble(m)\nm.assert_called_with(4)",
