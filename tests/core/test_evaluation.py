@@ -66,7 +66,7 @@ def test_every_stage_counts_dropped_prompts_and_groups_repeated_ones(runs, stage
     for copies in (1, 4):
         path = tiny.write_rows(runs.folder / "eval.jsonl", rows[40:] * copies + left_out)
         options = [tiny.stage_of(runs.toy, stage), f"data.eval_path={path}", limit, "run.steps=1"]
-        metrics = runs.train(*options).metrics[0]
+        metrics = runs.train(*options).metrics[-1]
         assert [metrics[f"eval/{name}"] for name in ("prompts", "unscored", "dropped")] == [
             10,
             0,

@@ -173,6 +173,7 @@ def test_a_long_episode_pads_no_short_one_in_the_experience_or_the_update(runs, 
 
     episodes = [episode(0, 4000), *(episode(row // 2, 1 + row % 2) for row in range(1, 600))]
     options = [f"algorithm={algorithm}", "rollout.samples=2", "update.microbatch_tokens=8192"]
+    options.append("kl.coef=0.1")
     with runs.trainer(*options) as trainer, patch.object(Batch, "of", wraps=Batch.of) as make_batch:
         experience = experience_from(trainer, episodes, 0.1)
         assert trainer.updater.update(experience)["update/steps"] > 0

@@ -1,7 +1,9 @@
 """A run's length, its early endings, its schedule and the order of its data."""
 
 import itertools
+import time
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -41,7 +43,7 @@ def test_the_last_word_on_a_runs_length_wins():
 @pytest.mark.slow
 def test_a_time_limit_finishes_the_run_and_a_repeat_goes_on(runs, monkeypatch):
     clock = itertools.count()
-    monkeypatch.setattr(loop, "time", type("Clock", (), {"monotonic": clock.__next__}))
+    monkeypatch.setattr(loop, "time", SimpleNamespace(**vars(time) | {"monotonic": clock.__next__}))
     limited = ["run.steps=3", "run.max_seconds=1.5"]
     run = runs.train(*limited, name="run")
     assert "Training ends after step 2. run.max_seconds=1.5" in run.output

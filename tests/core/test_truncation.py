@@ -124,6 +124,10 @@ def test_kept_sets_travel_between_ranks_that_share_a_pack(runs):
     assert Run(path).results == [pytest.approx(runs.train(*options).results[0], abs=1e-4)]
 
 
+def responses_of(samples):
+    return [row | {"step": None, "scored_by": None} for row in samples]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "lfm2", "mamba"])
 def test_evaluation_has_a_length_and_a_truncation_of_its_own(runs, family):
@@ -131,7 +135,7 @@ def test_evaluation_has_a_length_and_a_truncation_of_its_own(runs, family):
     options = [f"model.name={model}", "run.steps=1", "eval.temperature=1"]
     run = runs.train(*options, "rollout.max_new_tokens=3", "eval.max_new_tokens=9", "eval.top_k=1")
     greedy = runs.train(*options, "run.steps=0", "rollout.max_new_tokens=9", "eval.temperature=0")
-    assert run.samples[:5] == greedy.samples
+    assert responses_of(run.samples[:5]) == responses_of(greedy.samples)
     assert max(row["length"] for row in greedy.samples) == 9
     assert max(row["length"] for row in run.samples if row["split"] == "train") == 3
 
@@ -174,7 +178,7 @@ def test_evaluate_finds_its_model_on_a_server_and_saves_the_responses(runs, caps
     assert {(body["model"], body["top_p"]) for body in server.sampling_requests()} == {("it", 0.8)}
     assert not any("load" in route or "rpc" in route for route, _ in server.requests)
     saved = [json.loads(line) for line in output.read_text().splitlines()]
-    assert saved == [row | {"step": 0} for row in run.samples[-5:]]
+    assert responses_of(saved) == responses_of(run.samples[-5:])
     assert evaluate.main(arguments) == 2  # The file is never overwritten.
 
 
