@@ -101,6 +101,7 @@ def measure(folder: Path, episodes: int, first: int, rest: int) -> dict[str, int
         "rollout.max_new_tokens": LONG_EPISODE + 4 * _REPLY_TOKENS,
         "rollout.max_rows": 16,
         "kl.coef": 0.05,
+        "critic.fit": "gradient",  # The ridge's sums would count as traffic, as no gradient does.
         "eval.every": 0,
         "checkpoint.every": 0,
         "wandb.mode": "disabled",

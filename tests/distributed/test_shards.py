@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from tests.helpers import launching, tiny
 from tests.helpers.fake_vllm import FakeVllm
 from tests.helpers.running import ROOT, Run, relative_error, trainer_for
+from tests.release.test_stored_formats import assert_reproduces
 
 pytestmark = pytest.mark.slow
 
@@ -110,7 +111,9 @@ def test_each_rank_writes_a_like_share_and_nothing_is_written_twice(root, checkp
     files = [load_file(root / checkpoint / name) for name in names[1:]]
     counts = [sum(map(torch.numel, file.values())) for file in files]
     assert sum(counts) == sum(map(torch.numel, Run(root / "alone").tensors().values()))
-    assert max(counts) < 2 * min(counts)
+    # The ridge critic is one matrix, which grows with the model's width alone.
+    shares = [sum(t.numel() for key, t in file.items() if "ridge/" not in key) for file in files]
+    assert max(shares) < 2 * min(shares)
 
 
 def test_a_node_that_does_not_see_the_folder_writes_nothing(root):
@@ -125,9 +128,7 @@ def test_a_server_samples_from_the_full_weights_that_sharded_ranks_wrote(root):
 
 def test_a_run_that_release_0_1_stored_resumes_on_two_sharded_ranks(root):
     expected = json.loads((RELEASE / "expected.json").read_text())["lora_ppo"]["step_3"]
-    expected = {name: value for name, value in expected.items() if not name.startswith("perf/")}
-    metrics = Run(root / "stored/lora_ppo").metrics[-1]
-    assert {name: metrics[name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)
+    assert_reproduces(Run(root / "stored/lora_ppo").metrics[-1], expected)
 
 
 @pytest.mark.parametrize(
