@@ -123,10 +123,10 @@ def settle_critic(config: Config, stored: dict[str, Any]) -> Config:
         settings = settings | {"lam": flatten(stored).get("algorithm.advantage.lam", lam)}
     if advantage.needs_critic and critic.fit == "auto":
         critic = replace(critic, fit="gradient" if _ridge_obstacles(config, advantage) else "ridge")
-        if (earlier := stored.get("critic")) and earlier.get("fit") != "auto":
+        if (earlier := stored.get("critic")) and earlier.get("fit", "gradient") == "gradient":
             # A run that names no fit is older than the ridge, and its recipe may have had a rate.
             lr = earlier.get("lr") if critic.lr is None else critic.lr
-            critic = replace(critic, fit=earlier.get("fit", "gradient"), lr=lr)
+            critic = replace(critic, fit="gradient", lr=lr)
     return replace(config, algorithm=replace(config.algorithm, advantage=settings), critic=critic)
 
 

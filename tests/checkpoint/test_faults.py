@@ -54,9 +54,10 @@ def test_a_non_finite_gradient_is_skipped_and_reported(runs, poison):
 @pytest.mark.slow
 def test_several_in_a_row_stop_the_run_with_the_last_good_state(runs, poison):
     poison |= {2, 3, 4}
-    run = runs.train("run.steps=9", status=1)
+    run = runs.train("run.steps=9", "critic.fit=gradient", status=1)
     assert "3 gradients in a row were not finite" in run.output
-    torch.testing.assert_close(run.tensors(), runs.train("run.steps=1").tensors(), rtol=0, atol=0)
+    last_good = runs.train("run.steps=1", "critic.fit=gradient")
+    torch.testing.assert_close(run.tensors(), last_good.tensors(), rtol=0, atol=0)
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from rlhf.config.recipes import algorithm_files
 from tests.helpers import choosing, tiny
 from tests.helpers.running import ROOT
 from tests.helpers.wandb_files import wandb_records
+from tests.release.test_stored_formats import assert_reproduces
 
 STATEFUL = [
     "kl.coef=0.1",
@@ -167,10 +168,7 @@ def test_format_version_1_still_opens(runs, tmp_path, monkeypatch):
     )
     assert "Resuming after step 2" in run.output
     assert run.column("step") == [0, 1, 2, 3]
-    expected = json.loads((tmp_path / "step-3.json").read_text())
-    assert {name: run.metrics[-1][name] for name in expected} == pytest.approx(
-        expected, rel=1e-3, abs=1e-5
-    )
+    assert_reproduces(run.metrics[-1], json.loads((tmp_path / "step-3.json").read_text()))
 
 
 def test_a_newer_format_is_refused(runs):
