@@ -98,7 +98,7 @@ def build_algorithm(config: Config) -> Algorithm:
             (
                 is_ridge and bool(obstacles),
                 f"critic.fit=ridge does not go with {' or '.join(obstacles)}. Set "
-                "critic.fit=gradient, in a new run.dir if this run has begun.",
+                "critic.fit=gradient.",
             ),
             (
                 advantage.needs_critic and critic.kind == "shared" and critic.name is not None,

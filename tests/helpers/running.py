@@ -55,7 +55,9 @@ class Run:
         return {key: reader.read(key) for key in reader.listing()}
 
     def assert_identical(self, other):
-        assert self.samples == other.samples
+        # A yardstick depends on how the reward was named.
+        ours, theirs = ([row | {"scored_by": None} for row in run.samples] for run in (self, other))
+        assert ours == theirs
         assert self.results == other.results
         torch.testing.assert_close(self.tensors(), other.tensors(), rtol=0, atol=0)
 
