@@ -28,7 +28,7 @@ SECTIONS = {
         ["policy/grad_norm"],
         ["policy/logprob_gap"],
     ],
-    "Critic": [["critic/explained_variance"], ["critic/loss"], ["critic/clip_fraction"]],
+    "Critic": [["critic/explained_variance"], ["critic/loss"]],
     "Lengths": [["response/length", "eval/length"], ["response/finished"], ["response/repetition"]],
     "Speed": [
         ["perf/step_seconds", "perf/sample_seconds", "perf/reward_seconds", "perf/update_seconds"],

@@ -24,5 +24,9 @@ def command(capsys, monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def score(command):
-    return lambda *arguments: json.loads(command("evaluate", *arguments).splitlines()[-1])
+def score(capsys):
+    def scores(*arguments):
+        assert main(["evaluate", *map(str, arguments)]) == 0
+        return json.loads(capsys.readouterr().out.splitlines()[-1])
+
+    return scores

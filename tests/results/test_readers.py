@@ -137,6 +137,14 @@ def test_the_bases_tokenizer_files_are_kept_and_its_sampling_settings_are_not(ba
     assert read(folder / "generation_config.json") == expected
 
 
+def test_an_adapter_splits_text_as_its_base_did_whatever_class_that_declares(tmp_path):
+    base = Path(tiny.save_model(tmp_path / "base", "granite"))
+    edit(base / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    exporter_of(base, rank=2)[0].export(tmp_path / "out")
+    ours, theirs = map(transformers.AutoTokenizer.from_pretrained, (tmp_path / "out", base))
+    assert ours("a b c").input_ids == theirs("a b c").input_ids
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("form", WHOLE)
 def test_the_bases_config_keys_and_unused_weights_are_kept(base, results, form):

@@ -128,7 +128,10 @@ class BaseFiles:
             if stored_pad != tokenizer.pad_token:
                 settings["pad_token"] = tokenizer.pad_token
             if file == _TOKENIZER_CONFIG:
-                settings.setdefault("tokenizer_class", saved["tokenizer_class"])
+                # transformers overrules some declared classes by the model's type or hub id. An
+                # export has no such id, and an adapter no type, so it names the class that ran.
+                if settings.get("tokenizer_class") != saved["tokenizer_class"] + "Fast":
+                    settings["tokenizer_class"] = saved["tokenizer_class"]
                 if "chat_template" in settings and isinstance(tokenizer.chat_template, str):
                     settings["chat_template"] = tokenizer.chat_template
                 _use_names_of_release_4(settings)
