@@ -101,7 +101,9 @@ def measure(folder: Path, episodes: int, first: int, rest: int) -> dict[str, int
         "rollout.max_new_tokens": LONG_EPISODE + 4 * _REPLY_TOKENS,
         "rollout.max_rows": 16,
         "kl.coef": 0.05,
-        "critic.fit": "gradient",  # The ridge's sums would count as traffic, as no gradient does.
+        # The default critic and rate would also exchange their sums and a few probed rows.
+        "critic.fit": "gradient",
+        "optim.lr": 1e-6,
         "eval.every": 0,
         "checkpoint.every": 0,
         "wandb.mode": "disabled",

@@ -89,10 +89,10 @@ class FamilyChecks:
             trainer.run()
         final = self.folder / "reward_model/final"
         score = stock_scorer(final, type(self.stock))
-        expected = (score("Hey", PAIRS[0]["chosen"]) + score("Hey", PAIRS[0]["rejected"])) / 2
-        before, after = self._column("reward_model", "eval/score")
-        assert abs(after - before) > 10 * TOLERANCE, "the reward model has not learnt"
-        _assert_close(after, expected, "the exported reward model's scores")
+        chosen, rejected = (score("Hey", PAIRS[0][side]) for side in ("chosen", "rejected"))
+        assert abs(chosen - rejected) > 10 * TOLERANCE, "the reward model has not learnt"
+        logged = self._column("reward_model", "eval/score")[-1]
+        _assert_close(logged, (chosen + rejected) / 2, "the exported reward model's scores")
 
         # The export must also serve as a run's reward, and as the start of its critic.
         options = [f"reward.model={final}", "reward.function=null", "data.chat=true"]
