@@ -6,7 +6,7 @@ package's own dataclasses and named tuples. A new field of `Episode` therefore n
 
 import json
 import sys
-from dataclasses import fields, is_dataclass
+from dataclasses import MISSING, fields, is_dataclass
 from typing import Any
 
 import numpy as np
@@ -104,7 +104,11 @@ def _make_record(record_class: Any, values: list[Any]) -> Any:
     if issubclass(record_class, tuple):
         return tuple.__new__(record_class, values)
     record = object.__new__(record_class)
-    for field, value in zip(fields(record_class), values, strict=True):
+    # A stored record may be older than its class's last fields, which then have their defaults.
+    added = [field.default for field in fields(record_class)[len(values) :]]
+    if MISSING in added:
+        raise ValueError(f"A {record_class.__name__} lacks some of its fields.")
+    for field, value in zip(fields(record_class), [*values, *added], strict=True):
         object.__setattr__(record, field.name, value)
     return record
 
