@@ -88,7 +88,7 @@ def least_flops(trainer: Any, workload: Workload, step: int, response_tokens: in
         with_head += 1 + 3  # the reference, and the update
     if workload.name == "ppo":
         without_head += 1  # the reward model
-    if updater.critic is not None:
+    if updater.policy.critic is not None:
         without_head += 1 + 3  # the critic's old values, and its update
     return 2 * ((with_head + without_head) * trunk * tokens + with_head * head * response_tokens)
 
