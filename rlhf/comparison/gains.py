@@ -118,7 +118,7 @@ def _split_gain(
 
     A gap counts as finishing if only one of the two finished, and else as format if only one has
     the format. Of the other gaps, length takes what a line through them explains. If the reward
-    says which answers are right in any format, their `worth` is content in every pair.
+    says which answers are right in any format, their `worth` is content in those pairs too.
     """
     parts = {"finishing": 0.0, "format": 0.0, "length": 0.0, "content": 0.0}
     alike = []  # For each prompt: the share of its pairs that have one form, and their two gaps.
@@ -138,9 +138,11 @@ def _split_gain(
         for (form_a, share_a, means_a), (form_b, share_b, means_b) in product(*forms):
             share = share_a * share_b
             gap, answer_gap, length_gap = share * (means_b - means_a)
-            cause = "content" if form_a == form_b else "format"
-            parts["finishing" if form_a[0] != form_b[0] else cause] += gap
-            parts["content"] += answer_gap
+            if form_a[0] != form_b[0]:  # A reply that was cut off has given no wrong answer.
+                parts["finishing"] += gap + answer_gap
+            else:
+                parts["content" if form_a == form_b else "format"] += gap
+                parts["content"] += answer_gap
             if form_a == form_b:
                 same += (share, gap, length_gap)
         if same[0]:

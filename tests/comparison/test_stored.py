@@ -169,6 +169,15 @@ def test_format_is_told_from_reasoning(tmp_path, command, right, formatted, shar
         assert found["well_formed"]["verdict"] == "unclear"
 
 
+def test_an_answer_that_was_cut_off_was_not_wrong(tmp_path, command):
+    def rows(right, ending):
+        extras = {"lenient_accuracy": right}
+        return [response(i, right, ending=ending, extras=extras) for i in range(PROMPTS)]
+
+    folder = write_run(tmp_path / "r", {0: rows(0.0, "length"), 9: rows(1.0, "eos")})
+    assert command(folder, "--json")["sources"] == {"finishing": 1, "length": 0, "content": 0}
+
+
 def test_a_gain_from_finishing_is_told(tmp_path, command):
     before = [response(i, i % 2 * 1.0, ending=["length", "eos"][i % 2]) for i in range(PROMPTS)]
     found = command(write_run(tmp_path / "r", {0: before, 9: responses([1] * PROMPTS)}), "--json")
