@@ -273,8 +273,8 @@ class DecodeStep:
 
 
 def _has_paged_kernel(states: LayerStates) -> bool:
-    layer, shape, keys, _ = states
-    if layer.softcap or not fits_flash(keys.dtype, shape.key_dim, shape.value_dim):
+    layer, shape, keys, values = states
+    if layer.softcap or not fits_flash(keys, values):
         return False
     if is_planned(keys.device) and not HAS_PAGED_FLASH:
         return False  # as the check would find on a real device
@@ -296,10 +296,12 @@ def _compare_on_scattered_pages(
     cache.values[0].copy_(pages[1])
     cache.set_slots([[5, 2, 7], [5, 1], [3], [6, 4]])
     positions = torch.tensor([600, FLASH_PAGE_SIZE, 4, 2 * FLASH_PAGE_SIZE - 1]).to(device)
-    plain = cache.layout(positions, 3).attend(layer, query, key, value)
+    plain = list(cache.layout(positions, 3).attend(layer, query, key, value))
     cache.reads_in_place = [True]
-    fast = cache.layout(positions, 3).attend(layer, query, key, value)
-    return list(fast), list(plain)
+    fast = list(cache.layout(positions, 3).attend(layer, query, key, value))
+    # With few rows the kernel splits each row's keys, which is other code.
+    fast += cache.layout(positions[:2], 3).attend(layer, query[:2], key[:2], value[:2]).unbind()
+    return fast, plain + plain[:2]
 
 
 KERNEL_CHECK = SelfCheck("Attention over the paged cache", _compare_on_scattered_pages)

@@ -99,8 +99,10 @@ def _flash_forward(
     window_size_right=None,
     seqused_k=None,
     block_table=None,
+    num_splits=None,
 ):
     _check_states(query, key, value)
+    assert torch.cuda.get_device_capability() >= (8, 0), "FlashAttention only supports Ampere GPUs"
     assert query.dtype.itemsize == 2, "FlashAttention only supports fp16 and bf16"
     assert query.shape[-1] % 8 == 0
     assert query.shape[-1] == value.shape[-1] <= 256
@@ -115,6 +117,10 @@ def _flash_forward(
         assert seqused_k.max() <= max_k
         assert len(_spans(cum_seq_q, len(query), max_q)) == len(query), "one query a row"
         output = paged(query, key, value, block_table, seqused_k, *mask)
+        # As in torch 2.13 (pytorch#194167), on a card that splits the keys of up to three rows.
+        regroups = query.shape[1] > key.shape[2] and window_size_left is None
+        if not regroups and num_splits != 1 and len(query) < 4 and block_table.shape[1] > 1:
+            output[1:] = torch.nan
     logsumexp = torch.zeros(query.shape[1], len(query))
     return output, logsumexp, torch.zeros(2), torch.zeros(()), torch.zeros(0)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 FLASH_PAGE_SIZE = 256  # the smallest page that flash attention takes
 HAS_PAGED_FLASH = "block_table" in str(torch.ops.aten._flash_attention_forward.default._schema)
+_SPLITS_PAGED_KEYS = torch.__version__ >= "2.13.0.dev0"  # earlier releases refuse `num_splits`
 _CAUSAL_FROM_LOWER_RIGHT = 2
 
 
@@ -24,9 +25,12 @@ class Offsets(NamedTuple):
     max_keys: int
 
 
-def fits_flash(dtype: torch.dtype, key_dim: int, value_dim: int) -> bool:
-    """Whether flash attention takes heads of this dtype and size."""
-    return dtype.itemsize == 2 and key_dim == value_dim and key_dim % 8 == 0 and key_dim <= 256
+def fits_flash(key: Tensor, value: Tensor) -> bool:
+    """Whether flash attention takes heads (..., dim) of this dtype and size, on their card."""
+    if key.is_cuda and torch.cuda.get_device_capability(key.device) < (8, 0):
+        return False
+    dim = key.shape[-1]
+    return key.dtype.itemsize == 2 and dim == value.shape[-1] and dim % 8 == 0 and dim <= 256
 
 
 def flash_attention(
@@ -43,6 +47,10 @@ def flash_attention(
     With `block_table` (sequences, pages) and `seqused_k` (sequences,) as `paging`, the keys and
     values are (pages, page size, heads, dim) instead. Older releases of torch lack that form.
     """
+    # Where the kernel cannot treat a group of heads as the queries, splitting the keys over the
+    # card's processors leaves all rows but the first unwritten (pytorch#194167).
+    regroups = query.shape[-2] > key.shape[-2] and window is None
+    splits = {"num_splits": 1} if paging and _SPLITS_PAGED_KEYS and not regroups else {}
     return torch.ops.aten._flash_attention_forward.default(
         query,
         key,
@@ -55,6 +63,7 @@ def flash_attention(
         window_size_left=None if window is None else window - 1,
         window_size_right=None if window is None else 0,
         **paging,
+        **splits,
     )[0]
 
 

@@ -64,7 +64,7 @@ class VarlenLayout:
         shape = HeadShape.of(query, key, value)
         has_window = self._window(layer) is not None
         # The other kernel's backward pass ignores a window.
-        if has_window and not fits_flash(query.dtype, shape.key_dim, shape.value_dim):
+        if has_window and not fits_flash(key, value):
             return False
         return KERNEL_CHECK.passes(query.device, query.dtype, shape, has_window)
 
@@ -73,7 +73,7 @@ class VarlenLayout:
     ) -> Tensor:
         """Compute attention in one call of a CUDA kernel."""
         states = (_by_token(query), self._gathered(key), self._gathered(value))
-        if not fits_flash(query.dtype, key.shape[3], value.shape[3]):
+        if not fits_flash(key, value):
             return efficient_attention(*states, self._offsets, layer.scale)[None]
         # With a bound of 1, flash attention would take this for decoding, and regroup the heads.
         offsets = self._offsets._replace(max_queries=max(2, self._offsets.max_queries))
