@@ -171,6 +171,11 @@ def check_combinations(config: Config) -> None:
             "rewards must then run. Set env.processes=false and reward.processes=false.",
         ),
         (
+            bool(config.env.factory and config.env.max_open),
+            "Rewards read the instances of env.factory after the rollout, so all stay open and "
+            "env.max_open cannot hold. Write the class as an env.name, with a close method.",
+        ),
+        (
             has_agent and bool(config.env.name or config.env.has_tools or config.env.processes),
             "An agent brings its own tools and environment, and runs in this process. Beside "
             "agent.function, leave env.name, env.factory, env.tools and env.processes unset.",

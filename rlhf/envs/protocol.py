@@ -18,7 +18,7 @@ class Feedback:
 
     Args:
         observation: The user's next message as text, or a list of whole messages.
-        reward: What this turn earned. A NumPy or torch scalar will do.
+        reward: What this turn earned. A NumPy or torch scalar will do, and None is nothing yet.
         done: Whether the episode is over. The observation is then not read.
         metrics: Numbers to log by name. An episode logs the last value of each.
 
@@ -28,7 +28,7 @@ class Feedback:
     """
 
     observation: str | list[dict[str, Any]] = ""
-    reward: float = 0.0
+    reward: float | None = 0.0
     done: bool = False
     metrics: dict[str, float] = field(default_factory=dict)
 
@@ -170,7 +170,7 @@ class EnvRunner:
                 f"not a {type(feedback).__name__}."
             )
         where = f"{self.name}: in turn {turn}"
-        reward = _as_number(feedback.reward)
+        reward = 0.0 if feedback.reward is None else _as_number(feedback.reward)
         if reward is None or not math.isfinite(reward):
             raise UserError(f"{where}, reward is {feedback.reward!r}. It must be a finite number.")
         done = bool(feedback.done)

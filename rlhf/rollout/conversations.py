@@ -4,6 +4,8 @@ Tokens are only ever appended, so what was sampled is what is trained on.
 """
 
 import logging
+import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
@@ -21,6 +23,7 @@ from rlhf.data.observations import encode_observation
 from rlhf.data.prompts import Prompt, check_has_no_image, reworded
 from rlhf.envs.protocol import Environment, EnvRunner, Feedback, Markup, ToolOpening
 from rlhf.errors import UserError
+from rlhf.inference.sampling import OpenCalls
 from rlhf.rollout.episodes import Driver, Interaction, Start, Turn, add_turn, decode_response
 from rlhf.usercode.failures import CallFailed, CallTimedOut
 from rlhf.usercode.runner import Runner
@@ -52,17 +55,32 @@ class Conversations(Interaction):
     def playing(
         self, driver: Driver, starts: list[Start]
     ) -> Iterator[list[tuple[Prompt, Episode]]]:
-        conversations = [_Conversation(self, driver, start) for start in starts]
+        def open_next(_: object = None) -> None:
+            if waiting:
+                conversation = waiting.popleft()
+                driver.call(conversation.reset, then=conversation.begin)
+
+        def pass_place_on(closing: Future[None] | None) -> None:
+            if closing is None:
+                open_next()
+            elif waiting:
+                driver.after(closing, open_next)
+
+        conversations = [_Conversation(self, driver, start, pass_place_on) for start in starts]
+        first = conversations[: self.options.max_open]
+        waiting = deque(conversations[len(first) :])
+        results: list[tuple[Prompt, Episode]] = []
         try:
             self.env_runner.begin_rollout()
-            resets = [driver.call(conversation.reset) for conversation in conversations]
+            resets = [driver.call(conversation.reset) for conversation in first]
             # The first turns come all at once, since the sampler sizes its cache by them.
-            for conversation, reset in zip(conversations, resets, strict=True):
+            for conversation, reset in zip(first, resets, strict=True):
                 wait([reset])
                 if self.is_stopping():
                     break
                 conversation.begin(reset)
-            yield [(each.prompt, each.episode) for each in conversations]
+            yield results
+            results += [(each.prompt, each.episode) for each in conversations]
         finally:
             wait(driver.cancel_calls())
             closings = [conversation.close() for conversation in conversations]
@@ -72,6 +90,11 @@ class Conversations(Interaction):
                 cause = self.describe(errors[0], "close")
                 logger.warning("%s %d environments may still be open.", cause, len(errors))
 
+    def open_calls(self, num_episodes: int) -> OpenCalls | None:
+        max_open = self.options.max_open or num_episodes
+        # An episode that opens later may have a longer prompt than the first ones.
+        return OpenCalls(sys.maxsize, max_open) if max_open < num_episodes else None
+
     def describe(self, error: BaseException, when: str) -> str:
         """Return the cause of a failure as a sentence."""
         if isinstance(error, CallTimedOut):
@@ -80,15 +103,25 @@ class Conversations(Interaction):
 
 
 class _Conversation:
-    """One episode. Its methods come in the order in which they run."""
+    """One episode. Its methods come in the order in which they run.
 
-    def __init__(self, shared: Conversations, driver: Driver, start: Start) -> None:
+    At its end it calls `on_end` with the call that closes its environment, if there is one.
+    """
+
+    def __init__(
+        self,
+        shared: Conversations,
+        driver: Driver,
+        start: Start,
+        on_end: Callable[[Future[None] | None], None],
+    ) -> None:
         self.prompt = start.prompt
         self.episode = Episode([], [], [])
         self._shared = shared
         self._options = shared.options
         self._driver = driver
         self._start = start
+        self._on_end = on_end
         self._row = shared.row_of(start.prompt)
         self._environment: Environment | None = None
         self._closing: Future[None] | None = None
@@ -146,7 +179,7 @@ class _Conversation:
             options.has_tools or len(turn.tokens) != options.max_turn_tokens
         )
         if episode.score.failures or (self._is_cut_off and not env_runner.hears_cut_off):
-            self.close()
+            self._on_end(self.close())
             return
         assert self._environment is not None
         arguments = (self._environment, reply.text, reply.marked_answer, self._turns)
@@ -157,13 +190,13 @@ class _Conversation:
         if feedback is not None and (tokens := self._take_feedback(feedback)):
             self._ask(tokens)
         else:
-            self.close()
+            self._on_end(self.close())
 
     def _take_feedback(self, feedback: Feedback) -> list[int] | None:
         """Add the feedback to the episode, and return the next turn's prompt if there is one."""
         episode = self.episode
         episode.score.extras |= feedback.metrics | {"turns": float(self._turns)}
-        if feedback.reward != 0:
+        if feedback.reward:
             last_position = len(episode.tokens) - self.prompt.size - 1
             episode.score.turn_rewards.append((last_position, feedback.reward))
         if self._is_cut_off:

@@ -95,7 +95,10 @@ class Interaction(ABC):
     def playing(
         self, driver: "Driver", starts: list[Start]
     ) -> AbstractContextManager[list[tuple[Prompt, Episode]]]:
-        """Start the episodes, and give each with its prompt. Leaving ends whatever still runs."""
+        """Start the episodes. Leaving ends whatever still runs.
+
+        The list that it gives holds each episode with its prompt, at the latest once it is left.
+        """
 
 
 class Turn(Response):
@@ -120,7 +123,8 @@ class Driver:
         self.max_new_tokens = max_new_tokens
         self._interaction = interaction
         self._work: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._calls: set[Future[Any]] = set()  # until their end has been dealt with
+        # Until their end has been dealt with; each with whether it may be cancelled.
+        self._calls: dict[Future[Any], bool] = {}
         self._ready: list[Response] = []
 
     def play(
@@ -173,20 +177,31 @@ class Driver:
         self, job: Callable[[], Any], then: Callable[[Future[Any]], None] | None = None
     ) -> Future[Any]:
         """Run the user's code in another thread, and then go on with what came of it."""
+        call = self._interaction.runner.submit(job)
+        self.after(call, then, may_cancel=True)
+        return call
+
+    def after(
+        self,
+        call: Future[Any],
+        then: Callable[[Future[Any]], None] | None,
+        may_cancel: bool = False,
+    ) -> None:
+        """Keep the rollout going until a call has ended, and then go on with it."""
 
         def go_on(call: Future[Any]) -> None:
-            self._calls.remove(call)
+            del self._calls[call]
             if then is not None:
                 then(call)
 
-        call = self._interaction.runner.submit(job)
-        self._calls.add(call)
+        self._calls[call] = may_cancel
         call.add_done_callback(partial(self.later, go_on))
-        return call
 
     def cancel_calls(self) -> list[Future[Any]]:
         """Cancel the calls that have not begun, and return the others."""
-        return [call for call in self._calls if not call.cancel()]
+        return [
+            call for call, may_cancel in self._calls.items() if may_cancel and not call.cancel()
+        ]
 
     def fail(self, episode: Episode, cause: str, error: BaseException | None) -> None:
         """Apply `env.on_failure`: stop the run, or leave the episode without a reward."""

@@ -17,6 +17,7 @@ from rlhf.data.calls import find_call_parser
 from rlhf.data.image_store import decode_with_images
 from rlhf.data.prompts import Prompt
 from rlhf.data.template import check_tool_results_are_shown, stop_ids, uses_template
+from rlhf.distributed.sharing import even_share
 from rlhf.distributed.world import World
 from rlhf.envs.calculator import calculator
 from rlhf.envs.calls import CallParser
@@ -107,7 +108,7 @@ class EpisodeCode:
         self, files: PolicyFiles, first: Prompt, prompt_limit: int | None, world: World
     ) -> Interaction | None:
         """Return what plays the episodes, or None if each is a single response."""
-        config = self._config
+        config = replace(self._config, env=_share_of_rank(self._config.env, world))
 
         def is_stopping() -> bool:
             return bool(world.stop_signal)
@@ -147,6 +148,20 @@ class EpisodeCode:
             return _openrlhf_agents(name, agent_class, config, files.tokenizer)
         _check_environment_class(found, options)
         return EnvRunner(name, _with_kwargs(found, options), options.timeout_seconds), columns
+
+
+def _share_of_rank(options: EnvConfig, world: World) -> EnvConfig:
+    """Return the options with this rank's part of `max_open`, which also bounds its agents."""
+    if options.max_open is None:
+        return options
+    if options.max_open < world.size:
+        raise UserError(
+            f"Each of the {world.size} ranks plays episodes, and env.max_open={options.max_open} "
+            "counts them all. Raise it, or launch fewer ranks."
+        )
+    share = even_share(options.max_open, world.rank, world.size)
+    count = share.stop - share.start
+    return replace(options, max_open=count, concurrency=min(options.concurrency, count))
 
 
 def tool_runner(

@@ -197,6 +197,13 @@ class EnvConfig:
         least=1,
         tags=Tag.LANGUAGE,
     )
+    max_open: int | None = option(
+        None,
+        "The most episodes that have an environment open or an agent running at once, over all "
+        "ranks, as a server with few sessions needs. Null opens all environments at once.",
+        least=1,
+        tags=Tag.LANGUAGE | Tag.INCIDENTAL,
+    )
     processes: bool = option(
         False,
         "If true, tools are called in worker processes, which are killed when they pass "
