@@ -224,7 +224,7 @@ def test_a_resume_is_exact_and_warm_up_moves_only_the_critic(runs):
     assert whole.column("critic/explained_variance")[-1] > 0.05
     runs.train(*options, "run.steps=3", name="resumed")
     runs.train(*options, "run.steps=4", name="resumed").assert_identical(whole)
-    assert "does not go with critic.lr" in runs.refusal(*options, "critic.lr=1", name="resumed")
+    assert "critic.fit was ridge" in runs.refusal(*options, "critic.lr=1", name="resumed")
 
 
 @dataclass
