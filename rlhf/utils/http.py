@@ -1,7 +1,11 @@
 """The HTTP client that reward servers, judges and vLLM share."""
 
 import json
+import time
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
 from http.cookiejar import DefaultCookiePolicy
 from typing import Any
 
@@ -24,11 +28,17 @@ class TimedOut(NoReply):
 
 @dataclass(frozen=True)
 class Reply:
-    """What a server answered. The text never holds the key, so it is safe to quote."""
+    """What a server answered. The text never holds the key, so it is safe to quote.
+
+    Attributes:
+        retry_after: The seconds that it asked us to wait.
+        is_transient: Whether another try may help, as OpenAI's client would decide.
+    """
 
     status: int
     text: str
-    retry_after: float = 0.0
+    retry_after: float
+    is_transient: bool
 
     def json(self) -> Any:
         """Parse the text, or raise a `ValueError` if it is not JSON."""
@@ -72,9 +82,11 @@ class HttpClient:
             raise TimedOut(f"gave no answer within {seconds:g} seconds") from None
         except requests.RequestException as error:
             raise NoReply(f"could not be reached ({type(error).__name__})") from None
-        pause = response.headers.get("Retry-After", "")
-        retry_after = float(pause) if pause.isdecimal() else 0.0
-        return Reply(response.status_code, self._hide_key(text), retry_after)
+        status, headers = response.status_code, response.headers
+        is_transient = {"true": True, "false": False}.get(
+            headers.get("x-should-retry", ""), status in (408, 409, 429) or status >= 500
+        )
+        return Reply(status, self._hide_key(text), _retry_after(headers), is_transient)
 
     def _read(self, response: requests.Response) -> str:
         content = bytearray()
@@ -95,3 +107,13 @@ class HttpClient:
         if self._key:
             request.headers["Authorization"] = f"Bearer {self._key}"
         return request
+
+
+def _retry_after(headers: Mapping[str, str]) -> float:
+    """Servers give a pause in milliseconds, in seconds, or as the date of its end."""
+    for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
+        with suppress(KeyError, ValueError):
+            return max(0.0, float(headers[name]) / per_second)
+    with suppress(KeyError, ValueError, OverflowError):
+        return max(0.0, parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time())
+    return 0.0

@@ -3,6 +3,7 @@
 import json
 import threading
 import time
+from email.utils import formatdate
 
 import pytest
 
@@ -36,7 +37,7 @@ def test_resampling_goes_by_the_servers_scores_not_its_rewards(runs, labelled, s
 
 FAULTS = {
     "hang": (lambda: time.sleep(1.5), "no answer within reward.timeout_seconds"),
-    "429": (lambda: (429, "slow down", ("Retry-After", "0")), "answered 429"),
+    "408": (lambda: (408, "too slow"), "answered 408"),
     "500": (lambda: (500, "oops"), "answered 500"),
     "bad JSON": (lambda: (200, "<html>"), "not JSON"),
     "short": (lambda: (200, '{"rewards": []}'), "0 values for 1 completions"),
@@ -75,18 +76,51 @@ def test_a_failing_server_ends_as_the_policy_says(runs, labelled, server, fault,
     assert len(server.requests) == 8 + len(failed)
 
 
-@pytest.mark.slow
-def test_a_retry_waits_as_it_is_told_and_then_counts_as_no_failure(runs, labelled, server):
+@pytest.mark.parametrize("headers", [[], [("Retry-After", "0.2")], [("retry-after-ms", "200")]])
+def test_a_rate_limit_is_waited_out_and_uses_no_try(runs, labelled, server, headers):
     times = []
 
     def answer(body):
         times.append(time.monotonic())
-        return (429, "", ("Retry-After", "1")) if len(times) == 1 else honest(body)
+        return (429, "", *headers) if times[-1] - times[0] < 0.2 else honest(body)
 
     server.answer = answer
-    run = runs.train(*labelled, server.option, "rollout.prompts=1")
-    assert run.column("reward/failures") == [0, 0]
-    assert times[1] - times[0] >= 1
+    options = ["rollout.prompts=1", "run.steps=1", "reward.retries=0"]
+    assert runs.train(*labelled, server.option, *options).column("reward/failures") == [0]
+    assert len(times) == 2 if headers else len(times) > 4
+
+
+def test_headers_say_when_and_whether_to_try_again(server):
+    def reply(status, *headers):
+        server.answer = lambda body: (status, "", *headers)
+        return HttpClient(None, 1000).request(server.url, {}, 20)
+
+    assert reply(429, ("Retry-After", formatdate(time.time() + 60, usegmt=True))).retry_after > 50
+    assert reply(429, ("Retry-After", "1"), ("retry-after-ms", "250")).retry_after == 0.25
+    assert {reply(429, ("Retry-After", odd)).retry_after for odd in ("soon", "-1", "nan")} == {0}
+    transient = [s for s in (400, 403, 408, 409, 422, 429, 500, 529) if reply(s).is_transient]
+    assert transient == [408, 409, 429, 500, 529]
+    assert not reply(500, ("x-should-retry", "false")).is_transient
+    assert reply(400, ("x-should-retry", "true")).is_transient
+
+
+def test_a_limit_that_will_not_lift_is_a_failure(runs, labelled, server):
+    options = [*labelled, server.option, "rollout.prompts=1"]
+    server.answer = lambda body: (429, '{"error": {"code": "insufficient_quota"}}')
+    assert "Check the account's quota" in runs.refusal(*options, "reward.on_failure=skip")
+    server.answer = lambda body: (429, "tomorrow", ("Retry-After", "86400"))
+    assert "answered 429: 'tomorrow'" in runs.refusal(*options)
+    assert len(server.requests) == 2
+    server.answer = lambda body: (429, "slow down")
+    assert "answered 429: 'slow down'" in runs.refusal(*options, "reward.timeout_seconds=0.3")
+
+
+def test_a_judge_may_have_a_query_in_its_address_and_answer_in_parts(runs, labelled, server):
+    thought = {"type": "thinking", "thinking": [{"type": "text", "text": "Score: 1"}]}
+    server.answer = judging([{"type": "text", "text": "Score: 6"}, thought])
+    options = [f"reward.url='{server.url}/?api-version=2024-10-21'", "reward.judge=big"]
+    assert runs.train(*labelled, *options, "run.steps=1").column("reward/mean") == [0.6]
+    assert server.requests[0][0] == "/v1/chat/completions?api-version=2024-10-21"
 
 
 def test_requests_run_side_by_side_on_connections_that_are_kept(runs, labelled, server):
@@ -148,8 +182,11 @@ def test_a_judge_that_refuses_a_field_stops_the_run_with_its_words(runs, labelle
     assert mended.column("reward/mean") == [0.5]
 
 
-def test_a_refusal_of_some_requests_follows_the_policy_without_retries(runs, labelled, server):
-    server.answer = lambda body: (400, "too long") if body["labels"] == ["a"] else honest(body)
+@pytest.mark.parametrize("status", [400, 403])
+def test_a_refusal_of_some_requests_follows_the_policy_without_retries(
+    runs, labelled, server, status
+):
+    server.answer = lambda body: (status, "no") if body["labels"] == ["a"] else honest(body)
     options = ["reward.on_failure=skip", "run.steps=1", "rollout.prompts=8"]
     assert runs.train(*labelled, server.option, *options).column("reward/failures")[0] > 0
     assert len(server.requests) == 8
@@ -174,7 +211,7 @@ def test_the_key_reaches_the_server_and_nothing_else(runs, labelled, server, mon
 
     for status, header in ((401, ("Server", "x")), (307, ("Location", "/elsewhere"))):
         server.answer = lambda body, status=status, header=header: (status, KEY, header)
-        assert f"answered {status}. Check" in runs.refusal(*options)
+        assert f"{status}: '[key]', and has accepted no request. Check" in runs.refusal(*options)
     assert "/elsewhere" not in {path for path, _, _ in server.requests}
     for slip in (
         f"{server.option}?api_key={KEY}",
