@@ -4,6 +4,13 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 MIB = 2**20
+ENVIRONMENT = {
+    "PYTHONHASHSEED": "0",  # A verdict must not depend on the order of a set.
+    "PYTHONUTF8": "1",
+    # Every thread counts as a process, and its arena as memory.
+    "MALLOC_ARENA_MAX": "1",
+    "OMP_NUM_THREADS": "1",
+}
 
 
 @dataclass(frozen=True)

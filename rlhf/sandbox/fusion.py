@@ -1,15 +1,27 @@
 """Run programs on a SandboxFusion server."""
 
+from base64 import b64decode, b64encode
 from http import HTTPStatus
 
 from rlhf.config.schema import SandboxConfig
-from rlhf.sandbox.base import MIB, Execution
+from rlhf.sandbox.base import ENVIRONMENT, MIB, Execution
 from rlhf.usercode.failures import CallFailed
 from rlhf.usercode.runner import clock
 from rlhf.utils.http import HttpClient, NoReply, Reply
 
 _QUEUE_SECONDS = 60  # that a busy server may take beyond the program's own time
-_BYTES_PER_OUTPUT_BYTE = 13  # A reply holds two streams, and JSON may spell a byte with six.
+_BYTES_PER_OUTPUT_BYTE = 4  # A reply holds two streams, in base64.
+# The server reads its pipes only after the exit, so a program that fills one would hang: the
+# streams go to files. It also makes the memory limit the stack's, which leaves a thread no room.
+_LAUNCHER = """
+import os, resource, sys
+for descriptor, name in (1, ".stdout"), (2, ".stderr"):
+    os.dup2(os.open(name, os.O_WRONLY | os.O_CREAT), descriptor)
+resource.setrlimit(resource.RLIMIT_STACK, (2**23, resource.getrlimit(resource.RLIMIT_STACK)[1]))
+resource.setrlimit(resource.RLIMIT_AS, ({memory}, {memory}))
+resource.setrlimit(resource.RLIMIT_FSIZE, ({output}, {output}))
+os.execve(sys.executable, [sys.executable, "main.py"], dict(os.environ, **{environment}))
+"""
 
 
 class FusionSandbox:
@@ -19,13 +31,17 @@ class FusionSandbox:
         self._options = options
         self._url = str(options.url).rstrip("/").removesuffix("/run_code") + "/run_code"
         self._client = HttpClient(None, options.output_mb * MIB * _BYTES_PER_OUTPUT_BYTE)
+        self._launcher = _LAUNCHER.format(
+            memory=options.memory_mb * MIB, output=options.output_mb * MIB, environment=ENVIRONMENT
+        )
 
     def run(self, source: str, stdin: str = "") -> Execution:
         options = self._options
         request = {
             "language": "python",
-            # The server could not write a lone surrogate to a file.
-            "code": source.encode(errors="replace").decode(),
+            "code": self._launcher,
+            "files": {"main.py": b64encode(source.encode(errors="replace")).decode()},
+            "fetch_files": [".stdout", ".stderr"],
             "stdin": stdin.encode(errors="replace").decode(),
             "run_timeout": options.timeout_seconds,
             "memory_limit_MB": options.memory_mb,
@@ -51,12 +67,14 @@ class FusionSandbox:
         if reply.status != HTTPStatus.OK:
             return None
         try:
-            result = reply.json()["run_result"]
-            stdout = result["stdout"] or ""
-            stderr = result["stderr"] or ""
-        except (ValueError, LookupError, TypeError):
+            answer = reply.json()
+            result = answer["run_result"]
+            streams = [b64decode(answer["files"].get(name, "")) for name in (".stdout", ".stderr")]
+            stdout, stderr = (stream.decode(errors="replace") for stream in streams)
+            stderr += result["stderr"] or ""  # that of a Python which did not start
+        except (ValueError, LookupError, TypeError, AttributeError):
             return None
-        if max(len(stdout), len(stderr)) >= self._options.output_mb * MIB:
+        if max(map(len, streams)) >= self._options.output_mb * MIB:
             return Execution(stdout, stderr, exit_status=None, limit="output")
         match result:
             case {"status": "TimeLimitExceeded"}:

@@ -10,20 +10,13 @@ from pathlib import Path
 from typing import BinaryIO
 
 from rlhf.config.schema import SandboxConfig
-from rlhf.sandbox.base import MIB, Execution
+from rlhf.sandbox.base import ENVIRONMENT, MIB, Execution
 from rlhf.sandbox.bubblewrap import PACKAGES, PYTHON, confining_command
 from rlhf.usercode.failures import CallFailed
 from rlhf.usercode.runner import clock
 
 _SUPERVISOR = Path(__file__).with_name("supervisor.py").read_text()
 _GRACE_SECONDS = 10  # for the sandbox to start and to end, beyond the program's own time
-_ENVIRONMENT = {
-    "PYTHONHASHSEED": "0",  # A verdict must not depend on the order of a set.
-    "PYTHONUTF8": "1",
-    # Every thread counts as a process, and its arena as memory.
-    "MALLOC_ARENA_MAX": "1",
-    "OMP_NUM_THREADS": "1",
-}
 
 
 class LocalSandbox:
@@ -72,7 +65,7 @@ class LocalSandbox:
                 errors="replace",
                 pass_fds=descriptors,
                 cwd=folder,
-                env=_ENVIRONMENT,
+                env=ENVIRONMENT,
                 start_new_session=True,
                 timeout=options.timeout_seconds + _GRACE_SECONDS,
             )
