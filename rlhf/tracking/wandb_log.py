@@ -16,6 +16,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from rlhf.checkpoint.logs import read_log
 from rlhf.comparison.telling import verdict_lines
 from rlhf.comparison.verdict import against_start
@@ -47,6 +49,8 @@ _WITHHELD = "(withheld without wandb.samples=true)"
 def choose_mode(options: WandbConfig) -> str:
     """Return "online", "offline" or "disabled". If `auto` turns W&B off, one line says why."""
     mode = options.mode
+    if run := _callers_run(options):
+        return _mode_of(run)
     if mode == "auto":
         mode = _automatic_mode()
     elif mode == "online" and not is_logged_in():
@@ -57,6 +61,20 @@ def choose_mode(options: WandbConfig) -> str:
     if mode != "disabled":
         _check_labels(options)
     return mode
+
+
+def _callers_run(options: WandbConfig) -> Any:
+    """Return the W&B run that the caller has open, unless a key asks for a different one."""
+    run = getattr(sys.modules.get("wandb"), "run", None)
+    if run is None or options.mode not in ("auto", _mode_of(run)):
+        return None
+    labels = ("project", "entity", "name", "group", "notes")
+    agrees = all(getattr(options, label) in (None, getattr(run, label)) for label in labels)
+    return run if agrees and set(options.tags) <= set(run.tags or ()) else None
+
+
+def _mode_of(run: Any) -> str:
+    return "disabled" if run.disabled else "offline" if run.offline else "online"
 
 
 def _automatic_mode() -> str:
@@ -145,6 +163,7 @@ class WandbLog:
     """One W&B run. A failure of W&B is reported once, and never stops the training.
 
     Without `wandb.samples` it is sent numbers, names and our own diagnoses, and no other text.
+    A run that the caller has open is used, and left open.
     """
 
     def __init__(
@@ -161,32 +180,41 @@ class WandbLog:
             stored_config = without_text(stored_config) | {"wandb": stored_config["wandb"]}
         self._diagnoses = list(read_log(folder / "diagnoses.jsonl"))
         self._has_warned = False
-        self._run: Any = None
+        self._run = _callers_run(options)
+        self._is_callers = self._run is not None
+        self._names_on_our_axis: set[str] = set()
         self._waiting_tables: queue.Queue[Row | None] = queue.Queue()
         self._table_sender = threading.Thread(target=self._send_tables, daemon=True)
         self._table_sender.start()
         with self._tolerating_failure(), _redacted_command_line(options.samples):
-            try:
-                self._run = self._start(mode, run_id, stored_config)
-            except wandb.Error as error:
-                logger.warning(
-                    "W&B did not start (%s). Logging offline, for `wandb sync`.", first_line(error)
-                )
-                wandb.teardown()
-                self._run = self._start("offline", run_id, stored_config)
-            self._run.define_metric("*", step_metric="step")
+            if self._is_callers:
+                self._run.config.update(stored_config, allow_val_change=True)
+            else:
+                self._run = self._start_or_go_offline(mode, run_id, stored_config)
+                self._run.define_metric("*", step_metric="step")
             logger.info("W&B: %s", self._run.dir if self._run.offline else self._run.url)
+
+    def _start_or_go_offline(self, mode: str, run_id: str, stored_config: Row) -> Any:
+        try:
+            return self._start(mode, run_id, stored_config)
+        except self._wandb.Error as error:
+            logger.warning(
+                "W&B did not start (%s). Logging offline, for `wandb sync`.", first_line(error)
+            )
+            if self._wandb.run is None:  # It would end the caller's.
+                self._wandb.teardown()
+            return self._start("offline", run_id, stored_config)
 
     def _start(self, mode: Any, run_id: str, stored_config: Row) -> Any:
         options = self._options
         finish_timeout = FINISH_TIMEOUT_SECONDS
         if options.upload_model:
             finish_timeout = _MODEL_UPLOAD_TIMEOUT_SECONDS
-        name = options.name or library_settings().run_name or printable(self._folder.resolve().name)
-        is_in_sweep = "WANDB_SWEEP_ID" in os.environ
+        theirs = library_settings()
+        name = options.name or theirs.run_name or printable(self._folder.resolve().name)
         # wandb fills each argument that is None from its own settings.
         return self._wandb.init(
-            id=None if is_in_sweep else run_id,  # a sweep's agent names its runs
+            id=None if theirs.run_id or theirs.sweep_id else run_id,
             name=name,
             project=project_name(options),
             entity=options.entity,
@@ -194,9 +222,10 @@ class WandbLog:
             tags=list(options.tags) or None,
             notes=options.notes,
             config=stored_config,
-            dir=self._folder,
+            dir=None if os.environ.get("WANDB_DIR") else self._folder,
             mode=mode,
-            resume="allow" if mode == "online" else None,
+            resume="allow" if mode == "online" and not theirs.resume else None,
+            reinit="create_new" if self._wandb.run else None,
             allow_val_change=True,
             save_code=None if options.samples else False,  # a script or a notebook may hold rows
             settings=self._wandb.Settings(
@@ -211,9 +240,15 @@ class WandbLog:
         """Send a step's metrics, with histograms and tables of its samples, and its diagnoses."""
         values = {name: value for name, value in record.metrics.items() if value is not None}
         self._diagnoses += record.diagnoses
-        with self._tolerating_failure():
+        tables: Row = {}
+        with self._tolerating_failure():  # A chart that cannot be made must not cost the metrics.
             values |= self._histograms(record)
             tables = self._tables(record)
+        with self._tolerating_failure():
+            if self._is_callers:  # Its own metrics keep their axis.
+                for name in values.keys() - self._names_on_our_axis:
+                    self._run.define_metric(name, step_metric="step")
+                self._names_on_our_axis.update(values)
             if self._run.offline:
                 values |= tables
             elif tables and self._waiting_tables.qsize() < _WAITING_TABLE_STEPS:
@@ -245,8 +280,9 @@ class WandbLog:
         """End the run, and wait a limited time for its uploads."""
         self._waiting_tables.put(None)
         self._table_sender.join(FINISH_TIMEOUT_SECONDS)
-        with self._tolerating_failure():
-            self._run.finish(exit_code=1 if failed else 0)
+        if not self._is_callers:
+            with self._tolerating_failure():
+                self._run.finish(exit_code=1 if failed else 0)
 
     def _send_tables(self) -> None:
         """Log tables apart from the training, since an online table waits for W&B to answer."""
@@ -259,7 +295,10 @@ class WandbLog:
         histograms = {}
         for name in ("reward", "length"):
             if numbers := [row[name] for row in trained if row[name] is not None]:
-                histograms[f"histograms/{name}"] = self._wandb.Histogram(numbers, num_bins=32)
+                # numpy refuses bins that are narrower than its floats can tell apart.
+                margin = 1e-6 * max(1, *map(abs, numbers))
+                counts = np.histogram(numbers, 32, (min(numbers) - margin, max(numbers) + margin))
+                histograms[f"histograms/{name}"] = self._wandb.Histogram(np_histogram=counts)
         return histograms
 
     def _tables(self, record: StepRecord) -> Row:

@@ -11,12 +11,12 @@ def wandb_server(tmp_path, monkeypatch):
     """A stand-in for W&B's API, and a wandb that knows no other host, login or setting."""
     for name in [name for name in os.environ if name.startswith("WANDB_")]:
         monkeypatch.delenv(name)
+    monkeypatch.chdir(tmp_path)
     with WandbServer() as server:
         environment = {
             "HOME": tmp_path,
             "NETRC": tmp_path / "netrc",
             "WANDB_CONFIG_DIR": tmp_path / "wandb-config",
-            "WANDB_DIR": tmp_path,
             "WANDB_BASE_URL": server.url,
             "WANDB_ERROR_REPORTING": "false",
             "WANDB__STATS_COREWEAVE_METADATA_BASE_URL": server.url,

@@ -91,3 +91,24 @@ def test_training_goes_on_when_wandb_fails(runs, monkeypatch):
     run = runs.train("wandb.mode=offline")
     assert run.column("step") == [0, 1, 2]
     assert run.output.count("W&B failed") == 1
+
+
+def nearly_equal(completions):
+    return [0.3 if index % 2 else 0.1 + 0.2 for index in range(len(completions))]
+
+
+def test_the_callers_run_gets_every_step_of_near_equal_rewards_and_stays_open(runs, tmp_path):
+    options = ["wandb.mode=auto", f"reward.function={__name__}:nearly_equal", "eval.every=0"]
+    with wandb.init(mode="offline", project="mine") as own:
+        run = runs.train(*options)
+        apart = runs.train(*options, "wandb.mode=offline", "wandb.project=other", "run.steps=1")
+        assert wandb.run is own
+        assert own.config["run"]["steps"] == 2
+        own.log({"test_score": 1})
+    assert "W&B failed" not in run.output + apart.output
+    assert [len(list(each.path.glob("wandb/offline-run-*"))) for each in (run, apart)] == [0, 1]
+    records = wandb_records(next(tmp_path.glob("wandb/offline-run-*/*.wandb")))
+    *steps, last = [as_dict(r.history.item) for r in records if r.HasField("history")]
+    assert [sum(step["histograms/reward.values"]) for step in steps] == [5, 5]
+    assert last["test_score"] == 1
+    assert not [r for r in records if r.metric.glob_name or r.metric.name == "test_score"]

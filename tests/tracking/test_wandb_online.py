@@ -60,8 +60,13 @@ def test_wandbs_own_variables_name_the_run_unless_a_key_does(runs, server, monke
     monkeypatch.setenv("WANDB_NAME", "their name")
     monkeypatch.setenv("WANDB_TAGS", "a,b")
     monkeypatch.setenv("WANDB_RUN_GROUP", "their group")
+    monkeypatch.setenv("WANDB_RUN_ID", "their-id")
+    (runs.folder / "logs").mkdir()
+    monkeypatch.setenv("WANDB_DIR", str(runs.folder / "logs"))
     runs.train("wandb.mode=auto", "wandb.group=ours", "run.steps=1")
-    (fields,) = server.runs.values()
+    assert list(server.runs) == ["their-id"]
+    assert list(runs.folder.glob("logs/wandb/run-*-their-id"))
+    fields = server.runs["their-id"]
     labels = [fields[name] for name in ("project", "displayName", "tags", "groupName")]
     assert labels == ["theirs", "their name", ["a", "b"], "ours"]
 
