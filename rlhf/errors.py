@@ -81,6 +81,9 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 def first_line(error: BaseException) -> str:
     """Return the first line of a library's error, which is short enough to quote in ours."""
+    for link in (error, error.__cause__):
+        if hasattr(link, "server_message"):  # The hub's first line is only a status.
+            return " ".join(str(link).split())
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 

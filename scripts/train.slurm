@@ -28,7 +28,9 @@ trap 'time_is_up=true; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
 # The seconds that torchrun leaves its ranks for saving. Releases that lack this setting leave 30.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=540
 
-srun "${RLHF_PYTHON:-.venv/bin/python}" -m torch.distributed.run \
+# From Slurm 22.05 srun may not inherit the job's --cpus-per-task, and the ranks would share a core.
+srun --cpus-per-task "${SLURM_CPUS_PER_TASK:-$SLURM_CPUS_ON_NODE}" \
+  "${RLHF_PYTHON:-.venv/bin/python}" -m torch.distributed.run \
   --nnodes "$SLURM_NNODES" --nproc-per-node "$SLURM_GPUS_ON_NODE" \
   --rdzv-backend c10d --rdzv-endpoint "$head_node:29500" --rdzv-id "$SLURM_JOB_ID" \
   -m rlhf.train "$@" &

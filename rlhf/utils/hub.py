@@ -68,4 +68,11 @@ def _is_cached(name: str, kind: str) -> bool:
         repos = scan_cache_dir().repos
     except CacheNotFound:
         return False
-    return any(repo.repo_id == name and repo.repo_type == kind for repo in repos)
+    # Of a gated repository the hub gives anyone the card and the licence.
+    return any(
+        not file.file_name.upper().startswith(("README", "LICENSE", "USE_POLICY", "."))
+        for repo in repos
+        if (repo.repo_id, repo.repo_type) == (name, kind)
+        for revision in repo.revisions
+        for file in revision.files
+    )

@@ -142,6 +142,7 @@ def run_slurm_job(folder, training, arguments=(), time_runs_out=False):
     write_program(folder, "scontrol", 'echo "scontrol $*" >> calls; echo node1; echo node2')
     variables = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "node[1-2]", "SLURM_NNODES": "2"}
     variables |= {"SLURM_GPUS_ON_NODE": "8", "PATH": f"{folder}:{os.environ['PATH']}"}
+    variables["SLURM_CPUS_PER_TASK"] = "64"
     command = ["bash", ROOT / "scripts/train.slurm", *arguments]
     with subprocess.Popen(command, cwd=folder, env=variables, stdout=subprocess.PIPE) as job:
         if time_runs_out:
@@ -166,4 +167,5 @@ def test_a_slurm_job_saves_and_then_requeues_itself_when_its_time_is_up(tmp_path
 def test_a_slurm_job_that_ends_or_fails_is_not_requeued(tmp_path, status):
     job_status, calls = run_slurm_job(tmp_path, f"exit {status}", ["run.dir=earlier"])
     assert job_status == status
+    assert calls[-1].startswith("srun --cpus-per-task 64 ")
     assert calls[-1].endswith("-m rlhf.train run.dir=earlier")

@@ -19,7 +19,7 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
         self.server.requests.append((self.path, self.headers.get("Authorization"), body))
         self.server.connections.add(self.client_address)
         status, text, *headers = self.server.answer(body)
@@ -28,6 +28,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(*header)
         self.end_headers()
         self.wfile.write(text.encode())
+
+    do_HEAD = do_POST
 
     def log_message(self, *_):
         pass
