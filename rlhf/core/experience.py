@@ -232,7 +232,7 @@ def _source_of_old_logprobs(
     Otherwise a pass of their own computes them now, if anything reads them early.
     If nothing does, the update's first pass gives them for free.
     """
-    if not (is_off_policy or policy.precision.is_bf16):
+    if not (is_off_policy or policy.precision.is_mixed):
         return "sampler"
     has_sampled_teacher = policy.teacher is not None and policy.teacher.is_sampled
     are_read_now = kl.coef_in("reward") > 0 or kl.is_adaptive or has_sampled_teacher

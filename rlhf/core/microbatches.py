@@ -1,7 +1,8 @@
 """Share samples out over the ranks and into microbatches, and run a model over them."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from types import TracebackType
 from typing import Any, Generic, NamedTuple
@@ -10,12 +11,15 @@ import torch
 from torch import Tensor
 
 from rlhf.core.collators import Collator, ContextCollator, EpisodeCollator, PaddedCollator, Sample
+from rlhf.core.loss_scale import MAX_TRIES, LossScale
 from rlhf.core.ragged import Spans
 from rlhf.data.episode import Episode
 from rlhf.distributed.context import ContextGroup
 from rlhf.distributed.sharing import deal_to_ranks, rebalance
+from rlhf.distributed.tensors import local_shard, total_norm
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
+from rlhf.kernels.foreach import scale_all
 from rlhf.models.capabilities import Capabilities
 from rlhf.models.layouts.context_parallel import MicrobatchSlice
 from rlhf.models.layouts.flex import FlexPack
@@ -89,6 +93,7 @@ class MicrobatchRunner(Generic[Sample]):
         can_retry: Whether a pass that ran out of memory can be given up. Other ranks would be left
             inside a collective, and a sharded model half gathered.
         is_auto: Whether the microbatch has yet to be sized to the free memory.
+        loss_scale: Multiplies each loss in fp16, and is None in other precisions.
     """
 
     collator: Collator[Sample]
@@ -96,6 +101,11 @@ class MicrobatchRunner(Generic[Sample]):
     world: World
     can_retry: bool = False
     is_auto: bool = False
+    loss_scale: LossScale | None = None
+
+    def __post_init__(self) -> None:
+        if self.precision.name == "fp16":
+            self.loss_scale = self.loss_scale or LossScale()
 
     def set_token_budget(self, num_tokens: int) -> None:
         """Change the most tokens in a microbatch. Every rank must choose the same number."""
@@ -118,6 +128,34 @@ class MicrobatchRunner(Generic[Sample]):
                 "result.",
                 self.collator.token_budget,
             )
+
+    def gradient_attempts(self, parameters: Iterable[Tensor]) -> Iterator[_Attempt]:
+        """Yield a block that adds up the parameters' gradients, until those are whole and unscaled.
+
+        In fp16 an overflow repeats the block at a lower scale, so no update is lost to it.
+        """
+        weights, scale = list(parameters), self.loss_scale
+
+        def discard() -> None:
+            for weight in weights:
+                weight.grad = None
+
+        if scale is None:
+            yield from self.attempts(discard)
+            return
+        first_value = scale.value
+        for _ in range(MAX_TRIES):
+            discard()
+            yield from self.attempts(discard)
+            gradients = [weight.grad for weight in weights if weight.grad is not None]
+            if not gradients:
+                return
+            scale_all([local_shard(gradient) for gradient in gradients], 1 / scale.value)
+            if math.isfinite(total_norm(gradients).item()):  # the same on every rank
+                scale.count_step()
+                return
+            scale.shrink()
+        scale.value = first_value  # It was not to blame. The optimiser skips this gradient.
 
     def deal(self, samples: Sequence[Sample]) -> list[int]:
         """Return this rank's rows among samples that every rank holds."""
@@ -164,7 +202,7 @@ class MicrobatchRunner(Generic[Sample]):
     def backward(self, loss: Tensor) -> None:
         """Add the gradient of this rank's part of a loss that spans all ranks."""
         # The ranks' gradients are about to be averaged, and we want their sum.
-        (loss * self.world.size).backward()
+        (loss * (self.world.size * (self.loss_scale.value if self.loss_scale else 1))).backward()
 
     @torch.no_grad()
     def infer(

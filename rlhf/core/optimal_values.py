@@ -118,8 +118,9 @@ def _cache_key(prompts: Prompts, generator: Generator, reward: Reward, samples: 
     scoring.append(_deciding(reward.options))
     if interaction is not None:
         scoring.append(_deciding(interaction.options))
-    is_bf16 = policy.precision.is_bf16
-    sampling = [rollout.temperature, rollout.max_new_tokens, rollout.stop, is_bf16]
+    # Stored caches have a flag for bf16 in their keys.
+    precision = "fp16" if policy.precision.name == "fp16" else policy.precision.is_bf16
+    sampling = [rollout.temperature, rollout.max_new_tokens, rollout.stop, precision]
     if rollout.is_truncated:
         sampling += [rollout.top_p, rollout.top_k]
     parts = [policy.actor.fingerprint, prompts.rows.fingerprint, scoring, sampling, samples]

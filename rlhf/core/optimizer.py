@@ -4,6 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import astuple
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from rlhf.checkpoint.tensors import StoredTensor
 from rlhf.config.schema import OptimConfig
+from rlhf.core.loss_scale import LossScale
 from rlhf.distributed.tensors import local_shard, total_norm
 from rlhf.errors import UserError
 from rlhf.kernels.foreach import scale_all
@@ -19,6 +21,7 @@ from rlhf.models.loading.stored_names import StoredNames
 # These states of 8-bit AdamW are tables and scales, which do not have their parameter's shape.
 _UNSHAPED_STATES = ("qmap1", "qmap2", "absmax1", "absmax2")
 _INSIDE_A_BLOCK = re.compile(r"\.\d+\.")
+_LOSS_SCALE = "loss_scale/state"
 
 
 class ParameterGroup(NamedTuple):
@@ -54,14 +57,20 @@ class Optimizer:
         groups: The parameters by role, which is `policy` or `critic`.
         config: The config's `optim` section.
         total_steps: The length of the run, which a decay or `warmup_ratio` needs.
+        loss_scale: That of the passes in fp16, which is saved with the optimiser's state.
 
     Attributes:
         skipped_in_a_row: How many of the latest gradients were not finite.
     """
 
     def __init__(
-        self, groups: dict[str, ParameterGroup], config: OptimConfig, total_steps: int | None
+        self,
+        groups: dict[str, ParameterGroup],
+        config: OptimConfig,
+        total_steps: int | None,
+        loss_scale: LossScale | None = None,
     ) -> None:
+        self.loss_scale = loss_scale
         self.skipped_in_a_row = 0
         self._groups = groups
         self._rates = {role: group.lr for role, group in groups.items()}
@@ -81,6 +90,14 @@ class Optimizer:
             rule: build_rule(rule, self._torch_groups(rule), config)
             for rule in dict.fromkeys(self._rules.values())
         }
+
+    def parameters(self) -> Iterable[nn.Parameter]:
+        """Return all that it updates."""
+        return self._parameters.values()
+
+    def scale_metrics(self) -> dict[str, float]:
+        """Return the loss scale as a metric, if there is one."""
+        return {"update/loss_scale": self.loss_scale.value} if self.loss_scale else {}
 
     def schedule(self, step: int, peak: float | None = None) -> dict[str, float]:
         """Set the learning rates for `step`, and return them as metrics.
@@ -153,6 +170,8 @@ class Optimizer:
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Yield what a checkpoint holds, as `weight/NAME`, `exp_avg/NAME` and so on."""
+        if self.loss_scale:
+            yield _LOSS_SCALE, torch.tensor(astuple(self.loss_scale), dtype=torch.float64)
         for name, parameter in self._parameters.items():
             yield f"weight/{name}", parameter
             for kind, value in sorted(self._state_of(name).items()):
@@ -168,6 +187,10 @@ class Optimizer:
         missing = set(self._parameters)
         names = StoredNames(self._parameters)
         for key, value in tensors:
+            if key == _LOSS_SCALE:
+                if self.loss_scale:  # The run may go on in another precision.
+                    self.loss_scale.value, self.loss_scale.steady_steps = value.read().tolist()
+                continue
             kind, _, stored_name = key.partition("/")
             if names.is_obsolete(stored_name):
                 continue

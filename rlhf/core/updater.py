@@ -140,7 +140,7 @@ class Updater(Generic[Sample]):
             default_lr = _HEAD_LR if policy.critic is None else _SEPARATE_CRITIC_LR
             critic_lr = default_lr if critic.lr is None else critic.lr
             groups["critic"] = ParameterGroup(policy.parameters["critic"], critic_lr)
-        self.optimizer = Optimizer(groups, optim, steps)
+        self.optimizer = Optimizer(groups, optim, steps, policy.runner.loss_scale)
 
         policy.updates_once = epochs * minibatches == 1 and not self.loss.prepares
         # A critic's network or a teacher has a gradient even where the advantage is 0.
@@ -174,8 +174,8 @@ class Updater(Generic[Sample]):
             only_ridge_learns = critic_only and policy.ridge is not None
             for minibatch in () if only_ridge_learns else self._minibatches(experience):
                 minibatch = minibatch.balanced(policy.runner, self._rows_by_pass(minibatch.batch))
-                for attempt in policy.runner.attempts(undo=optimizer.discard_gradients):
-                    with attempt:  # If memory runs out, the next has half the microbatch.
+                for attempt in policy.runner.gradient_attempts(optimizer.parameters()):
+                    with attempt:  # Another follows if memory runs out, or if fp16 overflows.
                         minibatch_losses = self._backward(minibatch, objective, critic_only)
                 losses.extend(minibatch_losses)
                 if self._has_passed_target_kl(minibatch_losses):
@@ -210,7 +210,7 @@ class Updater(Generic[Sample]):
 
             gaps = world.gather(torch.stack(self._sampler_gaps).max().item())
             metrics["policy/logprob_gap"] = max(metrics["policy/logprob_gap"], *gaps)
-            metrics |= losses.means(world)
+            metrics |= losses.means(world) | optimizer.scale_metrics()
             metrics |= {name: fmean(norms) for name, norms in grad_norms.items()}
 
         policy.version = step

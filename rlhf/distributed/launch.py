@@ -35,9 +35,7 @@ def check_launcher() -> None:
                 f"{name} is not supported. Launch with DDP or FSDP2; see configs/launch/."
             )
     if os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no":
-        raise UserError(
-            "The launcher's dynamo_backend is not supported. Use rollout.compile=true instead."
-        )
+        raise UserError("The launcher's dynamo_backend is not supported. Set it to no.")
     _refuse_lone_process()
     # With this on, transformers leaves the weights of a node's other ranks at 0, and says nothing.
     if _is_set("FSDP_CPU_RAM_EFFICIENT_LOADING"):
@@ -46,8 +44,8 @@ def check_launcher() -> None:
     if _is_set("ACCELERATE_USE_FSDP") and os.environ.get("FSDP_VERSION") != "2":
         raise UserError("FSDP1 is not supported. Set fsdp_version: 2 in the launch config.")
     precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
-    if precision not in ("no", "bf16"):
-        raise UserError(f"mixed_precision={precision} is not supported. Launch with bf16 or no.")
+    if precision not in ("no", "bf16", "fp16"):
+        raise UserError(f"mixed_precision={precision} is not supported. Choose bf16, fp16 or no.")
 
 
 def follow_launcher(
@@ -64,8 +62,9 @@ def follow_launcher(
         parallel = replace(parallel, mode="fsdp2" if sharded else "ddp")
     if _is_set("FSDP_ACTIVATION_CHECKPOINTING"):
         model = replace(model, activation_checkpointing=True)
-    if os.environ.get("ACCELERATE_MIXED_PRECISION") == "bf16" and model.precision == "auto":
-        model = replace(model, precision="bf16")
+    precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+    if precision != "no" and model.precision == "auto":
+        model = replace(model, precision=precision)
     return model, parallel
 
 

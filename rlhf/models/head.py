@@ -58,7 +58,9 @@ def banned_tokens(model: PreTrainedModel) -> Tensor | None:
 
 def _without_banned(model: PreTrainedModel, logits: Tensor) -> Tensor:
     tokens = banned_tokens(model)
-    return logits if tokens is None else logits.index_fill(-1, tokens, BANNED_LOGIT)
+    if tokens is None:
+        return logits
+    return logits.index_fill(-1, tokens, max(BANNED_LOGIT, torch.finfo(logits.dtype).min))
 
 
 def _ban_in_output(model: PreTrainedModel, _: object, output: Any) -> None:

@@ -1,6 +1,6 @@
 """The dtype in which each parameter is stored and multiplied.
 
-Autocast does not cover the grouped product that runs them. In float32 it is a loop over the
+Autocast does not cover the grouped product of experts. In float32 it is a loop over the
 experts, which makes the host wait for the device.
 """
 
@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from rlhf.errors import UserError
 from rlhf.kernels.cpu.fused import fuse_layers
 from rlhf.kernels.cpu.linear import LINEAR_LAYERS, speed_up_linears
 from rlhf.kernels.cuda.self_check import SelfCheck, random_tensors, with_gradients
@@ -22,16 +23,19 @@ from rlhf.utils.devices import is_gpu
 
 _ALIGNMENT = 8  # the grouped product needs rows of a multiple of 16 bytes
 _CARDS_WITH_GROUPED_PRODUCT = (9, 10)  # the major compute capabilities of H100 and B200
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# The activations of these families' trained models pass 65,504, which no loss scale mends.
+_TOO_LARGE_FOR_FP16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
 
 
-def has_bf16_experts(module: nn.Module, device: torch.device) -> bool:
-    """Whether a module's own weights are stacks of experts that the device can multiply in bf16."""
+def has_16_bit_experts(module: nn.Module, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether a module's own weights are stacks of experts that the device multiplies in dtype."""
     stacks = _stacks(module)
     if not stacks:
         return False
     if any(size % _ALIGNMENT for stack in stacks for size in stack.shape[1:]):
         return False
-    return not is_gpu(device) or PRODUCT_CHECK.passes(device, torch.bfloat16)
+    return not is_gpu(device) or PRODUCT_CHECK.passes(device, dtype)
 
 
 def experts_wait_for_device(model: nn.Module, device: torch.device, dtype: torch.dtype) -> bool:
@@ -42,10 +46,10 @@ def experts_wait_for_device(model: nn.Module, device: torch.device, dtype: torch
     return not (has_kernel and dtype == torch.bfloat16)
 
 
-def autocast_experts(model: nn.Module, device: torch.device) -> None:
+def autocast_experts(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
     """Have autocast apply to the experts' weights too, however they are stored."""
     for module in model.modules():
-        if has_bf16_experts(module, device):
+        if has_16_bit_experts(module, device, dtype):
             module.forward = partial(_forward, module)
 
 
@@ -91,7 +95,7 @@ def _compare_products(
     return with_gradients(grouped, *tensors), with_gradients(looped, *tensors)
 
 
-PRODUCT_CHECK = SelfCheck("The experts' grouped product in bf16", _compare_products)
+PRODUCT_CHECK = SelfCheck("The experts' grouped product in 16 bits", _compare_products)
 
 
 @dataclass(frozen=True)
@@ -109,10 +113,12 @@ class Precision:
     def resolve(cls, name: str, device: torch.device) -> "Precision":
         """Return what `model.precision=name` means on the device."""
         if name == "auto" and device.type == "cuda":
-            is_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-        else:
-            is_bf16 = name == "bf16"
-        return cls(device, torch.bfloat16 if is_bf16 else torch.float32)
+            name = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+        elif name == "auto":
+            name = "fp32"
+        if name == "fp16" and not is_gpu(device):
+            raise UserError("model.precision=fp16 needs a GPU. On a CPU, set it to auto.")
+        return cls(device, _DTYPES[name])
 
     @property
     def is_bf16(self) -> bool:
@@ -120,31 +126,46 @@ class Precision:
         return self.matmul_dtype == torch.bfloat16
 
     @property
+    def is_mixed(self) -> bool:
+        """Whether matrix products are rounded to 16 bits, of either kind."""
+        return self.matmul_dtype != torch.float32
+
+    @property
     def name(self) -> str:
         """The value of `model.precision` that asks for this."""
-        return "bf16" if self.is_bf16 else "fp32"
+        return next(name for name, dtype in _DTYPES.items() if dtype == self.matmul_dtype)
 
     def autocast(self) -> AbstractContextManager[Any]:
         """Return the context in which to run a model."""
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.is_bf16)
+        dtype = self.matmul_dtype if self.is_mixed else None
+        return torch.autocast(self.device.type, dtype, enabled=self.is_mixed)
 
     def compute_dtype(self, module: nn.Module) -> torch.dtype:
         """Return the dtype in which a module's own parameters are used."""
-        if not self.is_bf16:
-            return torch.float32
-        multiplies = isinstance(module, LINEAR_LAYERS) or has_bf16_experts(module, self.device)
-        return torch.bfloat16 if multiplies else torch.float32
+        dtype = self.matmul_dtype
+        if not self.is_mixed or isinstance(module, LINEAR_LAYERS):
+            return dtype
+        return dtype if has_16_bit_experts(module, self.device, dtype) else torch.float32
+
+    def can_hold(self, model: PreTrainedModel) -> bool:
+        """Whether the model's activations are within this precision's range, as far as is known."""
+        return self.name != "fp16" or model.config.model_type not in _TOO_LARGE_FOR_FP16
 
     def prepare(self, model: PreTrainedModel) -> None:
         """Fit a float32 model to this precision and device, which changes only its rounding.
 
         Call it once it is settled which weights are frozen.
         """
-        if self.is_bf16:
+        if not self.can_hold(model):
+            raise UserError(
+                f"A {model.config.model_type} model overflows in fp16, which is also what `auto` "
+                "means on a card without bf16. Set model.precision=fp32."
+            )
+        if self.is_mixed:
             self._store_frozen_as_used(model)
-            autocast_experts(model, self.device)
+            autocast_experts(model, self.device, self.matmul_dtype)
         fuse_operators(model, self.device, self.matmul_dtype)
-        if not (is_gpu(self.device) or self.is_bf16):
+        if not (is_gpu(self.device) or self.is_mixed):
             fuse_layers(model)
             speed_up_linears(model)
 

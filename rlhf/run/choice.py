@@ -171,7 +171,8 @@ class ChoicePlan:
         actor = self._actor(network, loader)
         learner = Learner(placed, "logprobs", None, sft, config.supervised, actor.runner)
         weights = ParameterGroup(_parameters_by_role(network)["policy"], float(config.optim.lr))
-        optimizer = Optimizer({"policy": weights}, config.optim, config.run.steps)
+        scale = learner.runner.loss_scale
+        optimizer = Optimizer({"policy": weights}, config.optim, config.run.steps, scale)
         evaluator = self._evaluator(actor, plays) if config.eval.every else None
         context.show(network)
         export = partial(save_policy, policy=network, world=self._world)

@@ -104,7 +104,8 @@ class SupervisedPlan:
             width = model.module.model.config.get_text_config().hidden_size
             lr = supervised_rate(config.stage, width, has_adapter=model.lora is not None)
         weights = ParameterGroup(trained_parameters(model.module), lr)
-        optimizer = Optimizer({"policy": weights}, config.optim, config.run.steps)
+        scale = learner.runner.loss_scale
+        optimizer = Optimizer({"policy": weights}, config.optim, config.run.steps, scale)
         evaluator = (
             self._evaluator(learner, policy, context.resources) if config.eval.every else None
         )

@@ -132,7 +132,7 @@ class Learner(Generic[Response]):
         (slopes,) = torch.autograd.grad(mean_loss, totals.model)
         slopes = slopes.flatten()[batch.places].float()
         with self.world.phase("update"), memory_advice(_MEMORY_ADVICE):
-            for attempt in self.runner.attempts(undo=self.model.module.zero_grad):
+            for attempt in self.runner.gradient_attempts(self.model.module.parameters()):
                 with attempt:
                     model_totals = self._backward_totals(batch, slopes)
         return self.loss(totals._replace(model=model_totals), self.config)

@@ -56,7 +56,7 @@ class SupervisedTrainer(TrainingLoop):
         metrics["train/epochs"] = state.position / len(self.examples)
         metrics["perf/response_tokens"] = int(batch.lengths.sum())
         metrics["update/skipped"] = int(norms is None)
-        return StepResult(metrics, [])
+        return StepResult(metrics | self.optimizer.scale_metrics(), [])
 
     def export(self, path: Path) -> None:
         self._export(path)

@@ -87,7 +87,7 @@ class DiagnosisSettings:
     """What the checks need to know about a run, to tell a fault from its design."""
 
     is_choice_policy: bool
-    uses_bf16: bool
+    uses_16_bits: bool
     uses_vllm: bool
     uses_gspo: bool
     kl_target: float | None
@@ -219,16 +219,13 @@ def _reward_shift(history: MetricHistory) -> float:
 
 def _sampler_mismatch(history: MetricHistory, settings: DiagnosisSettings) -> str | None:
     gap = history.latest.get("policy/logprob_gap") or 0.0
-    limit = 3.0 if settings.uses_bf16 or settings.uses_vllm else 0.01
+    limit = 3.0 if settings.uses_16_bits or settings.uses_vllm else 0.01
     if history.latest.get("rollout/staleness") or gap <= limit:
         return None
     if settings.uses_vllm:
         fix = "Start the servers unquantised, in the trainer's precision (vllm.urls)."
     else:
-        fix = (
-            "Set model.precision=fp32, rollout.compile=false and model.attention=sdpa to find "
-            "the cause."
-        )
+        fix = "To find the cause, set model.precision=fp32, and then RLHF_PLAIN_CUDA=1."
     return (
         f"The sampler and the trainer disagree by up to {gap:.2g} nats on a token, where rounding "
         f"explains {limit:g}. The gradient is then that of another policy. {fix}"

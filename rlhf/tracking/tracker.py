@@ -147,7 +147,7 @@ def open_tracker(
 def _diagnosis_settings(config: Config, expects_an_end: bool) -> DiagnosisSettings:
     return DiagnosisSettings(
         is_choice_policy=config.model.kind == "choice",
-        uses_bf16=config.model.precision == "bf16",
+        uses_16_bits=config.model.precision in ("bf16", "fp16"),
         uses_vllm=config.vllm.is_used,
         uses_gspo=config.algorithm.loss.get("name") == "gspo",
         kl_target=config.kl.target,

@@ -59,7 +59,7 @@ def test_accelerate_starting_one_cpu_process_for_two_is_refused(runs):
         ({"ACCELERATE_USE_DEEPSPEED": "true"}, "DeepSpeed"),
         ({"ACCELERATE_USE_MEGATRON_LM": "true"}, "Megatron"),
         ({"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "1"}, "FSDP1"),
-        ({"ACCELERATE_MIXED_PRECISION": "fp16"}, "fp16"),
+        ({"ACCELERATE_MIXED_PRECISION": "fp8"}, "fp8"),
     ],
 )
 def test_an_unsupported_launch_mode_is_refused_by_name(runs, monkeypatch, environment, name):

@@ -106,7 +106,7 @@ def drifting_metrics(step):
 def test_a_resumed_run_gets_the_diagnoses_of_one_that_never_stopped(tmp_path, stop):
     settings = DiagnosisSettings(
         is_choice_policy=False,
-        uses_bf16=False,
+        uses_16_bits=False,
         uses_vllm=False,
         uses_gspo=False,
         kl_target=None,

@@ -78,9 +78,9 @@ class ModelConfig:
     )
     precision: str = option(
         "auto",
-        "The precision of matrix products. `auto` is bf16 on a GPU that supports it, and fp32 "
-        "elsewhere.",
-        choices=("auto", "fp32", "bf16"),
+        "The precision of matrix products. `auto` is bf16 on a GPU that supports it, fp16 with "
+        "loss scaling on any other GPU, and fp32 on a CPU.",
+        choices=("auto", "fp32", "bf16", "fp16"),
     )
     activation_checkpointing: bool = option(
         False,

@@ -53,6 +53,12 @@ class RunConfig:
         "holds a run, and a checkpoint's folder continues from there.",
         tags=Tag.INCIDENTAL | Tag.PATH,
     )
+    deterministic: bool = option(
+        False,
+        "If true, a GPU uses only kernels that repeat bit for bit, so that a resume is exact there "
+        "as it is on a CPU. Some of them are slower.",
+        tags=Tag.INCIDENTAL,
+    )
     dry: bool = option(
         False,
         "If true, the command checks the config, data and reward, describes the run, and trains "

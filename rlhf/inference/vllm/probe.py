@@ -57,7 +57,7 @@ class Probe:
 
     def tolerance(self, their_dtype: torch.dtype | None) -> float:
         """Return the nats by which rounding alone may set vLLM apart from the policy."""
-        if their_dtype == torch.float32 and not self._precision.is_bf16:
+        if their_dtype == torch.float32 and not self._precision.is_mixed:
             return _TOLERANCE_32_BITS
         # A low temperature magnifies the rounding of the logits.
         return _TOLERANCE_16_BITS / min(self.temperature, 1) ** 0.5

@@ -92,8 +92,8 @@ class ModelReader:
 
 def apply_precision(model: PreTrainedModel, precision: Precision) -> None:
     """Call `Precision.prepare` for a model whose weights may be deferred."""
-    # In float32 it runs layers, to choose their kernels. In bf16 it only sets dtypes.
-    with nullcontext() if precision.is_bf16 else random_weights(model):
+    # In float32 it runs layers, to choose their kernels. In 16 bits it only sets dtypes.
+    with nullcontext() if precision.is_mixed else random_weights(model):
         precision.prepare(model)
 
 
