@@ -50,7 +50,7 @@ class VStarEstimator:
         self._scores = dict(self.world.on_main(self.cache.read))
         # A few batches' worth at a time keeps the sampler full, and a kill loses little.
         chunk_size = (
-            max(4 * self.generator.options.max_rows // self.advantage.samples, 1) * self.world.size
+            max(4 * self.generator.options.full_rows // self.advantage.samples, 1) * self.world.size
         )
         position = 0
         num_usable = 0

@@ -43,10 +43,11 @@ _ADVICE = (
 
 
 class SamplingNeeds(NamedTuple):
-    """The bytes that a sampler takes: `fixed`, and `per_row` for each response in flight."""
+    """A sampler's bytes: `fixed`, and those for each response in flight and each cached token."""
 
     fixed: float
     per_row: float
+    per_token: float
 
 
 def longest_row(rows: EncodedSet[Any]) -> int:
@@ -89,10 +90,23 @@ def fit_to_memory(
         needs = _sampling_needs(generator, longest)
         runs_beside_update = generator.options.max_staleness > 0
         cache_room = (update_room - needs.fixed) / 2 if runs_beside_update else room - needs.fixed
+        full_row = longest + FLASH_PAGE_SIZE
+        is_paged = isinstance(sampler, DecodeEngine) and not generator.options.compile
+        # A paged cache lets rows in by what they hold, which is seldom all that they may.
+        row_bytes = needs.per_row + needs.per_token * (FLASH_PAGE_SIZE if is_paged else full_row)
         # The cache also holds a prompt whose responses wait.
-        sampler.max_rows = max(1, min(sampler.max_rows, int(cache_room / needs.per_row) - 1))
+        spare_room = cache_room - needs.per_token * full_row
+        sampler.max_rows = max(1, min(sampler.max_rows, int(spare_room / row_bytes)))
+        num_cached = (sampler.max_rows + 1) * full_row
+        fixed = needs.fixed + sampler.max_rows * needs.per_row
+        if is_paged and isinstance(sampler, DecodeEngine):
+            fitting = int((cache_room + needs.fixed - fixed) / needs.per_token)
+            if runs_beside_update or fitting < num_cached:
+                fitting = num_cached = max(min(fitting, num_cached), 2 * full_row)
+                choices.append(f"a cache of {num_cached:,} tokens")
+            sampler.cache_rows, sampler.cache_tokens = sampler.max_rows, fitting
         if runs_beside_update or generator.options.compile:
-            update_room -= needs.fixed + (sampler.max_rows + 1) * needs.per_row
+            update_room -= fixed + num_cached * needs.per_token
         choices.append(f"{sampler.max_rows} responses in flight")
 
     trial = TrialPasses(networks, runner, entropy, longest, teacher)
@@ -240,10 +254,10 @@ def _sampling_needs(generator: Generator, longest: int) -> SamplingNeeds:
     token_bytes = _cached_numbers(shape) * precision.matmul_dtype.itemsize
     mlp_width = getattr(shape, "intermediate_size", None) or 4 * shape.hidden_size
     layer_bytes = 4 * (3 * mlp_width + 8 * shape.hidden_size)
-    prefill_bytes = policy.loader.token_budget * (2 * token_bytes + layer_bytes)
+    # A response that was evicted is prefilled whole.
+    prefill_bytes = max(policy.loader.token_budget, longest) * (2 * token_bytes + layer_bytes)
     logit_bytes = 4 * 4 * shape.vocab_size  # choosing a token takes four copies in float32
-    row_bytes = (longest + FLASH_PAGE_SIZE) * token_bytes + logit_bytes
-    return SamplingNeeds(num_copies * copy_bytes + prefill_bytes, row_bytes)
+    return SamplingNeeds(num_copies * copy_bytes + prefill_bytes, logit_bytes, token_bytes)
 
 
 def _cached_numbers(shape: PretrainedConfig) -> int:

@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -63,6 +64,14 @@ class PagePool:
         self._free = list(range(num_pages, SCRATCH_PAGE, -1))
         self._users = [0] * (num_pages + 1)
         self._kept: list[CachedTokens] = []
+
+    def can_give(self, num_pages: int) -> bool:
+        """Whether so many pages are free, or would be once the kept turns had given up theirs."""
+        missing = num_pages - len(self._free)
+        if missing <= 0:
+            return True
+        uses = Counter(page for kept in self._kept for page in kept.pages)
+        return missing <= sum(count == self._users[page] for page, count in uses.items())
 
     def grow(self, pages: list[int], num_tokens: int) -> None:
         """Append pages to the list until it has room for `num_tokens`."""

@@ -1,7 +1,7 @@
 """Our decode loop, with continuous batching.
 
 Each prompt is computed once, however many responses it has. A response that ends leaves the batch,
-and a waiting one takes its place. A conversation's next turn computes only its new tokens.
+and waiting ones take its pages. A conversation's next turn computes only its new tokens.
 """
 
 from collections.abc import Callable
@@ -131,6 +131,9 @@ class DecodeEngine:
             length, and the cache is kept between calls.
 
     Attributes:
+        cache_rows: The cache has room for at most so many responses of full length. More are in
+            flight while they are shorter.
+        cache_tokens: Another bound on the cache, if the device's memory sets one.
         burst: How many tokens are decoded before the host waits for the device and reads them.
             What a slot decodes past its end is thrown away.
         page_size: How many tokens a page of the cache holds.
@@ -147,7 +150,8 @@ class DecodeEngine:
     ) -> None:
         on_gpu = is_gpu(model.device)
         self.model = model
-        self.max_rows = max_rows
+        self.max_rows = self.cache_rows = max_rows
+        self.cache_tokens: int | None = None
         self.burst = 16 if on_gpu else 1
         self.page_size = FLASH_PAGE_SIZE if on_gpu else _CPU_PAGE_SIZE
         self.steps = EagerSteps()
@@ -208,11 +212,11 @@ class DecodeEngine:
                 responses, chooser.stop.max_new_tokens, has_turns, calls, like=first.states
             )
             del first  # Otherwise that prefill's memory would be held to the end.
-            batch = RunningBatch(prefiller.cache, keeps_turns=has_turns)
+            batch = RunningBatch(prefiller.cache, queue, chooser.stop, keeps_turns=has_turns)
             ended_in_batch = 0
             # `on_progress` returns False when the run is asked to stop.
             while on_progress(prefiller.num_ended + ended_in_batch):
-                batch.refill(queue)
+                batch.refill()
                 if not batch.slots:
                     return
                 ended_in_batch += self._decode_burst(model, batch, chooser)
@@ -231,11 +235,17 @@ class DecodeEngine:
         capacity = longest + max_new_tokens
         if isinstance(self.steps, CompiledSteps):
             return self._reuse_static_cache(capacity, like)
-        num_slots = calls.num_slots if calls else len(prompts)
-        size = self._unshared_size(min(self.max_rows, num_slots), capacity)
-        if not has_turns:
-            num_pages = pages_needed(prompts, max_new_tokens, size.num_slots, size.page_size)
-            size = size._replace(num_pages=num_pages)
+        num_slots = min(self.max_rows, calls.num_slots if calls else len(prompts))
+
+        def pages_for(num_rows: int) -> int:
+            if has_turns:
+                return self._unshared_size(num_rows, capacity).num_pages
+            return pages_needed(prompts, max_new_tokens, num_rows, self.page_size)
+
+        num_pages = pages_for(min(num_slots, self.cache_rows))
+        if self.cache_tokens is not None:  # One response must be able to end.
+            num_pages = min(num_pages, max(self.cache_tokens // self.page_size, pages_for(1)))
+        size = self._unshared_size(num_slots, capacity)._replace(num_pages=num_pages)
         if is_gpu(self._device):
             return PagedCache(like, size, use_kernel=True)
         return CpuCache(like, size)
@@ -260,10 +270,9 @@ class DecodeEngine:
         self, model: PreTrainedModel, batch: RunningBatch, chooser: TokenChooser
     ) -> int:
         """Decode a few tokens with one wait for the device, and return how many responses ended."""
-        responses = [slot.response for slot in batch.slots]
-        room = min(chooser.stop.limit(response) - len(response.tokens) for response in responses)
-        num_steps = min(self.burst, room)
+        num_steps = min(self.burst, *(chooser.stop.room(slot.response) for slot in batch.slots))
         batch.make_room(num_steps)
+        responses = [slot.response for slot in batch.slots]
         most_pages = max(len(slot.pages) for slot in batch.slots)
         num_slots, num_pages = self.steps.padded_shape(batch.cache, len(responses), most_pages)
         # A compiled or graphed step has a fixed number of slots, which may be more than we have.

@@ -13,6 +13,8 @@ from rlhf.models.precision import Precision
 from rlhf.models.structure import set_text_attention
 from rlhf.models.vision.images import ban_media_tokens
 
+_MOST_ROWS = 256  # About here a decode step begins to cost as much as its rows do.
+
 
 def local_sampler(
     policy: LoadedNetwork[PolicyNetwork],
@@ -36,7 +38,10 @@ def local_sampler(
             )
         set_text_attention(skeleton, capabilities.stock_attention)
         if capabilities.padded_decoding:
-            return PaddedSampler(model, stop, rollout.max_rows, prefill_tokens), weight_sync
-        return GenerateSampler(model, stop, rollout.max_rows), weight_sync
+            return PaddedSampler(model, stop, rollout.full_rows, prefill_tokens), weight_sync
+        return GenerateSampler(model, stop, rollout.full_rows), weight_sync
     compiled_step = compile_static(decode_step, model.device) if rollout.compile else None
-    return DecodeEngine(model, stop, rollout.max_rows, prefill_tokens, compiled_step), weight_sync
+    engine = DecodeEngine(model, stop, rollout.full_rows, prefill_tokens, compiled_step)
+    if rollout.max_rows is None and not rollout.compile:
+        engine.max_rows = _MOST_ROWS
+    return engine, weight_sync

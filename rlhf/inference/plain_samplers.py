@@ -35,6 +35,12 @@ _DROP_SHARE = 1 / 8
 _PREFILL_MICROBATCHES = 16
 
 
+def _next_uniforms(batch: list[Response], stop: StopRule) -> Tensor:
+    """Return the random numbers (steps, responses), from each response's next token on."""
+    streams = [each.uniforms(stop.max_new_tokens).roll(-len(each.tokens)) for each in batch]
+    return torch.stack(streams, 1)
+
+
 @dataclass
 class GenerateSampler:
     """Lets `generate` run the model, while we choose each token as our engine would."""
@@ -69,7 +75,7 @@ class GenerateSampler:
         """Only prompts of one length share a batch, as not every architecture ignores padding."""
 
         def shape(response: Response) -> tuple[int, int]:
-            return len(response.prompt), stop.limit(response)
+            return len(response.context), stop.room(response)
 
         for _, alike in itertools.groupby(sorted(responses, key=shape), key=shape):
             while batch := list(itertools.islice(alike, self.max_rows)):
@@ -83,8 +89,7 @@ class GenerateSampler:
         should_continue: Callable[[], bool],
     ) -> None:
         device = self.model.device
-        uniforms = [response.uniforms(chooser.stop.max_new_tokens) for response in batch]
-        uniforms_by_step = iter(torch.stack(uniforms, 1).to(device))
+        uniforms_by_step = iter(_next_uniforms(batch, chooser.stop).to(device))
 
         def force_our_choice(_: Tensor, logits: Tensor) -> Tensor:
             choices = chooser.choose(logits, next(uniforms_by_step))
@@ -95,12 +100,12 @@ class GenerateSampler:
             all_ended = all(response.ending is not None for response in batch)
             return torch.full((len(batch),), all_ended or not should_continue(), device=device)
 
-        prompts = torch.tensor([response.prompt for response in batch], device=device)
+        prompts = torch.tensor([response.context for response in batch], device=device)
         model.generate(
             input_ids=prompts,
             attention_mask=torch.ones_like(prompts),
             generation_config=GenerationConfig(
-                max_new_tokens=chooser.stop.limit(batch[0]), do_sample=False, pad_token_id=0
+                max_new_tokens=chooser.stop.room(batch[0]), do_sample=False, pad_token_id=0
             ),
             logits_processor=LogitsProcessorList([force_our_choice]),
             stopping_criteria=StoppingCriteriaList([is_done]),
@@ -157,13 +162,13 @@ class PaddedSampler:
         budget = _PREFILL_MICROBATCHES * self.microbatch_tokens
         batch: list[Response] = []
         num_prompts = 0
-        for response in sorted(responses, key=lambda each: (-len(each.prompt), each.prompt)):
+        for response in sorted(responses, key=lambda each: (-len(each.context), each.context)):
             if batch:
-                width = len(batch[0].prompt)
-                if response.prompt != batch[-1].prompt:
+                width = len(batch[0].context)
+                if response.context != batch[-1].context:
                     num_prompts += 1
                 is_full = len(batch) == self.max_rows or num_prompts * width > max(budget, width)
-                if is_full or width + stop.limit(response) > context:
+                if is_full or width + stop.room(response) > context:
                     yield batch
                     batch = []
             if not batch:
@@ -179,12 +184,11 @@ class PaddedSampler:
         on_progress: Callable[[int], bool],
     ) -> None:
         device = self.model.device
-        by_prompt = itertools.groupby(batch, key=lambda response: response.prompt)
+        by_prompt = itertools.groupby(batch, key=lambda response: response.context)
         groups = [list(group) for _, group in by_prompt]
-        decoder = PaddedDecoder(model, [group[0].prompt for group in groups], device)
+        decoder = PaddedDecoder(model, [group[0].context for group in groups], device)
         decoder.select([index for index, group in enumerate(groups) for _ in group])
-        uniforms = torch.stack([each.uniforms(chooser.stop.max_new_tokens) for each in batch], 1)
-        uniforms = uniforms.to(device)
+        uniforms = _next_uniforms(batch, chooser.stop).to(device)
 
         rows = batch
         for step in range(chooser.stop.max_new_tokens):

@@ -81,7 +81,8 @@ class Response:
         prompt: The token ids to continue.
         seed: Names this response's own random stream.
         limit: The most tokens to sample, if that is less than the stop rule allows.
-        tokens: The sampled ids, including the one that ended the response.
+        tokens: The sampled ids, including the one that ended the response. A built-in sampler
+            goes on from any that it is given.
         logprobs: Their log-probabilities at the sampling temperature.
         kept_sets: For each token, the int32 ids that it was sampled among, if those are replayed.
         ending: Why it ended, or None until it has. It is set after the other fields.
@@ -96,6 +97,11 @@ class Response:
     kept_sets: list[bytes] = field(default_factory=list)
     ending: Ending | None = None
     stop_strings: Sequence[str] = ()
+
+    @property
+    def context(self) -> list[int]:
+        """The tokens that the next one follows."""
+        return self.prompt + self.tokens
 
     def uniforms(self, count: int) -> Tensor:
         """Return a number in [0, 1) for each token, drawn on the host so that all devices agree."""
@@ -114,6 +120,10 @@ class StopRule:
     def limit(self, response: Response) -> int:
         """Return the most tokens that this response may have."""
         return response.limit or self.max_new_tokens
+
+    def room(self, response: Response) -> int:
+        """Return how many more it may have."""
+        return self.limit(response) - len(response.tokens)
 
     def strings_for(self, response: Response) -> list[str]:
         """Return the strings that end this response."""

@@ -1,4 +1,9 @@
-"""Which responses are computed when: prompts are prefilled, wait in a queue, and join the batch."""
+"""Which responses are computed when: prompts are prefilled, wait in a queue, and join the batch.
+
+A response joins when the cache has pages for it. If those run out as responses grow, the shortest
+is evicted, and later prefilled again with the tokens that it has. Its own random numbers choose its
+tokens, so none of this changes a sample.
+"""
 
 import itertools
 from collections import deque
@@ -9,8 +14,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from rlhf.inference.cache import LayerStates, PagedCache, Placement
-from rlhf.inference.sampling import FollowUps, Response, TokenChooser
+from rlhf.inference.cache import LayerStates, PagedCache, Placement, count_pages
+from rlhf.inference.sampling import FollowUps, Response, StopRule, TokenChooser
 from rlhf.models.head import output_logits
 from rlhf.models.layouts.attention import AttentionSpec
 from rlhf.models.layouts.inputs import ModelInput, hidden_states, to_device
@@ -95,6 +100,7 @@ class Slot:
 
     response: Response
     uniforms: Tensor
+    path: list[int]  # where its tokens lay in the states of its prefill
     position_shift: int = 0  # by the images in its prompt
     pages: list[int] = field(default_factory=list)
 
@@ -113,17 +119,16 @@ class Slot:
 
 @dataclass
 class PrefilledPrompt:
-    """A prompt's keys and values, and its responses that have a first token and wait for room."""
+    """A prompt's keys and values, and its responses that have a next token and wait for room."""
 
     slots: deque[Slot]
     states: list[LayerStates]
-    path: list[int]  # where the prompt lies in `states`
     shared_pages: list[int] = field(default_factory=list)  # those that it fills, once it has any
 
 
 @dataclass
 class Prefiller:
-    """Runs prompts through the model, and gives each of their responses its first token."""
+    """Runs prompts through the model, and gives each of their responses its next token."""
 
     model: PreTrainedModel
     chooser: TokenChooser
@@ -131,14 +136,14 @@ class Prefiller:
     token_budget: int
     device: torch.device
     cache: PagedCache | None = None  # the first prefill shows what shape it must have
-    num_ended: int = 0  # responses whose first token was their last
+    num_ended: int = 0  # responses for which that token was the last
 
     def prefill(self, responses: list[Response]) -> Iterator[PrefilledPrompt]:
         """Yield the distinct prompts. A pack of them is run only when its first is asked for."""
-        ordered = sorted(responses, key=lambda response: response.prompt)
-        by_prompt = itertools.groupby(ordered, key=lambda response: response.prompt)
-        groups = [list(group) for _, group in by_prompt]
-        prompts = [group[0].prompt for group in groups]
+        ordered = sorted(responses, key=lambda response: (response.prompt, response.tokens))
+        alike = itertools.groupby(ordered, key=lambda response: (response.prompt, response.tokens))
+        groups = [list(group) for _, group in alike]
+        prompts = [group[0].context for group in groups]
         costs = self._continuation_costs(prompts)
         for indices in _split_by_cost(costs, self.token_budget):
             assert self.cache is not None
@@ -166,27 +171,19 @@ class Prefiller:
         self, prefill: Prefill | Continuation, groups: list[list[Response]]
     ) -> Iterator[PrefilledPrompt]:
         hidden = hidden_states(self.model, prefill.as_input())[0]
-        slot_groups = [self._new_slots(group) for group in groups]
         slots: list[Slot] = []
-        prompt_ends: list[int] = []
-        for group, path in zip(slot_groups, prefill.paths, strict=True):
-            slots += group
-            prompt_ends += [path[-1]] * len(group)
-        for start in range(0, len(slots), self.max_slots):
-            part = slice(start, start + self.max_slots)
-            self._choose_first_tokens(
-                slots[part], hidden[to_device(prompt_ends[part], self.device)]
-            )
-
-        for group, path in zip(slot_groups, prefill.paths, strict=True):
-            open_slots = deque(slot for slot in group if not slot.has_ended)
-            if open_slots:
-                yield PrefilledPrompt(open_slots, prefill.states, path)
-
-    def _new_slots(self, group: list[Response]) -> list[Slot]:
-        shift = position_shift(self.model, group[0].prompt)
         count = self.chooser.stop.max_new_tokens
-        return [Slot(response, response.uniforms(count), shift) for response in group]
+        for group, path in zip(groups, prefill.paths, strict=True):
+            shift = position_shift(self.model, group[0].prompt)
+            slots += [Slot(response, response.uniforms(count), path, shift) for response in group]
+        for start in range(0, len(slots), self.max_slots):
+            part = slots[start : start + self.max_slots]
+            ends = to_device([slot.path[-1] for slot in part], self.device)
+            self._choose_first_tokens(part, hidden[ends])
+
+        open_slots = [slot for slot in slots if not slot.has_ended]
+        for _, alike in itertools.groupby(open_slots, key=lambda slot: slot.response.prompt):
+            yield PrefilledPrompt(deque(alike), prefill.states)
 
     def _choose_first_tokens(self, slots: list[Slot], hidden: Tensor) -> None:
         logits = output_logits(self.model, hidden)
@@ -225,7 +222,7 @@ class FittingFollowUps:
 
 
 class WaitingQueue:
-    """The responses that wait for room: first those that were given, then any follow-ups."""
+    """The responses that wait for room: those that were given, the evicted, and follow-ups."""
 
     def __init__(
         self, prefiller: Prefiller, responses: list[Response], follow_ups: FollowUps | None
@@ -234,6 +231,7 @@ class WaitingQueue:
         self._follow_ups = follow_ups
         self._prompts = prefiller.prefill(responses)
         self._head: PrefilledPrompt | None = None
+        self.evicted: list[Response] = []
 
     def peek(self, wait: bool) -> PrefilledPrompt | None:
         """Return the first prompt that has waiting responses. `wait` waits for follow-ups."""
@@ -241,7 +239,9 @@ class WaitingQueue:
             self._head = next(self._prompts, None)
             if self._head is not None:
                 break
-            ready = self._follow_ups.poll(wait) if self._follow_ups else []
+            ready, self.evicted = self.evicted, []
+            if self._follow_ups:
+                ready += self._follow_ups.poll(wait and not ready)
             if not ready:
                 return None
             self._prompts = self._prefiller.prefill(ready)
@@ -251,15 +251,20 @@ class WaitingQueue:
 class RunningBatch:
     """The responses in flight. With `keeps_turns`, those that end stay in the cache for a while."""
 
-    def __init__(self, cache: PagedCache, keeps_turns: bool) -> None:
+    def __init__(
+        self, cache: PagedCache, queue: WaitingQueue, stop: StopRule, keeps_turns: bool
+    ) -> None:
         self.cache = cache
         self.slots: list[Slot] = []
         self._pool = cache.pool
-        self._max_slots = cache.size.num_slots
+        self._queue = queue
+        self._stop = stop
         self._keeps_turns = keeps_turns
+        self._num_decoded = 0  # tokens
+        self._num_ended = 0
 
-    def refill(self, queue: WaitingQueue) -> None:
-        """Take out the responses that have ended, and let waiting ones in."""
+    def refill(self) -> None:
+        """Take out the responses that have ended, and let in as many as there are pages for."""
         for slot in self.slots:
             if slot.has_ended:
                 self._retire(slot)
@@ -268,44 +273,78 @@ class RunningBatch:
         # The prompts of one prefill are copied together, which takes few launches.
         states: list[LayerStates] = []
         placements: list[Placement] = []
+        promised = None
         # The queue is asked even when there is no room, so that environments hear of ended turns.
-        while (prompt := queue.peek(wait=not self.slots)) and len(self.slots) < self._max_slots:
+        while prompt := self._queue.peek(wait=not self.slots):
+            if len(self.slots) == self.cache.size.num_slots:
+                break
+            if promised is None:
+                promised = sum(self._expected_pages(slot) - len(slot.pages) for slot in self.slots)
+            wanted = self._expected_pages(prompt.slots[0])
+            if self.slots and not self._pool.can_give(promised + wanted - len(prompt.shared_pages)):
+                break
             if placements and prompt.states is not states:
                 self.cache.fill(states, placements)
                 placements = []
             states = prompt.states
             placements += self._admit(prompt)
+            promised += wanted - len(self.slots[-1].pages)
         if placements:
             self.cache.fill(states, placements)
 
     def make_room(self, num_steps: int) -> None:
-        """Give each slot the pages for its next steps, and tell the cache."""
+        """Give each slot the pages for its next steps, evicting some if need be."""
+
+        def missing(slot: Slot) -> int:
+            return count_pages(slot.length - 1 + num_steps, self._pool.page_size) - len(slot.pages)
+
+        while not self._pool.can_give(sum(map(missing, self.slots))):
+            # The shortest loses the least work, and the longest is sure to end.
+            place = min(range(len(self.slots)), key=lambda i: len(self.slots[i].response.tokens))
+            evicted = self.slots.pop(place)
+            self._pool.release(evicted.pages)
+            self._queue.evicted.append(evicted.response)
         for slot in self.slots:
             self._pool.grow(slot.pages, slot.length - 1 + num_steps)
+        self._num_decoded += num_steps * len(self.slots)
         self.cache.set_slots([slot.pages for slot in self.slots])
         self.cache.set_position_shifts([slot.position_shift for slot in self.slots])
 
+    def _expected_pages(self, slot: Slot) -> int:
+        """Return the pages to count on for a slot: for a mean response, and at least one more.
+
+        The tokens decoded for each ending estimate that mean. So responses that all run to their
+        limit are never evicted. No earlier call has a say, since a resume could not repeat that.
+        """
+        page_size, response = self._pool.page_size, slot.response
+        length = self._stop.limit(response)
+        if self._num_ended:
+            mean = self._num_decoded // self._num_ended + 1
+            length = min(length, max(mean, len(response.tokens) + page_size))
+        # The last token is chosen, but never fed to the model.
+        return max(count_pages(len(response.prompt) + length - 1, page_size), len(slot.pages))
+
     def _retire(self, slot: Slot) -> None:
+        self._num_ended += 1
         if self._keeps_turns:
-            # The last token was chosen, but never fed to the model.
-            self._pool.keep(slot.response.prompt + slot.response.tokens[:-1], slot.pages)
+            self._pool.keep(slot.response.context[:-1], slot.pages)
         else:
             self._pool.release(slot.pages)
 
     def _admit(self, prompt: PrefilledPrompt) -> list[Placement]:
         """Let one of a prompt's responses in, and return what must be copied for it."""
         placements = []
-        num_full_pages = len(prompt.path) // self._pool.page_size
+        slot = prompt.slots.popleft()
+        num_full_pages = len(slot.response.prompt) // self._pool.page_size
         num_shared = num_full_pages * self._pool.page_size
         if len(prompt.shared_pages) < num_full_pages:
             self._pool.grow(prompt.shared_pages, num_shared)
-            placements.append(Placement(prompt.path[:num_shared], prompt.shared_pages))
+            placements.append(Placement(slot.path[:num_shared], prompt.shared_pages))
 
-        slot = prompt.slots.popleft()
         slot.pages = self._pool.share(prompt.shared_pages)
-        self._pool.grow(slot.pages, len(prompt.path))
-        if num_shared < len(prompt.path):
-            placements.append(Placement(prompt.path[num_shared:], slot.pages[num_full_pages:]))
+        self._pool.grow(slot.pages, len(slot.path))
+        if num_shared < len(slot.path):
+            placements.append(Placement(slot.path[num_shared:], slot.pages[num_full_pages:]))
         self.slots.append(slot)
         if not prompt.slots:
             self._pool.release(prompt.shared_pages)

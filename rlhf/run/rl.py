@@ -96,7 +96,7 @@ class RLPlan:
                 "one at a time. Choose another model, or write the agent as an env.name."
             )
         if open_sampler is None and config.vllm.is_used:
-            network, rows = policy.actor.module, config.rollout.max_rows
+            network, rows = policy.actor.module, config.rollout.full_rows
             vllm = VllmBuilder(config.vllm, policy, network, self.prompts, rows, context.resources)
             on_servers = partial(
                 vllm.on_servers, context.checkpoints.path, context.checkpoints.run_id
@@ -142,7 +142,7 @@ def rl_evaluator(config: Config, world: World, objects: Objects, resources: Exit
         if config.vllm.is_used:
             # At temperature 1 it does not matter whether vLLM reports tempered log-probabilities.
             network = PolicyNetwork(policy.model, policy.actor.module.capabilities, 1.0, 1)
-            rows = config.rollout.max_rows
+            rows = config.rollout.full_rows
             vllm = VllmBuilder(config.vllm, policy, network, sampling.sets[0], rows, resources)
             open_sampler = vllm.colocated if config.vllm.colocate else vllm.already_served
         return sampling.evaluator(sampling.generator(policy, resources, open_sampler))

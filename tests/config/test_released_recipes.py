@@ -14,7 +14,7 @@ from tests.config.record_recipes import RECORD
 RELEASED = json.loads(RECORD.read_text())
 DEFAULTS = RELEASED.pop("defaults")
 # These stand for the released values, unless the stage or the environment says otherwise.
-NEW_DEFAULTS = {"wandb.project": None, "checkpoint.best": "auto"}
+NEW_DEFAULTS = {"wandb.project": None, "checkpoint.best": "auto", "rollout.max_rows": None}
 # `guess_number` was released with settings that failed on some seeds. A resume accepts these.
 RETUNED = {
     "algorithm.entropy_coef": 0.1,

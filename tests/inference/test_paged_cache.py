@@ -8,6 +8,7 @@ from rlhf.inference import engine
 from rlhf.inference.cache import PagedCache, PagePool
 from rlhf.inference.engine import GraphedSteps
 from rlhf.inference.sampling import Response
+from rlhf.inference.scheduler import RunningBatch
 from tests.helpers.models import both_paths, sample, sampler_for, tokens_of
 
 
@@ -29,13 +30,15 @@ class NextTurns:
         for turns in self.turns:
             last = turns[-1]
             if last.ending is not None and len(turns) < 3:
-                turns.append(Response([*last.prompt, *last.tokens, 4, 9], last.seed + 100, 4))
+                turns.append(
+                    Response([*last.prompt, *last.tokens, 4, 9], last.seed + 100, last.limit)
+                )
                 ready.append(turns[-1])
         return ready
 
 
-def converse(sampler, count=6):
-    first_turns = [Response([1, 6, 7, 8, 9 + seed // 2], seed, 4) for seed in range(count)]
+def converse(sampler, count=6, limit=4):
+    first_turns = [Response([1, 6, 7, 8, 9 + seed // 2 % 7], seed, limit) for seed in range(count)]
     conversations = NextTurns(first_turns)
     sampler.sample(first_turns, 1.0, lambda done: True, conversations)
     return [turn for turns in conversations.turns for turn in turns]
@@ -70,6 +73,55 @@ def test_small_pages_that_are_shared_and_reused_give_the_same_samples(cache_kind
     sampler.burst = rng.choice([1, 5])
     expected = sample(sampler_for(policy, max_rows=12), prompts=prompts)
     assert_same_responses(sample(sampler, prompts=prompts), expected)
+
+
+def record_evictions(monkeypatch):
+    """Return a list that gains the rows of each burst, and the rows that were evicted for it."""
+    bursts, make_room = [], RunningBatch.make_room
+
+    def recording(batch, num_steps):
+        before = len(batch.slots)
+        make_room(batch, num_steps)
+        bursts.append((len(batch.slots), before - len(batch.slots)))
+
+    monkeypatch.setattr(RunningBatch, "make_room", recording)
+    return bursts
+
+
+def test_a_cache_so_small_that_it_evicts_gives_the_same_samples(cache_kind, monkeypatch):
+    bursts = record_evictions(monkeypatch)
+    policies = [both_paths(family)[1] for family in ("llama", "gemma2")]
+    num_evicting = 0
+    for seed in range(8):
+        rng = random.Random(seed)
+        stems = [[rng.randrange(3, 16) for _ in range(rng.randint(1, 5))] for _ in range(4)]
+        prompts = [rng.choice(stems) for _ in range(20)]
+        small, large = (sampler_for(policies[seed % 2], 20, 16, eos=(2, 3)) for _ in range(2))
+        small.page_size, small.burst = rng.randint(1, 2), rng.choice([1, 3, 5])
+        small.cache_tokens = rng.choice([30, 45, 60])
+        expected = sample(large, 2.0, prompts)
+        assert not any(evicted for _, evicted in bursts)
+        assert_same_responses(sample(small, 2.0, prompts), expected)
+        num_evicting += any(evicted for _, evicted in bursts)
+        bursts.clear()
+    assert num_evicting >= 5
+
+
+def test_turns_are_evicted_too(monkeypatch):
+    bursts = record_evictions(monkeypatch)
+    small, large = (sampler_for(both_paths("llama")[1], 12, 40, eos=(2, 3, 4)) for _ in range(2))
+    small.page_size, small.burst, small.cache_tokens = 1, 3, 0
+    assert_same_responses(converse(small, 24, 12), converse(large, 24, 12))
+    assert any(evicted for _, evicted in bursts)
+
+
+@pytest.mark.parametrize("eos", [(), (2, 3, 4, 5)])
+def test_more_rows_join_than_fit_at_full_length_but_only_if_they_end_early(monkeypatch, eos):
+    bursts = record_evictions(monkeypatch)
+    sampler = sampler_for(both_paths("llama")[1], 24, 30, eos)
+    sampler.page_size, sampler.cache_rows = 2, 4
+    sample(sampler, 2.0, [[1, 6]] * (40 if eos else 10))
+    assert max(bursts)[0] > 8 if eos else set(bursts) == {(4, 0), (2, 0)}
 
 
 def test_the_responses_to_one_prompt_hold_it_once(monkeypatch):

@@ -48,9 +48,10 @@ class RolloutConfig:
         tags=Tag.EVALUATION | Tag.LANGUAGE | Tag.RECORDED,
         read_by=("rl", "sampling"),
     )
-    max_rows: int = option(
-        64,
-        "The most responses that a rank decodes at once. It bounds the memory of the KV cache.",
+    max_rows: int | None = option(
+        None,
+        "The most responses that a rank decodes at once, which bounds the memory of the KV cache. "
+        "Null means 64, and up to 256 in the same cache while they are short.",
         least=1,
         tags=Tag.INCIDENTAL | Tag.LANGUAGE,
         read_by=("rl", "sampling"),
@@ -68,6 +69,11 @@ class RolloutConfig:
         least=0,
         tags=Tag.LANGUAGE,
     )
+
+    @property
+    def full_rows(self) -> int:
+        """The responses of full length that a sampler has room for."""
+        return self.max_rows or 64
 
     @property
     def is_truncated(self) -> bool:
