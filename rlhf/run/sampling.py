@@ -18,6 +18,7 @@ from rlhf.models.loading.pretrained import Pretrained
 from rlhf.run.settle import settle_steps
 from rlhf.run.task import Task
 from rlhf.run.teacher import TeacherSource, check_teacher_sees_images
+from rlhf.run.vllm import Room, check_vllm
 from rlhf.utils.plugins import Objects
 
 
@@ -46,7 +47,9 @@ class SamplingPlan:
         files = task.files
         with world.propagate_errors():
             models = [model for model in (files.source, teacher, critic) if model is not None]
-            limit = _prompt_limit(config, models)
+            limit = _prompt_limit(
+                config, [*models, *check_vllm(config, files.source, for_training)]
+            )
             advice = "Raise data.max_prompt_tokens, or lower rollout.max_new_tokens."
             encode = files.prompt_encoder(config.stage, limit, advice)
             rows = task.encode(encode, "prompts", for_training)
@@ -156,7 +159,7 @@ def _check_images_are_seen(config: Config, critic: Pretrained | None) -> None:
     )
 
 
-def _prompt_limit(config: Config, models: Sequence[Pretrained | TeacherSource]) -> int | None:
+def _prompt_limit(config: Config, models: Sequence[TeacherSource | Room]) -> int | None:
     """Return the longest prompt that leaves room for a whole response in each of the models."""
     limit = config.data.max_prompt_tokens
     key = "rollout.max_new_tokens"

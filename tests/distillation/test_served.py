@@ -58,6 +58,12 @@ def test_an_agent_that_returns_no_reward_is_distilled_alike_by_either_teacher(ru
         assert served.column(name) == pytest.approx(local.column(name), rel=1e-3)
 
 
+def test_more_sequences_than_a_request_may_hold_are_sent_in_several(runs, served, server, teacher):
+    server.max_prompts = 2
+    check(runs, served, slow.load(teacher))
+    assert max(len(body["prompt"]) for body in scoring_requests(server)) == 2
+
+
 def test_padding_that_the_policy_samples_is_not_sent(runs, served, teacher, tmp_path):
     wide = tiny.save_model(tmp_path / "wide", vocab_size=tiny.VOCABULARY + 8, seed=5)
     check(runs, [*served, f"model.name={wide}"], slow.load(teacher))

@@ -1,5 +1,6 @@
 """The vLLM sampler against a loopback server. `scripts.check_vllm` does so with a real one."""
 
+import re
 import time
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.helpers import launching, tiny
-from tests.helpers.fake_vllm import FakeVllm
+from tests.helpers.fake_vllm import FakeVllm, error
 from tests.helpers.launching import TRAIN
 from tests.helpers.running import Run
 
@@ -90,7 +91,10 @@ def test_full_weights_go_in_the_servers_dtype_and_old_versions_are_removed(runs,
 
     def pose_as_bf16(route, body):
         if route.startswith("/server_info"):
-            return 200, {"vllm_config": {"model_config": {"dtype": "torch.bfloat16"}}}
+            return 200, {
+                "vllm_config": {"model_config": {"dtype": "torch.bfloat16"}},
+                "vllm_env": {},
+            }
         if route == "/collective_rpc":
             folder = Path(body["kwargs"]["weights_path"])
             assert len(list(folder.parent.iterdir())) <= 2
@@ -118,6 +122,58 @@ def test_a_prefix_cache_that_was_not_reset_is_noticed(runs, serve, can_preempt):
     run = runs.train(urls(server), *MOVING, "run.steps=1", status=0 if can_preempt else 1)
     assert ("could not reset its prefix cache" in run.output) != can_preempt
     assert bool(server.sampling_requests()) == can_preempt
+
+
+def test_a_response_ends_at_any_of_more_stop_strings_than_the_server_takes(runs, serve):
+    server = serve()
+    server.tells_settings = False
+    options = ["rollout.stop=[zz,yy,xx,ww,a,b,c]", "run.steps=1", "rollout.max_new_tokens=12"]
+    run = runs.train(urls(server), LORA, *MOVING, *options)
+    assert {len(request["stop"]) for request in server.sampling_requests()} == {4}
+    assert "stop" in {sample["ending"] for sample in run.samples}
+    assert not any({"a", "b", "c"} & set(sample["response"].split()[:-1]) for sample in run.samples)
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "message"),
+    [
+        ({}, ["model.lora.rank=17"], "up to rank 16. Start it with .* --max-lora-rank 32"),
+        ({"max_lora_rank": None}, [LORA], "no new adapters. .* --enable-lora"),
+        ({"max_logprobs": 1}, [], "--max-logprobs 5"),
+        ({"max_model_len": 5}, [], r"5-token context of .* \(--max-model-len\)"),
+        ({}, ["rollout.temperature=2.5"], "from 0.01 to 2, and rollout.temperature is 2.5"),
+        ({}, ["eval.temperature=0.001"], "from 0.01 to 2, and eval.temperature"),
+    ],
+)
+def test_what_a_server_would_refuse_is_refused_before_the_run(
+    runs, serve, settings, options, message
+):
+    server = serve()
+    vars(server).update(settings)
+    assert re.search(message, runs.refusal(urls(server), *MOVING, *options, name="run"))
+    assert not (runs.folder / "run").exists()
+
+
+def test_a_failed_load_is_named_at_once_unless_the_engine_died_of_it(runs, serve):
+    server = serve()
+    server.tells_settings, server.max_lora_rank = False, 1
+    assert "500: LoRA rank 2 is greater than max_lora_rank 1" in runs.refusal(urls(server), LORA)
+    assert [route for route, _ in server.requests].count("/v1/load_lora_adapter") == 1
+
+    faults = {"/collective_rpc": error(500, "EngineCore died"), "/health": (503, None)}
+    server.interfere = lambda route, _: faults.pop(route, None)
+    assert runs.train(urls(server), *MOVING, "run.steps=1").column("step") == [1]
+    faults["/collective_rpc"] = error(500, "Cannot find any model weights")
+    assert "500: Cannot find any model weights" in runs.refusal(urls(server), *MOVING)
+
+
+def test_an_adapter_on_experts_is_declared_and_its_flags_are_named(runs, serve, tmp_path):
+    model = tiny.save_model(tmp_path / "experts", "mixtral")
+    server = serve(model)
+    options = [urls(server), f"model.name={model}", "model.lora.rank=8", *MOVING, "run.steps=2"]
+    assert "--max-lora-rank 16 --enable-mixed-moe-lora-format" in runs.refusal(*options)
+    server.takes_stacked_experts = True
+    assert max(runs.train(*options).column("policy/logprob_gap")) < 1e-4
 
 
 def test_untempered_logprobs_and_another_model_are_named(runs, serve, tmp_path):

@@ -3,8 +3,9 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import wait
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from http import HTTPStatus
 from typing import Any, TypeVar
 
@@ -30,6 +31,7 @@ PLAIN_SAMPLING = {
     "skip_special_tokens": False,
     "include_stop_str_in_output": True,
 }
+_DEFAULT_LIMITS = {"VLLM_MAX_STOP_STRINGS": 4, "VLLM_MAX_COMPLETION_PROMPTS": 1024}
 _TOKEN_IDS = {"return_token_ids": True, "return_tokens_as_token_ids": True}
 
 T = TypeVar("T")
@@ -44,6 +46,10 @@ class Unavailable(TransientError):
 
 class Busy(Unavailable):
     """The server answered with an error, so it has not just restarted."""
+
+
+class Failed(Busy):
+    """The server answered 500: its engine raised an error, and may or may not have outlived it."""
 
 
 class Refused(UserError):
@@ -92,6 +98,14 @@ class Server:
         except ValueError:
             return None
 
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """Its config's sections and its variables. Only a server in development mode tells them."""
+        with suppress(RunError, LookupError, TypeError):
+            info = self.call("/server_info?config_format=json")
+            return _DEFAULT_LIMITS | dict(info["vllm_config"]) | dict(info["vllm_env"])
+        return _DEFAULT_LIMITS
+
     def models(self) -> list[dict[str, Any]]:
         """Return the base model, followed by its adapters."""
         try:
@@ -100,29 +114,41 @@ class Server:
         except (LookupError, TypeError, AttributeError):
             raise UserError(f"{self.url} lists no models. Name a vLLM server.") from None
 
+    def choices(self, prompts: list[list[int]], body: dict[str, Any]) -> list[dict[str, Any]]:
+        """Return a choice for each prompt, in as many requests as the server's limit takes."""
+        size = self.settings["VLLM_MAX_COMPLETION_PROMPTS"]
+        choices = []
+        for start in range(0, len(prompts), size):
+            part = prompts[start : start + size]
+            reply = self.call("/v1/completions", PLAIN_SAMPLING | body | {"prompt": part})
+            try:
+                by_index = {choice["index"]: choice for choice in reply["choices"]}
+                choices += [by_index[index] for index in range(len(part))]
+            except (LookupError, TypeError):
+                raise Unavailable(f"{self.url} left out choices: {str(reply)[:200]}") from None
+        return choices
+
     def complete(
         self, model: str, prompts: list[list[int]], **settings: Any
     ) -> list[tuple[list[int], dict[str, Any]]]:
         """Return, for each prompt, the sampled ids and their `logprobs` object."""
-        body = PLAIN_SAMPLING | _TOKEN_IDS | {"model": model, "prompt": prompts} | settings
-        reply = self.call("/v1/completions", body)
-        try:
-            choices = sorted(reply["choices"], key=lambda choice: choice["index"])
+        choices = self.choices(prompts, _TOKEN_IDS | {"model": model} | settings)
+        with suppress(LookupError, TypeError):
             completions = [(choice["token_ids"], choice["logprobs"]) for choice in choices]
-            are_whole = all(
-                0 < len(ids) == len(logprobs["token_logprobs"]) for ids, logprobs in completions
-            )
-            if are_whole and len(completions) == len(prompts):
+            if all(0 < len(ids) == len(each["token_logprobs"]) for ids, each in completions):
                 return completions
-        except (LookupError, TypeError):
-            pass
-        raise Unavailable(f"{self.url} gave no token ids with their log-probs: {str(reply)[:200]}")
+        raise Unavailable(f"{self.url} gave no token ids with log-probs: {str(choices)[:200]}")
 
     def _error(self, route: str, reply: Reply) -> RunError:
-        message = f"{self.url} answered {route} with {reply.status}: {reply.text[:300]}"
+        cause = reply.text
+        with suppress(ValueError, LookupError, TypeError):
+            cause = str(reply.json()["error"]["message"])
+        message = f"{self.url} answered {route} with {reply.status}: {cause[:500]}"
         error: Unavailable
-        if reply.status in (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.INTERNAL_SERVER_ERROR):
+        if reply.status == HTTPStatus.TOO_MANY_REQUESTS:
             error = Busy(message)
+        elif reply.status == HTTPStatus.INTERNAL_SERVER_ERROR:
+            error = Failed(message)
         elif reply.status > HTTPStatus.INTERNAL_SERVER_ERROR:
             error = Unavailable(message)
         else:

@@ -64,6 +64,8 @@ class VllmSampler:
     def _request(
         self, server: Server, response: Response, temperature: float, limits: Limits
     ) -> _Completion:
+        # They only save the server work: our own rule cuts a response at any of the others.
+        strings = list(filter(None, self._stop.strings_for(response)))
         completions = server.complete(
             self._weight_sync.model_name(server),
             [response.prompt],
@@ -73,7 +75,7 @@ class VllmSampler:
             seed=response.seed,
             max_tokens=limits.applied_to(self._stop).limit(response),
             stop_token_ids=sorted(self._stop.eos_ids),
-            stop=self._stop.strings_for(response),
+            stop=strings[: server.settings["VLLM_MAX_STOP_STRINGS"]],
             logprobs=0,
         )
         tokens, logprobs = completions[0]

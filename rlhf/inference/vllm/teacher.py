@@ -110,17 +110,15 @@ class ServedTeacher:
         """Return for each sequence the log-probabilities of all its tokens but the first."""
         # vLLM samples at least one token, which is dropped.
         settings = {"max_tokens": 1, "temperature": 1.0, "prompt_logprobs": 0}
-        body = PLAIN_SAMPLING | settings | {"model": self.name, "prompt": sequences}
-        reply = self._server.call("/v1/completions", body)
+        choices = self._server.choices(sequences, settings | {"model": self.name})
         try:
-            choices = sorted(reply["choices"], key=lambda choice: choice["index"])
             answers = [
                 _own_logprobs(tokens, choice["prompt_logprobs"])
                 for tokens, choice in zip(sequences, choices, strict=True)
             ]
         except (LookupError, TypeError, ValueError):
             raise Unavailable(
-                f"{self._server.url} gave no prompt_logprobs: {str(reply)[:200]}"
+                f"{self._server.url} gave no prompt_logprobs: {str(choices)[:200]}"
             ) from None
         if not all(logprob <= _ROUNDING for answer in answers for logprob in answer):
             raise UserError(

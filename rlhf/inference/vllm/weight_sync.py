@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch import Tensor
 from rlhf.config.schema import VllmConfig
 from rlhf.distributed.world import World
 from rlhf.errors import RunError, UserError
-from rlhf.inference.vllm.client import Busy, Refused, Server, ServerPool, Unavailable
+from rlhf.inference.vllm.client import Busy, Failed, Refused, Server, ServerPool, Unavailable
 from rlhf.inference.vllm.probe import Probe, TopLogprobs, logprob_gap
 from rlhf.models.export.exporter import Exporter
 from rlhf.models.loading.pretrained import Pretrained
@@ -21,6 +21,7 @@ from rlhf.utils.files import remove
 
 logger = logging.getLogger(__name__)
 
+_MAX_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # all that the flag takes
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
@@ -59,6 +60,9 @@ class FolderTransport:
         self._folder = folder
         self._name_prefix = name_prefix
         self._offered: list[str] = []
+        lora = exporter.lora
+        self._has_experts = bool(lora and lora.target_parameters)
+        self._rank = max([lora.r, *lora.rank_pattern.values()]) if lora else 0
 
     def capture(self, version_name: str, dtype: torch.dtype) -> None:
         self._exporter.export_weights(self._folder / version_name, dtype)
@@ -70,17 +74,19 @@ class FolderTransport:
                 self._load_adapter(server, version_name)
             else:
                 self._load_full_weights(server, version_name)
-        except Refused as error:
+        except (Refused, Failed) as error:
+            # vLLM answers 500 for weights that it will never take. Only a dead engine may mend.
+            if isinstance(error, Failed):
+                server.call("/health")
             if version_name in self._adapter_names(server):
                 return  # another rank was quicker
             flags = "VLLM_SERVER_DEV_MODE=1"
             if self.sends_adapter:
                 flags = (
-                    "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, --enable-lora and a --max-lora-rank that "
-                    "is enough"
+                    lora_flags(self._rank) + " --enable-mixed-moe-lora-format" * self._has_experts
                 )
             raise UserError(
-                f"{error}\nStart it with {flags}. It must be able to read {self._folder}."
+                f"{error}\nIt must be started with {flags}, and be able to read {self._folder}."
             ) from None
 
     def discard_earlier(self, version_name: str) -> None:
@@ -108,12 +114,18 @@ class FolderTransport:
         _unload_adapters(server, loaded - {version_name})
         if version_name not in loaded:
             body = {"lora_name": version_name, "lora_path": str(self._folder / version_name)}
-            server.call("/v1/load_lora_adapter", body)
+            server.call("/v1/load_lora_adapter", body | {"is_3d_lora_weight": self._has_experts})
 
     def _adapter_names(self, server: Server) -> set[str]:
         """Return this run's adapters on a server, also those of a process that was killed."""
         names = (model["id"] for model in server.models())
         return {name for name in names if name.startswith(self._name_prefix)}
+
+
+def lora_flags(rank: int) -> str:
+    """Return what a server must be started with to take adapters of this rank."""
+    enough = next((size for size in _MAX_LORA_RANKS if size >= rank), rank)
+    return f"VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and --enable-lora --max-lora-rank {enough}"
 
 
 def _reset_prefix_cache(server: Server) -> None:
@@ -281,22 +293,21 @@ class VllmWeightSync:
 
 def inspect_server(server: Server, tolerance: float | None, probe: Probe) -> ServerInfo:
     """Find a server's base model, and how far its log-probabilities may be from ours."""
-    try:
-        base_model = server.models()[0]["id"]
-    except Unavailable as error:
-        raise UserError(f"{error}. Start vLLM first, or correct vllm.urls.") from None
-    dtype_name = _served_dtype_name(server)
+    base_model = base_model_of(server)["id"]
+    dtype = server.settings.get("model_config", {}).get("dtype")
+    dtype_name = dtype and str(dtype).removeprefix("torch.")
     if tolerance is None:
         tolerance = probe.tolerance(_DTYPES.get(str(dtype_name)))
     logger.info("vLLM: %s, checked to within %g nats", server.url, tolerance)
     return ServerInfo(base_model, dtype_name, tolerance)
 
 
-def _served_dtype_name(server: Server) -> str | None:
-    with suppress(RunError, LookupError, TypeError):
-        settings = server.call("/server_info?config_format=json")["vllm_config"]
-        return str(settings["model_config"]["dtype"]).removeprefix("torch.")
-    return None
+def base_model_of(server: Server) -> dict[str, Any]:
+    """Return the model that a server was started on, as it lists it."""
+    try:
+        return server.models()[0]
+    except Unavailable as error:
+        raise UserError(f"{error}. Start vLLM first, or correct vllm.urls.") from None
 
 
 class ServedModel:

@@ -223,7 +223,7 @@ class Exporter:
     ) -> None:
         self.writes_adapter = lora is not None and is_stored_whole(source)
         self._weights = weights
-        self._lora = lora
+        self.lora = lora
         self._source = source
         self._tokenizer = tokenizer
         self._world = world
@@ -307,7 +307,7 @@ class Exporter:
         return {name: sample(tensor) for name, tensor in tensors.items()} if is_final else {}
 
     def _save_adapter(self, folder: Path, tensors: dict[str, Tensor]) -> None:
-        config = copy.deepcopy(self._lora)
+        config = copy.deepcopy(self.lora)
         assert config is not None
         name = self._source.name
         config.base_model_name_or_path = str(Path(name).resolve()) if Path(name).exists() else name
