@@ -101,12 +101,13 @@ def output_logprobs(
             dtype=product_dtype(head.weight),
             logit_scale=scale / temperature,
             chunk_size=chunk_size,
-            with_entropy=entropy is not Entropy.SKIP,
-            entropy_has_gradient=entropy is Entropy.TRAIN,
             banned_tokens=banned_tokens(model),
         )
-        if FUSED_HEAD_CHECK.passes(hidden.device, settings.dtype):
-            return fused_logprobs(hidden, head.weight, targets, settings)
+        if FUSED_HEAD_CHECK.passes(hidden.device, settings.dtype, len(head.weight)):
+            logprobs, entropies = fused_logprobs(hidden, head.weight, targets, settings)
+            if entropy is Entropy.SKIP:
+                entropies = torch.zeros_like(logprobs)
+            return logprobs, entropies if entropy is Entropy.TRAIN else entropies.detach()
     logits_of = partial(output_logits, model)
     return chunked_logprobs(logits_of, hidden, targets, temperature, chunk_size, entropy)
 
@@ -165,19 +166,21 @@ def chunked_logprobs(
     return torch.cat(logprob_chunks), torch.cat(entropy_chunks)
 
 
-def _compare_heads(device: torch.device, dtype: torch.dtype) -> tuple[list[Tensor], list[Tensor]]:
-    targets = torch.arange(0, 1000, 20, device=device)
+def _compare_heads(
+    device: torch.device, dtype: torch.dtype, vocabulary: int
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The kernels are compiled for each size of vocabulary."""
+    targets = (torch.arange(50, device=device) * (vocabulary - 1)) // 49
 
     def fused(hidden: Tensor, weight: Tensor) -> Tensor:
-        settings = HeadSettings(dtype, 1 / 4, 32, with_entropy=True, entropy_has_gradient=True)
-        return torch.stack(fused_logprobs(hidden, weight, targets, settings))
+        return torch.stack(fused_logprobs(hidden, weight, targets, HeadSettings(dtype, 1 / 4, 32)))
 
     def plain(hidden: Tensor, weight: Tensor) -> Tensor:
         head = partial(nn.functional.linear, weight=weight)
         return torch.stack(chunked_logprobs(head, hidden, targets, 4.0, 32, Entropy.TRAIN))
 
     random = random_tensors(device, dtype)
-    tensors = (random(len(targets), 64).float(), random(1000, 64).float())
+    tensors = (random(len(targets), 64).float(), random(vocabulary, 64).float())
     return with_gradients(fused, *tensors), with_gradients(plain, *tensors)
 
 

@@ -23,6 +23,7 @@ class _ThreadState(threading.local):
     def __init__(self):
         self.open_counts = []
         self.device_index = 0  # as on CUDA, a new thread starts on the first device
+        self.stream = None
         self.capturing = None  # the graph that this thread records
 
 

@@ -7,6 +7,8 @@ import itertools
 
 import torch
 
+from rlhf.kernels.cuda import logits as ours
+
 aten = torch.ops.aten
 _FLASH_PAGE = 256
 _CAUSAL_FROM_LOWER_RIGHT = 2
@@ -183,7 +185,30 @@ def _histc(values, *args):
     return torch.histc(values.float(), *args).to(values.dtype)
 
 
+def _score(logits, targets, scale):
+    logprobs = (logits.float() * scale).log_softmax(1)
+    entropy = -(logprobs.exp() * logprobs).sum(1, keepdim=True)
+    return torch.cat([logprobs.gather(1, targets[:, None]), entropy], 1).repeat(1, 2)
+
+
+def _score_backward(logits, dtype, targets, scores, slopes, scale):
+    logprobs = (logits.float() * scale).log_softmax(1)
+    gradient = -logprobs.exp() * (slopes[:, :1] + slopes[:, 1:] * (logprobs + scores[:, 1:2]))
+    return (gradient.scatter_add(1, targets[:, None], slopes[:, :1]) * scale).to(dtype)
+
+
+def _draw(logits, uniforms, scale):
+    logprobs = (logits.float() * scale).log_softmax(1)
+    sums = logprobs.exp().cumsum(1)
+    tokens = (sums[:, :-1] <= uniforms[:, None] * sums[:, -1:]).sum(1)
+    return tokens, logprobs.gather(1, tokens[:, None])[:, 0]
+
+
 KERNELS = {
+    # Triton's interpreter is too slow for whole runs. tests/kernels/test_triton.py uses it.
+    ours.score._opoverload: _score,
+    ours.score_backward._opoverload: _score_backward,
+    ours.draw._opoverload: _draw,
     aten._flash_attention_forward.default: _flash_forward,
     aten._flash_attention_backward.default: _flash_backward,
     aten._efficient_attention_forward.default: _efficient_forward,

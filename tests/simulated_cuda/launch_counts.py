@@ -1,14 +1,17 @@
 """Tests of what the host asks of the device. They run only on the simulated one."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
 from rlhf.data.episode import Episode
 from rlhf.inference.engine import EagerSteps
+from rlhf.kernels.cuda.graphs import GraphRunner
 from tests.helpers import tiny
 from tests.helpers.models import sample
 from tests.helpers.on_cuda import CUDA, PlacedPolicy
-from tests.simulated_cuda.counters import counting
+from tests.simulated_cuda.counters import counting, thread
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +67,57 @@ def test_a_decode_step_through_a_graph_takes_at_most_20_launches():
     launches, syncs = count_decoding(placed, 16, use_graphs=True)
     assert launches / 16 <= 20
     assert syncs == 1
+
+
+def replays(runner, function, keys=(0,)):
+    """Return how many graphs a rollout with these keys replays."""
+    with counting() as counts:
+        for key in keys:
+            assert runner.run(key, function, torch.ones(2, device=CUDA)).tolist() == [2, 2]
+    runner.clear()
+    return counts.launches["graph replay"]
+
+
+def test_no_graph_outlives_its_workspace():
+    runner = GraphRunner(CUDA)
+    # The first graph of a rollout is replayed once more, to check it.
+    assert [replays(runner, lambda x: 2 * x, (0, 1, 0, 1)) for _ in range(3)] == [5, 5, 5]
+
+
+def test_graphs_come_back_in_the_rollout_after_memory_ran_out():
+    runner, errors = GraphRunner(CUDA), [torch.OutOfMemoryError("CUDA out of memory"), None]
+
+    def double(x):
+        if thread.capturing and errors and (error := errors.pop()):
+            raise error  # The error's traceback then keeps the graph alive.
+        return 2 * x
+
+    assert [replays(runner, double, (0, 1, 0)) for _ in range(2)] == [2, 4]
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_another_thread_captures_only_what_the_main_one_has_found_not_to_wait(waits):
+    runner, captured = GraphRunner(CUDA), []
+
+    def double(x):
+        captured.append(thread.capturing is not None)
+        return x * (x.sum().item() if waits else 2)
+
+    with ThreadPoolExecutor(1) as other:
+        assert other.submit(replays, runner, double).result() == 0
+        replays(runner, double)
+        assert other.submit(replays, runner, double).result() == (0 if waits else 2)
+    assert any(captured) != waits
+
+
+def test_the_head_reads_its_logits_once_in_each_direction():
+    placed = PlacedPolicy(tiny.make_model("qwen2"), CUDA, torch.bfloat16)
+    for _ in range(2):  # the checks run in the first
+        with counting() as counts:
+            scores = placed.scores(episodes_of(2))
+            (scores.logprobs.sum() + scores.entropy.sum()).backward()
+    assert (counts.launches["score"], counts.launches["score_backward"]) == (1, 1)
+    assert not {"_log_softmax", "exp"} & counts.launches.keys()
 
 
 def test_the_device_refuses_what_cuda_refuses():

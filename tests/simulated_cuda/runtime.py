@@ -3,7 +3,7 @@
 import ctypes
 import importlib
 import threading
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 
 import torch
@@ -82,6 +82,25 @@ class _Stream:
         pass
 
 
+@contextmanager
+def _on_stream(stream):
+    outer, thread.stream = thread.stream, stream
+    try:
+        yield
+    finally:
+        thread.stream = outer
+
+
+@contextmanager
+def as_a_t4():
+    """Have a card without bf16 and without flash attention."""
+    PROPERTIES.major, PROPERTIES.minor = 7, 5
+    try:
+        yield
+    finally:
+        PROPERTIES.major, PROPERTIES.minor = 9, 0
+
+
 def _returning(value):
     return lambda *args, **kwargs: value
 
@@ -98,9 +117,11 @@ def _replace_cuda_module():
         device_count=_returning(2),
         current_device=lambda: thread.device_index,
         set_device=_set_device,
-        is_bf16_supported=_returning(True),
+        is_bf16_supported=lambda including_emulation=True: (
+            including_emulation or PROPERTIES.major > 7
+        ),
         get_device_name=_returning(PROPERTIES.name),
-        get_device_capability=_returning((PROPERTIES.major, PROPERTIES.minor)),
+        get_device_capability=lambda device=None: (PROPERTIES.major, PROPERTIES.minor),
         get_device_properties=_returning(PROPERTIES),
         mem_get_info=_returning((PROPERTIES.total_memory, PROPERTIES.total_memory)),
         memory_allocated=_returning(0),
@@ -117,7 +138,7 @@ def _replace_cuda_module():
         Stream=_Stream,
         Event=_Stream,
         current_stream=_Stream,
-        stream=_Stream,
+        stream=_on_stream,
     )
 
 
