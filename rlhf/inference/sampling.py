@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 
 from rlhf.data.episode import Ending
+from rlhf.kernels.cuda.logits import draw
+from rlhf.kernels.cuda.self_check import SelfCheck, random_tensors
 from rlhf.models.head import tempered_logprobs
+from rlhf.utils.devices import is_gpu
 
 # Training stores each token's kept set, so top-p alone must not keep a whole vocabulary.
 MAX_REPLAYED_TOKENS = 512
@@ -273,6 +276,13 @@ def choose_tokens(logits: Tensor, uniforms: Tensor, temperature: float) -> tuple
     Returns:
         The tokens (N,) and their log-probabilities (N,).
     """
+    can_fuse = temperature > 0 and is_gpu(logits.device)
+    if can_fuse and DRAW_CHECK.passes(logits.device, logits.dtype, logits.shape[1]):
+        return draw(logits, uniforms, 1 / temperature)
+    return _choose_plainly(logits, uniforms, temperature)
+
+
+def _choose_plainly(logits: Tensor, uniforms: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
     logprobs = tempered_logprobs(logits, temperature or 1.0)
     if temperature == 0:
         tokens = logprobs.argmax(-1, keepdim=True)
@@ -282,3 +292,15 @@ def choose_tokens(logits: Tensor, uniforms: Tensor, temperature: float) -> tuple
         tokens = torch.searchsorted(cumulative, uniforms[:, None] * total, right=True)
         tokens = tokens.clamp(max=logits.shape[-1] - 1)
     return tokens[:, 0], logprobs.gather(-1, tokens)[:, 0]
+
+
+def _compare_draws(
+    device: torch.device, dtype: torch.dtype, vocabulary: int
+) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    # At this temperature a few tokens have nearly all the probability, so rounding tips none.
+    logits = random_tensors(device, dtype)(8, vocabulary)
+    uniforms = torch.linspace(0.05, 0.95, 8).to(device)
+    return draw(logits, uniforms, 8.0), _choose_plainly(logits, uniforms, 1 / 8)
+
+
+DRAW_CHECK = SelfCheck("The sampling kernel", _compare_draws)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from rlhf.data.episode import Episode
-from rlhf.inference import cache, projections
+from rlhf.inference import cache, projections, sampling
 from rlhf.kernels.cuda import head as fused_head
 from rlhf.kernels.cuda import rotary
 from rlhf.kernels.cuda.attention import HAS_PAGED_FLASH
@@ -32,6 +32,7 @@ CHECKS = [
     fused_layers.NORM_CHECK,
     fused_layers.ROTARY_CHECK,
     projections.PRODUCT_CHECK,
+    sampling.DRAW_CHECK,
     precision.PRODUCT_CHECK,
 ]
 
@@ -193,6 +194,7 @@ def test_kernels_that_are_wrong_or_missing_say_so_and_step_aside(
         raise RuntimeError("no kernel image is available for execution on the device")
 
     monkeypatch.setattr(cache, "flash_attention", missing)
+    monkeypatch.setattr(sampling, "draw", missing)
     spoil(varlen, "flash_attention")
     spoil(fused_head, "_product")
     spoil(rotary, "_rotate")
