@@ -11,6 +11,7 @@ from rlhf.core.generator import Generator
 from rlhf.core.rollout import Rollout
 from rlhf.core.sources import RolloutSource
 from rlhf.data.episode import Episode
+from rlhf.inference.engine import DecodeEngine
 from rlhf.kernels.cpu.runtime import release_workers
 
 _POLL_SECONDS = 0.002
@@ -51,8 +52,12 @@ class Prefetcher:
         `exclusive` also keeps the sampler free for an evaluation, until the next rollout.
         """
         version = self._generator.policy.version
+        is_first, sampler = self._newest.version < 0, self._generator.sampler
         if version != self._newest.version:
             self._newest = _CapturedPolicy(version, self._generator.capture())
+        if is_first and isinstance(sampler, DecodeEngine) and sampler.model.fits_cuda_graph:
+            self._newest.activate()
+            sampler.probe_graphs()
         if exclusive:
             self.wait_until_full()
             self._newest.activate()

@@ -189,6 +189,12 @@ class DecodeEngine:
                 self._fill_in(model, responses, chooser, on_progress, fitting, fitting_calls)
                 responses = fitting.held_back
 
+    def probe_graphs(self) -> None:
+        """Decode one step on the main thread, after which another may capture CUDA graphs."""
+        chooser = TokenChooser(StopRule(2, frozenset()), 1.0, NO_LIMITS)
+        with self.model.loaded() as model:
+            self._fill_in(model, [Response([0], seed=0)], chooser, lambda _: True, None)
+
     def _fill_in(
         self,
         model: PreTrainedModel,
