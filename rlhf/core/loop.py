@@ -27,7 +27,7 @@ from rlhf.errors import RunError, StopTraining, UserError
 from rlhf.models.precision import Precision
 from rlhf.tracking.rows import Row, json_safe
 from rlhf.tracking.tracker import check_tracking, open_tracker
-from rlhf.utils.devices import OutOfMemory, peak_bytes
+from rlhf.utils.devices import OutOfMemory, deterministic_kernels, peak_bytes
 from rlhf.utils.seeding import derive_seed
 
 logger = logging.getLogger(__name__)
@@ -134,6 +134,8 @@ class RunContext:
         is_done = None if is_prelude else self.stopping.is_done
         self.checkpoints = CheckpointManager(config, world, has_critic, digests, is_done)
         self.resources = ExitStack()
+        if config.run.deterministic and world.device.type == "cuda":
+            self.resources.enter_context(deterministic_kernels())
         self.resources.enter_context(world.progress.shown(world.is_main))
         self.resources.enter_context(closing(self.checkpoints))
         logger.info("Run folder: %s", self.checkpoints.path)

@@ -18,7 +18,7 @@ from rlhf.distributed.parallelize import accumulating
 from rlhf.distributed.tensors import local_shard
 from rlhf.inference.engine import DecodeEngine
 from rlhf.inference.plain_samplers import GenerateSampler, PaddedSampler
-from rlhf.kernels.cuda.attention import FLASH_PAGE_SIZE
+from rlhf.kernels.cuda.attention import FLASH_PAGE_SIZE, HAS_PAGED_FLASH
 from rlhf.models.actor_critic import PolicyNetwork, Trainable, trained_parameters
 from rlhf.models.head import Entropy
 from rlhf.models.structure import checkpoint_activations, is_checkpointed, transformer_layers
@@ -139,8 +139,10 @@ def fit_to_memory(
 
 def usable_bytes(device: torch.device) -> float:
     """Return how much this process can allocate on the device, beyond what it has."""
-    free, _ = torch.cuda.mem_get_info(device)
+    free, total = torch.cuda.mem_get_info(device)
     capacity = free + torch.cuda.memory_reserved(device)
+    if torch.are_deterministic_algorithms_enabled():
+        capacity -= capacity % (total // 16)  # A resume must make the same choices.
     return USABLE_SHARE * capacity - torch.cuda.memory_allocated(device)
 
 
@@ -257,7 +259,12 @@ def _sampling_needs(generator: Generator, longest: int) -> SamplingNeeds:
     # A response that was evicted is prefilled whole.
     prefill_bytes = max(policy.loader.token_budget, longest) * (2 * token_bytes + layer_bytes)
     logit_bytes = 4 * 4 * shape.vocab_size  # choosing a token takes four copies in float32
-    return SamplingNeeds(num_copies * copy_bytes + prefill_bytes, logit_bytes, token_bytes)
+    gathered_bytes = 0
+    if not (HAS_PAGED_FLASH and precision.is_bf16) or getattr(shape, "attn_logit_softcapping", 0):
+        # A layer then gathers each row's pages at the longest row's width, in and out of a graph.
+        gathered_bytes = 2 * (longest + FLASH_PAGE_SIZE) * token_bytes // shape.num_hidden_layers
+    fixed = num_copies * copy_bytes + prefill_bytes
+    return SamplingNeeds(fixed, logit_bytes + gathered_bytes, token_bytes)
 
 
 def _cached_numbers(shape: PretrainedConfig) -> int:

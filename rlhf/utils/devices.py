@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -82,6 +83,23 @@ def check_card_computes(device: torch.device) -> None:
             f"torch {torch.__version__} sees the GPU {device}, but cannot compute on it: "
             f"{first_line(error)}\n{fix} {_OR_THE_CPU}"
         ) from error
+
+
+@contextmanager
+def deterministic_kernels() -> Iterator[None]:
+    """Have torch use only kernels that repeat bit for bit, and raise where it has none.
+
+    No supported release needs CUBLAS_WORKSPACE_CONFIG for that, and each has such a `cumsum`.
+    """
+    settings: Any = torch.utils.deterministic
+    mode, fills = torch.get_deterministic_debug_mode(), settings.fill_uninitialized_memory
+    torch.use_deterministic_algorithms(True)
+    settings.fill_uninitialized_memory = False  # That would cost a launch for each allocation.
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(mode > 0, warn_only=mode == 1)
+        settings.fill_uninitialized_memory = fills
 
 
 def _cards_are_hidden() -> bool:
