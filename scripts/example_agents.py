@@ -7,8 +7,6 @@ from typing import Any
 import agents
 import openai
 
-agents.set_tracing_disabled(True)  # Otherwise the framework sends its traces to OpenAI.
-
 _GOODS = ("lamp", "chair", "kettle", "ladder", "mirror", "basket", "hammer", "carpet")
 
 

@@ -155,7 +155,9 @@ def make_experience(
     is_off_policy = generator.is_off_policy or rollout.policy_version != policy.version
     teacher = policy.teacher if policy.teacher and policy.teacher.is_sampled else None
     source = _source_of_old_logprobs(policy, kl, is_off_policy)
-    recomputes, awaits_logprobs = source == "own pass", source == "update"
+    # Our own pass then stands in for the sampler altogether, so that a run can be repeated.
+    rescores = source == "sampler" and getattr(generator.interaction, "is_batched_by_clock", False)
+    recomputes, awaits_logprobs = source == "own pass" or rescores, source == "update"
 
     with memory_advice("Lower update.microbatch_tokens."):
         old_logprobs, old_values, states = policy.score(episodes, with_logprobs=recomputes)
@@ -194,6 +196,8 @@ def make_experience(
 
     gaps = (old_logprobs - batch["sampler_logprobs"]).abs()
     metrics["policy/logprob_gap"] = max(world.gather(gaps.max().item() if len(gaps) else 0.0))
+    if rescores:
+        batch = batch.with_tokens(sampler_logprobs=old_logprobs)
     if reference is not None and not awaits_logprobs:
         kl_of_rows = batch.gather_rows(batch.row_sums(old_logprobs - ref_logprobs))
         metrics["kl/ref"] = kl_of_rows.mean().item()

@@ -18,6 +18,7 @@ from rlhf.core.ragged import RaggedBatch, end_to_end
 from rlhf.data.episode import Episode
 from rlhf.inference.vllm.teacher import ServedTeacher
 from rlhf.models.actor_critic import PolicyNetwork
+from rlhf.models.masks import widened_mask
 from rlhf.models.teacher import LocalTeacher
 from rlhf.utils.devices import memory_advice
 
@@ -128,19 +129,22 @@ def _score_ends(
                 context = [episode.tokens[t] for t in path[: path.index(position)]]
             actions = [False] * len(context) + [True]
             kept_sets = episode.kept_sets[number : number + 1]
+            masks = {0: episode.masks[number]} if number in episode.masks else {}
             for token in candidates:
-                questions.append(Episode([*context, token], actions, [0.0], kept_sets=kept_sets))
+                question = Episode([*context, token], actions, [0.0], kept_sets=kept_sets)
+                questions.append(replace(question, masks=masks))
                 is_kept.append(not kept_sets or token in array("i", kept_sets[0]))
     logprobs = score(questions).masked_fill(~torch.tensor(is_kept, dtype=torch.bool), -torch.inf)
     return logprobs.view(-1, len(candidates))
 
 
-def _keeping_every_end(episode: Episode, stops: Sequence[int], ends: Sequence[int]) -> Episode:
-    """Wherever top-p or top-k let the policy stop, let the teacher stop in its own way."""
+def _keeping_every_end(episode: Episode, stops: tuple[int, ...], ends: tuple[int, ...]) -> Episode:
+    """Wherever a kept set or a mask lets the policy stop, let the teacher stop in its own way."""
     kept_sets = []
     for kept_set in episode.kept_sets:
         kept = array("i", kept_set)
         if any(stop in kept for stop in stops):
             kept.extend([end for end in ends if end not in kept])
         kept_sets.append(kept.tobytes())
-    return replace(episode, kept_sets=kept_sets)
+    masks = {key: widened_mask(mask, stops, ends) for key, mask in episode.masks.items()}
+    return replace(episode, kept_sets=kept_sets, masks=masks)

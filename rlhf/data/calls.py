@@ -8,6 +8,7 @@ JSON between `<tool_call>` tags or as the whole reply is not here, since `ToolUs
 from collections.abc import Collection, Container
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from transformers import PreTrainedTokenizerBase
 
@@ -21,6 +22,17 @@ from rlhf.utils.versions import require_transformers
 _PROBE_CALL = ToolCall("tool_name", {"count": 2, "text": "6 * 7, or (so)"})
 _PROBE_TYPES = {"count": {"type": "integer"}, "text": {"type": "string"}}
 _PROBE_TOOL = {"name": _PROBE_CALL.name, "parameters": {"properties": _PROBE_TYPES}}
+# In the order in which a text is tried as each, so that "1" is no boolean.
+_JSON_TYPES = {
+    dict: "object",
+    list: "array",
+    int: "integer",
+    float: "number",
+    bool: "boolean",
+    type(None): "null",
+    str: "string",
+}
+_MAX_UNION_DEPTH = 4  # A union may refer to itself.
 
 
 class CallForm(NamedTuple):
@@ -187,14 +199,60 @@ class FamilyCallParser:
         return calls + [ToolCall(error=error) if call.error else call for call in json_calls]
 
     def _parse_own_form(self, reply: str) -> list[ToolCall]:
+        tools = [_with_plain_types(tool.get("function", tool)) for tool in self.tools]
         message = self.tokenizer.parse_response(
-            reply, self.response_template, prefix="", tools=self.tools
+            reply, self.response_template, prefix="", tools=tools
         )
         calls = []
         for parsed in message.get("tool_calls", []):
             calls += parsed if isinstance(parsed, list) else [parsed]
         functions = [call["function"] for call in calls]
         return [ToolCall(str(function["name"]), function["arguments"]) for function in functions]
+
+
+def resolved(schema: Any, root: Any) -> dict[str, Any]:
+    """Return a part of the JSON schema `root`, joined with what its `$ref` points at."""
+    seen = []
+    while isinstance(schema, dict) and (pointer := schema.get("$ref")) and pointer not in seen:
+        seen.append(pointer)
+        target = root
+        for key in str(pointer).split("/")[1:]:
+            key = unquote(key).replace("~1", "/").replace("~0", "~")
+            target = target.get(key) if isinstance(target, dict) else None
+        own = {key: value for key, value in schema.items() if key != "$ref"}
+        schema = (target if isinstance(target, dict) else {}) | own
+    return schema if isinstance(schema, dict) else {}
+
+
+def json_types(schema: Any, root: Any, depth: int = 0) -> list[str]:
+    """Return the types that a part of the JSON schema `root` allows, or [] if it does not say."""
+    schema = resolved(schema, root)
+    values = [schema["const"]] if "const" in schema else _as_list(schema.get("enum"))
+    types = _as_list(schema.get("type")) or [_JSON_TYPES[type(value)] for value in values]
+    if not types and depth < _MAX_UNION_DEPTH:
+        parts = [part for key in ("anyOf", "oneOf", "allOf") for part in _as_list(schema.get(key))]
+        types = [each for part in parts for each in json_types(part, root, depth + 1)]
+    return [*types, "null"] if types and schema.get("nullable") else types
+
+
+def argument_schemas(function: dict[str, Any]) -> dict[str, Any]:
+    """Return the schema of each of a function's arguments, by name."""
+    root = function.get("parameters")
+    properties = resolved(root, root).get("properties")
+    return properties if isinstance(properties, dict) else {}
+
+
+def _with_plain_types(function: dict[str, Any]) -> dict[str, Any]:
+    """State each argument's types outright, since transformers follows no `$ref` or `enum`."""
+    properties = {}
+    for name, schema in argument_schemas(function).items():
+        types = json_types(schema, function["parameters"]) or list(_JSON_TYPES.values())
+        properties[name] = {"type": types}
+    return {"name": function["name"], "parameters": {"properties": properties}}
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
 
 
 def find_call_parser(
@@ -208,7 +266,7 @@ def find_call_parser(
         return None
     options = data.chat_template_kwargs
     tools = options.get("tools", [])
-    example = _example_call(tokenizer, options, stop_ids)
+    example = written_call(tokenizer, options, stop_ids, _PROBE_CALL.name, _PROBE_CALL.arguments)
     shipped = getattr(tokenizer, "response_template", None)
     templates = [shipped] if shipped else []
 
@@ -243,11 +301,15 @@ def _check_transformers(signs: Container[str]) -> None:
             require_transformers(form.oldest_transformers, f"Reading the tool calls of {family}")
 
 
-def _example_call(
-    tokenizer: PreTrainedTokenizerBase, options: dict[str, Any], stop_ids: Collection[int]
+def written_call(
+    tokenizer: PreTrainedTokenizerBase,
+    options: dict[str, Any],
+    stop_ids: Collection[int],
+    name: str,
+    arguments: dict[str, Any],
 ) -> str:
-    """Return the probe call as the policy would write it, without an empty thought or a stop."""
-    message = call_message(_PROBE_CALL.name, _PROBE_CALL.arguments)
+    """Return a call as the policy would write it, without an empty thought or a stop."""
+    message = call_message(name, arguments)
     text = written_reply(tokenizer, message, options).rpartition("</think>")[2]
     (tokens,) = tokenize_rendered(tokenizer, [text])
     end = next((index for index, token in enumerate(tokens) if token in stop_ids), len(tokens))

@@ -105,6 +105,7 @@ class Episode:
         ending: Why the episode ended.
         group: A number that the episodes which answer the same draw of a prompt share.
         kept_sets: Under top-p or top-k, the int32 ids that each action was sampled among.
+        masks: The tokens that a grammar allowed, by the number of each action that it restricted.
         sequence_positions: If an agent's calls do not form one sequence, the positions in `tokens`
             that each sequence is made of. `tokens` then holds what each call added, in the order
             of the calls, and the episode is still a single row of a batch.
@@ -117,6 +118,7 @@ class Episode:
     ending: Ending = "eos"
     group: int = 0
     kept_sets: list[bytes] = field(default_factory=list)
+    masks: dict[int, bytes] = field(default_factory=dict)
     sequence_positions: list[list[int]] = field(default_factory=list)
     longest_reply: int | None = None
     score: Score = field(default_factory=Score)

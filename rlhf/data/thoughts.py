@@ -81,6 +81,7 @@ class ReplyReader:
         chat_options: The options of the chat template, or None if no template is in use.
 
     Attributes:
+        markup: How the model marks a thought, or None if nothing shows that it thinks.
         template_opening: The tag, with any space after it, by which the template itself opens
             each reply's thought. It is "" if the model does that.
     """
@@ -97,6 +98,8 @@ class ReplyReader:
         if not markups and chat_options is not None:
             markups = _markup_of_template(tokenizer, chat_options)
         self._markups = [*markups, _THINK_TAGS]
+        shows_tags = chat_options is not None and "think>" in str(tokenizer.chat_template)
+        self.markup = self._markups[0] if markups or shows_tags else None
         self.template_opening = ""
         if chat_options is not None:
             self.template_opening = _opening_of_template(tokenizer, chat_options, self._markups)

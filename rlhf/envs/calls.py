@@ -4,7 +4,8 @@ import json
 import re
 from typing import Any, NamedTuple, Protocol
 
-_TAGGED_CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|$)", re.DOTALL)
+# A JSON string is passed over whole, since an argument may spell the closing tag.
+_TAGGED_CALL = re.compile(r'<tool_call>((?>"(?:[^"\\\n]|\\.)*+"|.)*?)(?:</tool_call>|$)', re.DOTALL)
 _BARE_CALL = re.compile(
     r"""\s*(?:<\|python_tag\|>)?\s*(\{(?=.*"name")(?=.*"(?:parameters|arguments)").*\})\s*""",
     re.DOTALL,

@@ -277,6 +277,8 @@ class DecodeEngine:
     ) -> int:
         """Decode a few tokens with one wait for the device, and return how many responses ended."""
         num_steps = min(self.burst, *(chooser.stop.room(slot.response) for slot in batch.slots))
+        if any(slot.response.constraint for slot in batch.slots):
+            num_steps = 1  # A grammar runs on the host, and must read each token.
         batch.make_room(num_steps)
         responses = [slot.response for slot in batch.slots]
         most_pages = max(len(slot.pages) for slot in batch.slots)
@@ -292,6 +294,6 @@ class DecodeEngine:
         chosen = []
         for step in range(num_steps):
             logits = self.steps.step(model, batch.cache, tokens, positions + step, num_pages)
-            chosen.append(chooser.choose(logits[: len(responses)], uniforms[step]))
+            chosen.append(chooser.choose(logits[: len(responses)], uniforms[step], responses))
             tokens[: len(responses)] = chosen[-1].tokens
         return chooser.record(responses, chosen)

@@ -92,7 +92,7 @@ class GenerateSampler:
         uniforms_by_step = iter(_next_uniforms(batch, chooser.stop).to(device))
 
         def force_our_choice(_: Tensor, logits: Tensor) -> Tensor:
-            choices = chooser.choose(logits, next(uniforms_by_step))
+            choices = chooser.choose(logits, next(uniforms_by_step), batch)
             chooser.record(batch, [choices])
             return torch.full_like(logits, -torch.inf).scatter(-1, choices.tokens[:, None], 0.0)
 
@@ -192,7 +192,7 @@ class PaddedSampler:
 
         rows = batch
         for step in range(chooser.stop.max_new_tokens):
-            choices = chooser.choose(decoder.logits, uniforms[step])
+            choices = chooser.choose(decoder.logits, uniforms[step], rows)
             chooser.record(rows, [choices])
             tokens = choices.tokens
             open_rows = [index for index, response in enumerate(rows) if response.ending is None]

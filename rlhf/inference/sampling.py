@@ -11,6 +11,7 @@ from rlhf.data.episode import Ending
 from rlhf.kernels.cuda.logits import draw
 from rlhf.kernels.cuda.self_check import SelfCheck, random_tensors
 from rlhf.models.head import tempered_logprobs
+from rlhf.models.masks import BANNED_LOGIT, TokenMasks, stored_mask
 from rlhf.utils.devices import is_gpu
 
 # Training stores each token's kept set, so top-p alone must not keep a whole vocabulary.
@@ -76,6 +77,13 @@ class Truncation:
         return min(MAX_REPLAYED_TOKENS, vocabulary_size) if self.is_replayed else vocabulary_size
 
 
+class Constraint(Protocol):
+    """Says which tokens one response may go on with, as a grammar does."""
+
+    def allowed_after(self, tokens: list[int]) -> bytes:
+        """Return a bit for each token id, lowest first. `tokens` only ever grows."""
+
+
 @dataclass
 class Response:
     """A request that is handed to a sampler, and that the sampler fills in.
@@ -90,6 +98,8 @@ class Response:
         kept_sets: For each token, the int32 ids that it was sampled among, if those are replayed.
         ending: Why it ended, or None until it has. It is set after the other fields.
         stop_strings: Strings that end this response, beside those of the stop rule.
+        constraint: Restricts its tokens. Only the built-in samplers obey one.
+        masks: What that allowed at each step, for training to score the token within the same.
     """
 
     prompt: list[int]
@@ -100,11 +110,22 @@ class Response:
     kept_sets: list[bytes] = field(default_factory=list)
     ending: Ending | None = None
     stop_strings: Sequence[str] = ()
+    constraint: Constraint | None = None
+    masks: dict[int, bytes] = field(default_factory=dict)
 
     @property
     def context(self) -> list[int]:
         """The tokens that the next one follows."""
         return self.prompt + self.tokens
+
+    def next_mask(self) -> bytes | None:
+        """Note and return what the constraint allows next, or None if nothing restricts that."""
+        if self.constraint is None or self.ending is not None:
+            return None
+        mask = self.masks[len(self.tokens)] = stored_mask(
+            self.constraint.allowed_after(self.tokens)
+        )
+        return mask
 
     def uniforms(self, count: int) -> Tensor:
         """Return a number in [0, 1) for each token, drawn on the host so that all devices agree."""
@@ -209,8 +230,26 @@ class TokenChooser:
         self._temperature = temperature
         self._truncation = limits.truncation
 
-    def choose(self, logits: Tensor, uniforms: Tensor) -> Choices:
-        """Choose from logits (N, vocabulary) with random numbers (N,), and wait for nothing."""
+    def choose(self, logits: Tensor, uniforms: Tensor, responses: list[Response]) -> Choices:
+        """Choose from logits (N, vocabulary) with random numbers (N,), and wait for nothing.
+
+        A response with a constraint must have had its last choice recorded.
+        """
+        stored = [response.next_mask() for response in responses]
+        if (masks := TokenMasks.of(stored, logits.device)) is None:
+            return self._choose(logits, uniforms)
+        logits = masks.apply(logits)
+        choices = self._choose(logits, uniforms)
+        if self._truncation.is_active:
+            return choices
+        # Rounding in the cumulative sum may land on a token that has no probability.
+        is_barred = logits.gather(-1, choices.tokens[:, None])[:, 0] <= BANNED_LOGIT
+        best, tokens = tempered_logprobs(logits, self._temperature or 1.0).max(-1)
+        return Choices(
+            tokens.where(is_barred, choices.tokens), best.where(is_barred, choices.logprobs)
+        )
+
+    def _choose(self, logits: Tensor, uniforms: Tensor) -> Choices:
         if self._temperature == 0 or not self._truncation.is_active:
             return Choices(*choose_tokens(logits, uniforms, self._temperature))
         logprobs = tempered_logprobs(logits, self._temperature)

@@ -189,8 +189,9 @@ class Prefiller:
         logits = output_logits(self.model, hidden)
         uniforms = torch.cat([slot.next_uniforms(1) for slot in slots])
         uniforms = uniforms.to(self.device, non_blocking=True)
-        choices = self.chooser.choose(logits, uniforms)
-        self.num_ended += self.chooser.record([slot.response for slot in slots], [choices])
+        responses = [slot.response for slot in slots]
+        choices = self.chooser.choose(logits, uniforms, responses)
+        self.num_ended += self.chooser.record(responses, [choices])
 
 
 def _split_by_cost(costs: dict[int, int], budget: int) -> list[list[int]]:

@@ -136,18 +136,18 @@ class PolicyNetwork(nn.Module):
         head = partial(output_logits, self.model) if logits is None else torch.clone
         inputs = hidden if logits is None else logits
         assert inputs is not None
-        if batch.kept_sets is not None:
+        if batch.kept_sets is not None:  # A kept set lies within its action's mask.
             logprobs, entropies = replayed_logprobs(head, inputs, batch.kept_sets, *settings)
-        elif logits is None:
+        elif logits is None and batch.masks is None:
             logprobs, entropies = output_logprobs(self.model, inputs, *settings)
         else:
-            logprobs, entropies = chunked_logprobs(head, inputs, *settings)
+            logprobs, entropies = chunked_logprobs(head, inputs, *settings, batch.masks)
         outputs = ModelOutputs(batch.to_grid(logprobs), batch.to_grid(entropies), values)
         outputs = outputs._replace(states=states)
         if teacher is None:
             return outputs
         divergence = chunked_divergence(
-            head, inputs, teacher, self.temperature, self.head_chunk_size
+            head, inputs, teacher, self.temperature, self.head_chunk_size, batch.masks
         )
         return outputs._replace(divergence=batch.to_grid(divergence))
 

@@ -1,6 +1,6 @@
 """From hidden states to log-probabilities, without ever holding all the logits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
@@ -17,10 +17,13 @@ from rlhf.kernels.cpu.linear import is_available, is_sped_up, is_supported
 from rlhf.kernels.cuda.head import BANNED_LOGIT, HeadSettings, fused_logprobs
 from rlhf.kernels.cuda.self_check import SelfCheck, random_tensors, with_gradients
 from rlhf.models.fused_layers import product_dtype
+from rlhf.models.masks import TokenMasks
 from rlhf.utils.devices import is_gpu
 
 # A token that is this unlikely is as good as banned, and a divergence from it stays moderate.
 _FOLDED_LOGPROB = -30.0
+
+_Masked = Callable[[Tensor], Tensor]
 
 
 class Entropy(Enum):
@@ -127,6 +130,15 @@ def tempered_logprobs(logits: Tensor, temperature: float) -> Tensor:
     return logits.log_softmax(-1)
 
 
+def _chunks(
+    hidden: Tensor, other: Tensor, masks: TokenMasks | None, size: int
+) -> Iterator[tuple[Tensor, Tensor, _Masked]]:
+    """Cut two tensors (N, ...) into chunks, each with what applies its masks to logits."""
+    for index, pair in enumerate(zip(hidden.split(size), other.split(size), strict=True)):
+        steps = slice(index * size, (index + 1) * size)
+        yield *pair, (lambda logits: logits) if masks is None else masks[steps].apply
+
+
 def chunked_logprobs(
     head: Callable[[Tensor], Tensor],
     hidden: Tensor,
@@ -134,6 +146,7 @@ def chunked_logprobs(
     temperature: float,
     chunk_size: int,
     entropy: Entropy,
+    masks: TokenMasks | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Score tokens a chunk at a time. The backward pass computes each chunk's logits again.
 
@@ -144,13 +157,14 @@ def chunked_logprobs(
         temperature: Divides the logits.
         chunk_size: The most tokens whose logits exist at once.
         entropy: Whether to compute the entropies, and their gradient.
+        masks: Each softmax is over the tokens that these allow.
 
     Returns:
         The targets' log-probabilities (N,) and the entropies (N,).
     """
 
-    def score(hidden_chunk: Tensor, target_chunk: Tensor) -> tuple[Tensor, Tensor]:
-        logprobs = tempered_logprobs(head(hidden_chunk), temperature)
+    def score(hidden_chunk: Tensor, target_chunk: Tensor, masked: _Masked) -> tuple[Tensor, Tensor]:
+        logprobs = tempered_logprobs(masked(head(hidden_chunk)), temperature)
         target_logprobs = logprobs.gather(-1, target_chunk[:, None])[:, 0]
         if entropy is Entropy.SKIP:
             return target_logprobs, torch.zeros_like(target_logprobs)
@@ -160,7 +174,7 @@ def chunked_logprobs(
 
     chunks = [
         checkpoint(score, *chunk, use_reentrant=False, preserve_rng_state=False)
-        for chunk in zip(hidden.split(chunk_size), targets.split(chunk_size), strict=True)
+        for chunk in _chunks(hidden, targets, masks, chunk_size)
     ]
     logprob_chunks, entropy_chunks = zip(*chunks, strict=True)
     return torch.cat(logprob_chunks), torch.cat(entropy_chunks)
@@ -245,13 +259,15 @@ def chunked_divergence(
     teacher: TeacherTargets,
     temperature: float,
     chunk_size: int,
+    masks: TokenMasks | None = None,
 ) -> Tensor:
     """Return the divergence (N,) at each of the policy's states (N, hidden).
 
     Only `chunk_size` tokens have logits at once, and the backward pass computes them again.
+    Under `masks`, both models choose among the tokens that are allowed.
     """
 
-    def divergence(hidden_chunk: Tensor, teacher_chunk: Tensor) -> Tensor:
+    def divergence(hidden_chunk: Tensor, teacher_chunk: Tensor, masked: _Masked) -> Tensor:
         logits = head(hidden_chunk)
         teacher_logits = teacher.head(teacher_chunk)
         # What only one head has is padding, or a token that the policy cannot write.
@@ -264,11 +280,14 @@ def chunked_divergence(
             logprobs = _with_one_end(tempered_logprobs(logits, temperature), stops, stops, size)
             teacher_logprobs = tempered_logprobs(teacher_logits, temperature)
             teacher_logprobs = _with_one_end(teacher_logprobs, ends, stops, size)
+        if masks is not None:
+            logprobs = masked(logprobs).log_softmax(1)
+            teacher_logprobs = masked(teacher_logprobs).log_softmax(1)
         return generalized_jsd(logprobs, teacher_logprobs, teacher.beta)
 
     chunks = [
         checkpoint(divergence, *chunk, use_reentrant=False, preserve_rng_state=False)
-        for chunk in zip(hidden.split(chunk_size), teacher.states.split(chunk_size), strict=True)
+        for chunk in _chunks(hidden, teacher.states, masks, chunk_size)
     ]
     return torch.cat(chunks)
 

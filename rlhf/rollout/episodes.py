@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from rlhf.config.schema import EnvConfig
 from rlhf.data.episode import Episode
@@ -43,6 +43,7 @@ def add_turn(episode: Episode, response: Response, reply: Reply, num_known: int 
     context = response.prompt[num_known:]
     episode.tokens += context + response.tokens
     episode.actions += [False] * len(context) + [True] * len(response.tokens)
+    episode.masks |= {episode.length + step: mask for step, mask in response.masks.items()}
     episode.logprobs += response.logprobs
     episode.kept_sets += response.kept_sets
     episode.ending = response.ending
@@ -74,6 +75,9 @@ class Interaction(ABC):
         longest_prompt: The most tokens in a prompt, if the data's prompts do not tell that.
         runner: Calls the user's code.
     """
+
+    # Whether the clock decides which turns share a batch, so that the sampler's rounding varies.
+    is_batched_by_clock: ClassVar[bool] = False
 
     options: EnvConfig
     reader: ReplyReader

@@ -64,7 +64,7 @@ class EpisodeCode:
 
         self._agent = None
         if config.agent.function:
-            for package in ("uvicorn", "starlette", "pydantic"):
+            for package in ("uvicorn", "starlette", "openai", "llguidance"):
                 require_package(package, _AGENT_KEY)
             self._agent = load_object(config.agent.function, _AGENT_KEY, objects)
             self.scoring.append(self._agent)
@@ -275,6 +275,7 @@ def _agent(
     """Check the agent's function. Its server is not started yet."""
     # Agents need an extra.
     from rlhf.rollout.agents.codec import ChatCodec, with_any_tool
+    from rlhf.rollout.agents.grammars import Grammars
     from rlhf.rollout.agents.session import ARGUMENTS, Agent
 
     # An agent may bring tools, so a reply also ends at the token that ends a call.
@@ -300,13 +301,26 @@ def _agent(
         arguments = {key: value for key, value in offered.items() if parameters.accepts(key)}
         return awaited(function(**arguments))
 
+    obstacle = None
+    if config.vllm.is_used:
+        obstacle = (
+            "Training needs the tokens that the grammar allowed at each step, and vLLM does not "
+            "send those. Set 'vllm.urls=[]' and vllm.colocate=false."
+        )
+    elif config.teacher.url is not None:
+        obstacle = (
+            "A served teacher cannot score within the tokens that a grammar allows. Set "
+            "teacher.url=null to load the teacher."
+        )
+    grammars = Grammars(tokenizer, files.stop_ids, files.reader.markup, obstacle)
+
     max_prompt_tokens = prompt_limit or _MAX_PROMPT_TOKENS
     return Agent(
         name=name,
         function=call,
         fingerprints=[name, fingerprint(reference, function), str(max_prompt_tokens)],
         options=config.env,
-        codec=ChatCodec(tokenizer, config.data, files.stop_ids),
+        codec=ChatCodec(tokenizer, config.data, files.stop_ids, grammars),
         reader=files.reader,
         max_prompt_tokens=max_prompt_tokens,
         needs_reward=config.algorithm.uses_reward and not config.reward.is_set,

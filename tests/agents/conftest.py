@@ -1,5 +1,7 @@
+import os
 from functools import partial
 
+import openai
 import pytest
 
 from tests.agents.toy import CLIENT
@@ -7,13 +9,25 @@ from tests.helpers import tiny
 from tests.helpers.byte_models import byte_tokenizer, save_byte_model
 from tests.helpers.running import provided
 
+os.environ.update(OPENAI_AGENTS_DISABLE_TRACING="1", LANGSMITH_TRACING_V2="false")
+
 AGENT = ["agent.function=python:agent", "reward.function=null", "eval.every=0"]
 
 
 def chat(base_url, api_key, **defaults):
     """Return the official client's `create` for an address."""
-    client = CLIENT.with_options(base_url=base_url, api_key=api_key)
-    return partial(client.chat.completions.create, model="any", **defaults)
+    return partial(client(base_url, api_key).chat.completions.create, model="any", **defaults)
+
+
+def client(base_url, api_key, **options):
+    return CLIENT.with_options(base_url=base_url, api_key=api_key, **options)
+
+
+def refusal(create, **parameters):
+    with pytest.raises(openai.APIStatusError) as caught:
+        create(**parameters)
+    error = caught.value
+    return error.status_code, error.code, error.param
 
 
 @pytest.fixture(scope="session")

@@ -1,16 +1,20 @@
 """What the official client sees at an episode's address."""
 
+import enum
 import json
 import queue
 import threading
+from typing import Any
 from urllib.parse import urlsplit
 
 import openai
 import psutil
+import pydantic
 import pytest
 import requests
 
 from rlhf.rollout.agents.server import MAX_REQUEST_BYTES
+from tests.agents import conftest
 from tests.agents.conftest import chat
 from tests.agents.toy import CLIENT, LOOK
 from tests.data.reading import record_tokenized
@@ -24,10 +28,7 @@ SCRIPTED = ["rollout.max_new_tokens=200"]
 
 
 def refusal(create, **parameters):
-    with pytest.raises(openai.APIStatusError) as caught:
-        create(**{"messages": HELLO} | parameters)
-    error = caught.value
-    return error.status_code, error.code, error.param
+    return conftest.refusal(create, **{"messages": HELLO} | parameters)
 
 
 def test_a_key_opens_only_its_own_address_and_ends_with_its_episode(play):
@@ -80,7 +81,7 @@ def test_the_key_of_an_ended_episode_cannot_sample(play):
     assert len(play(agent, "rollout.prompts=2", "env.concurrency=1")) == 2
 
 
-def test_bad_requests_get_openais_errors_and_leave_no_trace(play):
+def test_bad_requests_get_openais_errors_and_are_logged_but_not_trained(play, caplog):
     image = {"type": "image_url", "image_url": {"url": "data:,"}}
     named = {"type": "function", "function": {"name": "look"}}
     cases = [
@@ -94,10 +95,14 @@ def test_bad_requests_get_openais_errors_and_leave_no_trace(play):
         ({"tools": [{"type": "web_search"}]}, (400, "invalid_value", "tools")),
         ({"tool_choice": named}, (400, "invalid_value", "tool_choice")),
         ({"tools": [LOOK]}, (400, "unsupported_parameter", "tools")),  # This template hides them.
+        (
+            {"extra_body": {"chat_template_kwargs": {"chat_template": "a"}}},
+            (400, "unsupported_parameter", "chat_template_kwargs"),
+        ),
         ({"extra_body": {"min_p": 0.1}}, (400, "unsupported_parameter", "min_p")),
     ]
     unsupported = {"n": 2, "logprobs": True, "presence_penalty": 1, "logit_bias": {"1": 5}}
-    for name, value in (unsupported | {"response_format": {"type": "json_object"}}).items():
+    for name, value in unsupported.items():
         cases.append(({name: value}, (400, "unsupported_parameter", name)))
 
     def agent(base_url, api_key, model):
@@ -111,14 +116,18 @@ def test_bad_requests_get_openais_errors_and_leave_no_trace(play):
             assert (answer.status_code, answer.json()["error"]["code"]) == (400, "invalid_value")
         client = CLIENT.with_options(base_url=base_url, api_key=api_key)
         with pytest.raises(openai.NotFoundError, match="chat/completions"):
-            client.responses.create(model=model, input="a")
+            client.embeddings.create(model=model, input="a")
         assert [each.id for each in client.models.list()] == [model]
+        assert client.models.retrieve("any/name").id == "any/name"
         create(messages=HELLO, n=1, presence_penalty=0, user="me", logprobs=None)
         assert refusal(create) == (429, "insufficient_quota", None)
         return 1
 
     (episode,) = play(agent, "env.max_turns=1")
     assert (episode.reward, episode.score.extras["turns"], episode.ending) == (1, 1, "length")
+    assert episode.score.extras["refusals"] == len(cases) + 7
+    assert caplog.text.count("got 400, invalid_value: messages") == 1
+    assert "cannot honour min_p" in caplog.text
 
 
 def test_a_request_of_megabytes_is_refused_before_it_is_tokenized(play, monkeypatch):
@@ -165,6 +174,23 @@ def test_sampling_parameters_are_overridden_with_a_warning(play, caplog):
     (greedy,) = play(agent_with(temperature=0, top_p=0.01))
     assert (greedy.tokens, greedy.logprobs) == (plain.tokens, plain.logprobs)
     assert "set temperature, which has no effect" in caplog.text
+
+
+def test_a_call_sets_the_variables_of_the_chat_template(play, tmp_path):
+    template = "{{ enable_thinking }},{{ reasoning_effort }},{{ mood }};" + CHAT_TEMPLATE
+    tokenizer = byte_tokenizer(template)
+    model = save_byte_model(tmp_path / "model", tokenizer)
+
+    def agent(base_url, api_key):
+        create = chat(base_url, api_key)
+        reply = create(messages=HELLO, reasoning_effort="none").choices[0].message
+        own = {"chat_template_kwargs": {"mood": "glad"}}
+        create(messages=[*HELLO, reply, *HELLO], reasoning_effort="high", extra_body=own)
+        return 1
+
+    (episode,) = play(agent, f"model.name={model}", "+data.chat_template_kwargs.mood=sad")
+    heads = [tokenizer.decode(each).partition(";")[0] for each in episode.sequences]
+    assert heads == ["False,none,sad", "True,high,glad"]
 
 
 def test_length_stop_strings_and_usage(play, byte_model, monkeypatch):
@@ -237,6 +263,7 @@ def test_a_tool_call_that_comes_back_as_json_extends_its_row(
         ("<tool_call>{oops</tool_call>", {}, 0),
         (CALL[:-5], {"tool_choice": "none"}, 0),
         (CALL[:-5] * 2, {}, 2),
+        (CALL[:-5].replace('"x"', '"\\"</tool_call>"'), {}, 1),
         (CALL[:-5] * 2, {"parallel_tool_calls": False}, 1),
     ],
 )
@@ -258,18 +285,33 @@ def test_a_familys_own_form_of_call_is_typed_by_the_requests_tools(play, tmp_pat
         "<parameter={{ key }}>{{ value }}</parameter>{% endfor %}</function>"
     )
     tokenizer = byte_tokenizer(CHAT_TEMPLATE.replace("{{ call.function | tojson }}", own_form))
-    model = save_byte_model(tmp_path / "model", tokenizer)
-    written = "<function=look><parameter=far>2</parameter></function><end>"
-    script_policy(monkeypatch, tokenizer, written)
-    parameters = {"type": "object", "properties": {"far": {"type": "integer"}}}
-    tool = {"type": "function", "function": {"name": "look", "parameters": parameters}}
+    model = save_byte_model(tmp_path / "model", tokenizer, max_position_embeddings=2048)
+
+    class Point(pydantic.BaseModel):
+        x: int
+
+    class Look(pydantic.BaseModel):
+        far: int
+        to: Point
+        via: list[Point] | None
+        back: Point | None
+        speed: enum.IntEnum("Speed", "SLOW FAST")
+        name: enum.Enum("Name", {"ONE": "1"})
+        free: Any
+
+    arguments = {"far": 2, "to": {"x": 1}, "via": [], "back": {"x": 3}, "speed": 2, "free": [1]}
+    texts = {key: json.dumps(value) for key, value in arguments.items()} | {"name": "1"}
+    tags = "".join(f"<parameter={key}>{text}</parameter>" for key, text in texts.items())
+    script_policy(monkeypatch, tokenizer, f"<function=Look>{tags}</function><end>")
+    tool = openai.pydantic_function_tool(Look)
 
     def agent(base_url, api_key):
         message = chat(base_url, api_key)(messages=HELLO, tools=[tool]).choices[0].message
         assert message.content is None
-        return json.loads(message.tool_calls[0].function.arguments)["far"]
+        assert json.loads(message.tool_calls[0].function.arguments) == arguments | {"name": "1"}
+        return 2
 
-    assert play(agent, f"model.name={model}", *SCRIPTED)[0].reward == 2
+    assert play(agent, f"model.name={model}", "rollout.max_new_tokens=300")[0].reward == 2
 
 
 def test_a_model_without_a_template_reads_the_messages_as_text(play, toy):

@@ -7,12 +7,14 @@ from statistics import fmean
 
 import openai
 import pytest
+import requests
 import torch
 
 import rlhf
 from rlhf import evaluate, report
 from rlhf.algorithms import Advantage
 from rlhf.inference.engine import DecodeEngine
+from rlhf.rollout.agents import session
 from tests.agents import toy as task
 from tests.agents.conftest import AGENT, chat
 from tests.helpers import launching, tiny
@@ -82,7 +84,7 @@ def test_a_continued_call_keeps_the_sampled_ids_and_a_rewritten_one_forks(play):
     assert any(hidden & set(each.tokens[each.start : each.start + 3]) for each in episodes)
     for episode in episodes:
         assert [call["row"] for call in episode.transcript.calls] == [0, 0, 1]
-        assert episode.score.extras == {"turns": 3, "forks": 1}
+        assert episode.score.extras == {"turns": 3, "forks": 1, "refusals": 0, "lost_replies": 0}
         expected = stock_logprobs(tiny.make_model(), episode)
         assert episode.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
@@ -107,12 +109,14 @@ def test_a_forked_episode_counts_once_in_its_group_and_in_the_loss(runs, tmp_pat
     assert relative_error(gradients[0], expected) < 1e-4
 
 
-def test_returns_run_through_the_calls_in_their_order_with_the_kl_of_each(runs, chat_model):
+def test_returns_run_through_the_calls_in_their_order_with_the_kl_of_each(
+    runs, chat_model, monkeypatch
+):
     options = ["algorithm.advantage.lam=1", "kl.placement=reward", "kl.estimator=k1"]
     with runs.trainer(*FORKING, chat_model, *options) as trainer:
         episodes, _ = experience_of(trainer)
-        for episode in episodes:
-            episode.logprobs = [logprob + 1 for logprob in episode.logprobs]  # a KL of 1 a token
+        one_a_token = lambda _, __, mask, ___: mask.float()  # noqa: E731
+        monkeypatch.setattr("rlhf.core.experience.kl_estimate", one_a_token)
         batch = experience_from(trainer, episodes, 0.5).batch
     batch = batch.gather_padded()
     for row, episode in enumerate(episodes):
@@ -169,6 +173,28 @@ def test_calls_share_the_batch_and_their_order_changes_no_token(play, monkeypatc
     assert max(batch_sizes) > 1
     assert contents(play(agent, "rollout.prompts=3", "env.concurrency=1")) == contents(episodes)
     assert all(len(set(map(tuple, episode.sequences))) == 4 for episode in episodes)
+
+
+def test_parallel_calls_give_the_same_weights_in_every_run(runs, chat_model, monkeypatch):
+    monkeypatch.setattr(session, "_TOGETHER_SECONDS", 0.4)  # The tests' machine may be busy.
+
+    def agent(row, base_url, api_key):
+        ask = asker(base_url, api_key)
+
+        def helper(length):
+            question = user(row["prompt"] + " a" * length)
+            first = ask(question)
+            time.sleep(random.uniform(0, 0.05))
+            return ask(question, assistant(first), user("g"))
+
+        with ThreadPoolExecutor(3) as pool:
+            return sum(map(ord, "".join(pool.map(helper, (1, 2, 3))))) % 7
+
+    with provided({"agent": agent}):
+        options = [*AGENT, chat_model, "rollout.prompts=4", "run.steps=2"]
+        first, second = runs.train(*options), runs.train(*options)
+    assert first.samples == second.samples
+    torch.testing.assert_close(first.tensors(), second.tensors(), rtol=0, atol=0)
 
 
 def test_an_agents_reward_stands_and_none_leaves_it_to_the_run(toy, chat_model, tmp_path):
@@ -258,11 +284,37 @@ def test_waiting_for_the_sampler_is_not_the_agents_time(play, monkeypatch):
     assert play(agent, "env.timeout_seconds=0.5", "rollout.max_new_tokens=2")[0].reward == 1
 
 
-def test_an_agent_that_runs_into_its_limit_is_cut_off(play):
-    def agent(base_url, api_key):
-        while True:
-            asker(base_url, api_key)(user("a"))
+def ask_for_ever(base_url, api_key):
+    while True:
+        asker(base_url, api_key)(user("a"))
 
+
+def wrapping_the_refusal(base_url, api_key):
+    try:
+        ask_for_ever(base_url, api_key)
+    except openai.RateLimitError as error:
+        raise ExceptionGroup("tasks", [error]) from None
+
+
+def without_a_client(base_url, api_key):
+    body, headers = {"messages": [user("a")]}, {"Authorization": f"Bearer {api_key}"}
+    while True:
+        requests.post(f"{base_url}/chat/completions", json=body, headers=headers).raise_for_status()
+
+
+def test_an_agents_own_bug_after_its_limit_follows_env_on_failure(play):
+    def agent(base_url, api_key):
+        try:
+            ask_for_ever(base_url, api_key)
+        except openai.RateLimitError:
+            return {}["typo"]
+
+    with pytest.raises(rlhf.UserError, match="KeyError: 'typo'"):
+        play(agent, "env.max_turns=2")
+
+
+@pytest.mark.parametrize("agent", [ask_for_ever, wrapping_the_refusal, without_a_client])
+def test_an_agent_that_runs_into_its_limit_is_cut_off(play, agent):
     (episode,) = play(agent, "env.max_turns=3")
     assert (episode.reward, episode.ending, episode.score.failures) == (0, "length", 0)
     assert episode.score.extras["turns"] == 3
@@ -306,7 +358,7 @@ def test_resume_evaluation_the_report_and_the_dry_run(runs, chat_model, capsys):
     resumed = runs.train(*options, name="resumed")
     train_samples = [[s for s in run.samples if s["split"] == "train"] for run in (whole, resumed)]
     assert train_samples[0] == train_samples[1]
-    torch.testing.assert_close(resumed.tensors(), whole.tensors(), rtol=0, atol=1e-4)
+    torch.testing.assert_close(resumed.tensors(), whole.tensors(), rtol=0, atol=0)
     other = f"agent.function={task.__name__}:with_the_client"
     assert "agent.function was" in runs.refusal(*options, other, name="resumed")
     assert "The agent is not run" in runs.train(*options, "run.dry=true").output

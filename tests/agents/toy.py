@@ -61,7 +61,6 @@ def with_the_client(seed, base_url, api_key, model):
 async def with_a_framework(seed, base_url, api_key, model):
     import agents
 
-    agents.set_tracing_disabled(True)
     secret = "ab"[seed % 2]
 
     @agents.function_tool

@@ -99,6 +99,7 @@ class MicrobatchSlice:
         self.predictors = whole.predictors[actions] % length
         self.targets = whole.targets[actions]
         self.kept_sets = None if whole.kept_sets is None else whole.kept_sets[actions]
+        self.masks = None if whole.masks is None else whole.masks[actions]
 
         self._episodes = episodes_by_rank[group.index]
         earlier_ranks = episodes_by_rank[: group.index]

@@ -11,6 +11,7 @@ from rlhf.data.episode import Episode
 from rlhf.models.layouts.inputs import to_device
 from rlhf.models.layouts.packing import Pack
 from rlhf.models.layouts.padding import PaddedRows
+from rlhf.models.masks import TokenMasks
 
 
 class ModelOutputs(NamedTuple):
@@ -41,6 +42,7 @@ class Microbatch:
         targets: (N,), each action's token.
         kept_sets: (N, K), the tokens that each action was sampled among, followed by -1. It is None
             if they were sampled among all.
+        masks: The tokens that a grammar allowed at each action, or None if none had one.
         width: T, the length of the longest response.
     """
 
@@ -70,6 +72,10 @@ class Microbatch:
             cells += [row * self.width + t - positions[0] for t in positions]
         self.predictors, self.targets, self._cells = to_device([predictors, targets, cells], device)
         self.kept_sets = _kept_sets(episodes, device)
+        self.masks = None
+        if any(episode.masks for episode in episodes):
+            masks = [each.masks.get(number) for each in episodes for number in range(each.length)]
+            self.masks = TokenMasks.of(masks, device)
 
     def to_grid(self, per_action: Tensor) -> Tensor:
         """Spread one number for each action, (N,), over a grid (B, T) of zeros."""

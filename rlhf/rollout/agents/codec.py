@@ -1,5 +1,6 @@
 """From an agent's messages to token ids, and from sampled ids back to a message."""
 
+import inspect
 import json
 import re
 from dataclasses import replace
@@ -17,7 +18,8 @@ from rlhf.data.thoughts import Reply
 from rlhf.envs.calls import JsonCallParser, ToolCall
 from rlhf.errors import UserError
 from rlhf.inference.sampling import Response
-from rlhf.rollout.agents.server import ApiError, ChatRequest
+from rlhf.rollout.agents.grammars import Grammars, Matcher
+from rlhf.rollout.agents.request import ChatRequest, Json, invalid, unsupported
 from rlhf.utils.seeding import derive_seed
 
 _ANY_TOOL = {
@@ -28,6 +30,10 @@ _ANY_TOOL = {
         "parameters": {"type": "object", "properties": {}, "required": []},
     },
 }
+_RESERVED_ARGUMENTS = {"messages", "conversations", "tokenizer"} | set(
+    inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters
+)
+_THOUGHT_TAG_TOKENS = 48  # enough to hold the tag that opens or closes a thought
 _LEADING_TAG = re.compile(r"<[^<>]*>|\[\w+\]")
 
 
@@ -40,8 +46,13 @@ class ChatCodec:
     """Applies the policy's chat template to requests, and reads the tool calls in its replies."""
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, data: DataConfig, eos_ids: frozenset[int]
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        data: DataConfig,
+        eos_ids: frozenset[int],
+        grammars: Grammars,
     ) -> None:
+        self._grammars = grammars
         self._tokenizer = tokenizer
         self._eos_ids = eos_ids
         self._options = data.chat_template_kwargs if uses_template(tokenizer, data) else None
@@ -65,17 +76,13 @@ class ChatCodec:
         Messages that are far longer than `max_tokens` raise `TooLong`, and are not tokenized.
         """
         self._check_tools(request)
-        options = self._options
-        if options is not None and request.tools:
-            options = options | {"tools": request.tools}
+        options = self._options_for(request)
         messages = self._for_template(request)[num_known:]
         if self._refuses_system and any(message["role"] == "system" for message in messages):
-            raise ApiError(
-                400,
-                "invalid_value",
+            raise invalid(
+                "messages",
                 "The chat template drops or refuses system messages. Set data.chat_template, or "
                 "data.strict=false to go on without them.",
-                "messages",
             )
         try:
             if not history:
@@ -84,23 +91,48 @@ class ChatCodec:
                 self._tokenizer, messages, options, history[-1], self._eos_ids, max_tokens
             )
         except (UserError, AttributeError, LookupError) as error:  # A template may raise anything.
-            raise ApiError(400, "invalid_value", str(error), "messages") from error
+            raise invalid("messages", str(error)) from error
+
+    def matcher(self, request: ChatRequest, prompt: list[int]) -> Matcher | None:
+        """Return what holds the reply to the request's schema or tool_choice, if it has one."""
+        if request.schema is None and not request.forced_tools:
+            return None
+        tail = self._tokenizer.decode(prompt[-_THOUGHT_TAG_TOKENS:])
+        return self._grammars.matcher(request, self._options_for(request), tail)
 
     def to_message(self, request: ChatRequest, response: Response, reply: Reply) -> Message:
         """Return a reply as the agent gets it. Malformed calls stay in its text."""
         calls = [] if response.ending == "length" else self._calls(request, reply)
-        message: Message = {"role": "assistant", "content": reply.text}
+        text = reply.answer if request.wants_bare_answer else reply.text
+        message: Message = {"role": "assistant", "content": text}
         if calls:
             message["content"] = self._text_before_calls(reply)
             message["tool_calls"] = [
                 _as_sent(call, derive_seed(response.seed, index))
                 for index, call in enumerate(calls)
             ]
-        if reply.thought and (calls or reply.text == reply.answer):
+        if reply.thought and (calls or text == reply.answer):
             message["reasoning_content"] = reply.thought
         for stop in request.stop:
             message["content"] = message["content"].partition(stop)[0]
         return message
+
+    def _options_for(self, request: ChatRequest) -> Json | None:
+        """Return the arguments of the chat template. A request's own beat the run's."""
+        if self._options is None:
+            if request.template_kwargs:
+                raise unsupported("chat_template_kwargs", "No chat template is in use.")
+            return None
+        if reserved := sorted(_RESERVED_ARGUMENTS & request.template_kwargs.keys()):
+            message = f"{reserved[0]} is no variable of the template, and cannot be set by a call."
+            raise unsupported("chat_template_kwargs", message)
+        options = self._options
+        if effort := request.reasoning_effort:
+            # Frameworks send an effort unasked, so it does not undo the run's own switch.
+            options = {"enable_thinking": effort != "none", "reasoning_effort": effort} | options
+        return (
+            options | request.template_kwargs | ({"tools": request.tools} if request.tools else {})
+        )
 
     def _probe_tools(self, data: DataConfig) -> None:
         options = data.chat_template_kwargs
@@ -115,18 +147,15 @@ class ChatCodec:
     def _check_tools(self, request: ChatRequest) -> None:
         has_results = any(message["role"] == "tool" for message in request.messages)
         if self._tool_obstacle and (request.tools or has_results):
-            message = f"{self._tool_obstacle} Set data.chat_template."
-            raise ApiError(400, "unsupported_parameter", message, "tools")
+            raise unsupported("tools", f"{self._tool_obstacle} Set data.chat_template.")
         if self._shows_tools:
             return
         for name in _tool_names(request):
             if not any(name in message["content"] for message in request.messages):
-                raise ApiError(
-                    400,
-                    "unsupported_parameter",
+                raise unsupported(
+                    "tools",
                     f"The chat template does not show the model its tools. Describe {name} in a "
                     "message, or set data.chat_template.",
-                    "tools",
                 )
 
     def _for_template(self, request: ChatRequest) -> Messages:

@@ -1,16 +1,14 @@
-"""Episodes with an agent, which calls the policy as it likes.
-
-An episode's calls form a tree, since a call may continue one that was answered earlier. Each path
-from a root to a leaf is a sequence that the model saw. Earlier replies lie in it as they were
-sampled, and are never decoded and encoded again.
-"""
+"""Episodes with an agent, which calls the policy as it likes."""
 
 import logging
+import os
+import sys
 import threading
+import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -18,23 +16,18 @@ from typing import Any
 
 from rlhf.data.chat import TooLong
 from rlhf.data.episode import Episode
-from rlhf.data.messages import Message, Messages, parse_json
+from rlhf.data.messages import Message
 from rlhf.data.prompts import Prompt
-from rlhf.data.thoughts import Reply
 from rlhf.errors import UserError
 from rlhf.inference.sampling import OpenCalls
 from rlhf.rewards.base import as_score
 from rlhf.rollout.agents.codec import ChatCodec
-from rlhf.rollout.agents.server import (
-    MODEL,
-    AgentServer,
-    Answer,
-    ApiError,
-    ChatRequest,
-    invalid_key,
-)
+from rlhf.rollout.agents.grammars import Matcher
+from rlhf.rollout.agents.request import MODEL, Answer, ApiError, ChatRequest, Delivery, invalid
+from rlhf.rollout.agents.server import AgentServer, invalid_key
+from rlhf.rollout.agents.tree import Call, find_parent, lay_out
 from rlhf.rollout.episodes import Driver, Interaction, Start, Turn, add_turn, decode_response
-from rlhf.usercode.failures import CallFailed, CallTimedOut
+from rlhf.usercode.failures import CallFailed
 from rlhf.usercode.runner import Runner, Timer, clock
 from rlhf.utils.seeding import derive_seed
 
@@ -45,6 +38,9 @@ ARGUMENTS = ("row", "seed", "base_url", "api_key", "model")
 _DEFAULT_CALLS = 32
 # An agent may make several calls at once, but each slot of the cache takes memory, used or not.
 _SLOTS_PER_AGENT = 2
+# Calls that an agent makes together arrive within this time of each other.
+_TOGETHER_SECONDS = 0.1
+_MAX_WARNINGS = 16
 
 
 @dataclass(kw_only=True)
@@ -58,6 +54,8 @@ class Agent(Interaction):
         server: The server, while the run has one.
     """
 
+    is_batched_by_clock = True
+
     name: str
     function: Callable[[dict[str, Any]], Any]
     codec: ChatCodec
@@ -68,11 +66,16 @@ class Agent(Interaction):
     def __post_init__(self) -> None:
         options = self.options
         self.runner = Runner("env", options.timeout_seconds, options.concurrency, self.is_stopping)
-        self._warned_of: set[str] = set()
+        self.makes_parallel_calls = False  # until it has been seen to
+        self._warned_of: set[object] = set()
 
     @contextmanager
     def serving(self) -> Iterator[None]:
         """Keep a server for the length of the block."""
+        # By default the Agents SDK uploads every run to OpenAI, with its default client's key.
+        if os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1") == "1":
+            # It reads that variable only once, which it may have done.
+            getattr(sys.modules.get("agents"), "set_tracing_disabled", bool)(True)
         with closing(AgentServer()) as self.server:
             yield
 
@@ -96,56 +99,18 @@ class Agent(Interaction):
         num_running = min(num_episodes, self.options.concurrency)
         return OpenCalls(self.max_prompt_tokens, _SLOTS_PER_AGENT * num_running)
 
-    def warn_of_overrides(self, request: ChatRequest) -> None:
-        """Say once in a run that a parameter is not obeyed."""
-        for name in sorted(set(request.overridden) - self._warned_of):
-            self._warned_of.add(name)
-            logger.warning(
-                "The agent's calls set %s, which has no effect: the policy is sampled as the "
-                "run's rollout and eval sections say.",
-                name,
-            )
-
-
-@dataclass(eq=False)
-class _Call:
-    """A request that went to the sampler.
-
-    Attributes:
-        parent: The call whose prompt and reply its own prompt begins with.
-        wave: It grows with each call that comes while no other is open.
-        reply: The text of the response, once that has ended.
-        message: That reply as the agent got it.
-    """
-
-    request: ChatRequest
-    response: Turn
-    parent: "_Call | None"
-    wave: int
-    reply: Reply | None = None
-    message: Message | None = None
-
-    @property
-    def tokens(self) -> list[int]:
-        """The prompt and the reply."""
-        return self.response.prompt + self.response.tokens
-
-    @property
-    def messages(self) -> Messages:
-        """The request's messages and the reply."""
-        assert self.message is not None
-        return [*self.request.messages, self.message]
-
-    @property
-    def new_messages(self) -> Messages:
-        """The messages that the parent does not hold."""
-        return self.messages[len(self.parent.messages) if self.parent else 0 :]
+    def warn_once(self, topic: object, message: str) -> None:
+        """Log a warning, unless the run has had one on that topic."""
+        if topic not in self._warned_of and len(self._warned_of) < _MAX_WARNINGS:
+            self._warned_of.add(topic)
+            logger.warning("%s", message)
 
 
 class _Session:
     """One episode: its address, its time limit, and the calls that it makes.
 
-    The agent's thread calls `_run`, and the server's calls `_submit`. All else is the sampler's.
+    The agent's thread calls `_run`, and the server's calls `_submit` and `_note_refusal`. All else
+    is the sampler's.
     """
 
     def __init__(self, agent: Agent, driver: Driver, start: Start) -> None:
@@ -153,22 +118,22 @@ class _Session:
         self._agent = agent
         self._driver = driver
         self._start = start
-        self._calls: list[_Call] = []
+        self._calls: list[Call] = []
         self._repeats: Counter[int] = Counter()  # so that each repeat has a stream of its own
-        self._reached_limit = False  # whether the last request was too long, or one too many
+        self._waiting: list[tuple[Call, Future[Answer]]] = []  # for this wave's answers
+        self._wave = 0
+        self._last_arrival = 0.0
+        self._num_refusals = 0
+        self._limit: ApiError | None = None  # if the last request was too long, or one too many
         self._revoke: Callable[[], None] = lambda: None
         self._lock = threading.Lock()  # for the three below
         self._has_ended = False
         self._unanswered: set[Future[Answer]] = set()
         self._timer: Timer | None = None
 
-    @property
-    def _answered_calls(self) -> list[_Call]:
-        return [call for call in self._calls if call.message is not None]
-
     def begin(self) -> None:
         """Start the agent."""
-        run = self._driver.call(self._run, then=self._finish)
+        run = self._driver.call(self._run, then=self._wind_up)
         run.add_done_callback(lambda _: self.end())
 
     def _run(self) -> Any:
@@ -176,13 +141,13 @@ class _Session:
         server = self._agent.server
         assert server is not None
         self._timer = clock.current_timer()
-        access = server.grant(self._submit)
+        access = server.grant(self._submit, self._note_refusal)
         self._revoke = partial(server.revoke, access)
         row = deepcopy(self._start.prompt.columns)
         values = (row, self._start.group_seed % 2**32, access.base_url, access.api_key, MODEL)
         return self._agent.function(dict(zip(ARGUMENTS, values, strict=True)))
 
-    def _submit(self, request: ChatRequest) -> Future[Answer]:
+    def _submit(self, request: ChatRequest, delivery: Delivery) -> Future[Answer]:
         """Take a request. The agent's time does not run while it waits for an answer."""
         future: Future[Answer] = Future()
         future.set_running_or_notify_cancel()  # Now only we can end it.
@@ -192,31 +157,57 @@ class _Session:
             assert self._timer is not None
             self._timer.is_paused = True
             self._unanswered.add(future)
-        self._driver.later(self._admit, request, future)
+        self._driver.later(self._admit, request, delivery, future)
         return future
 
-    def _admit(self, request: ChatRequest, future: Future[Answer]) -> None:
+    def _note_refusal(self, error: ApiError) -> None:
+        """An agent may catch a refusal and go on, and would then be trained on less in silence."""
+        self._num_refusals += 1
+        message = f"A call of {self._agent.name} got {error.status}, {error.code}: {error}"
+        self._agent.warn_once((error.code, error.param), f"{message} reward/refusals counts these.")
+
+    def _admit(self, request: ChatRequest, delivery: Delivery, future: Future[Answer]) -> None:
         if self._has_ended:
             return
-        self._agent.warn_of_overrides(request)
+        for name in request.overridden:
+            self._agent.warn_once(
+                name,
+                f"The agent's calls set {name}, which has no effect: the policy is sampled as the "
+                "run's rollout and eval sections say.",
+            )
         try:
-            call = self._new_call(request)
+            call = self._call_for(request, delivery)
         except ApiError as error:
             self._settle(future, error)
             return
-        self._reached_limit = False  # The agent has shortened its history, and goes on.
-        self._calls.append(call)
-        self._driver.ask(call.response, then=lambda _: self._answer(call, future))
+        self._limit = None  # The agent has shortened its history, and goes on.
+        if call.message is not None:
+            self._settle(future, _answer_of(call, call.message))
+            return
+        if any(other is not call and not other.delivery.is_lost for other, _ in self._waiting):
+            self._agent.makes_parallel_calls = True
+        self._waiting.append((call, future))
+        self._last_arrival = time.monotonic()
+        self._answer_wave()
 
-    def _new_call(self, request: ChatRequest) -> _Call:
+    def _call_for(self, request: ChatRequest, delivery: Delivery) -> Call:
+        """Return the call that a request repeats because its answer was lost, or else a new one."""
+        digest = derive_seed(repr(request))
+        same = [call for call in self._calls if call.digest == digest]
+        lost = [call for call in same if call.delivery.is_lost]
+        if delivery.is_retry and not lost:  # Its time ran out just as the answer came.
+            lost = [call for call in same if call.message is not None][-1:]
+        if lost:
+            lost[0].delivery = delivery
+            return lost[0]
+
         max_calls = self._agent.options.max_turns or _DEFAULT_CALLS
         if len(self._calls) >= max_calls:
-            self._reached_limit = True
             message = f"An episode may make {max_calls} calls (env.max_turns)."
-            raise ApiError(429, "insufficient_quota", message)
+            self._limit = ApiError(429, "insufficient_quota", message)
+            raise self._limit
 
-        answered = self._answered_calls
-        parent = _find_parent(request, answered)
+        parent = find_parent(request, self._received_calls())
         history = parent.tokens if parent else []
         num_known = len(parent.messages) if parent else 0
         max_tokens = self._agent.max_prompt_tokens
@@ -225,10 +216,11 @@ class _Session:
         except TooLong as error:
             raise self._too_long(f"over {len(history) + error.least_tokens}") from None
         if not prompt:
-            raise ApiError(400, "invalid_value", "The messages hold no text.", "messages")
+            raise invalid("messages", "The messages hold no text.")
         if len(prompt) > max_tokens:
             raise self._too_long(str(len(prompt)))
 
+        matcher = self._agent.codec.matcher(request, prompt)
         limits = (
             self._driver.max_new_tokens,
             self._agent.options.max_turn_tokens,
@@ -236,48 +228,66 @@ class _Session:
         )
         limit = min(limit for limit in limits if limit is not None)
         # A call's stream is named by what it asks, so the order in which calls come has no effect.
-        digest = derive_seed(repr((request.seed, limit, request.stop)), *prompt)
-        seed = derive_seed(self._start.seed, digest, self._repeats[digest])
-        self._repeats[digest] += 1
-        wave = self._calls[-1].wave if self._calls else 0
-        if len(answered) == len(self._calls):
-            wave += 1
-        return _Call(request, Turn(prompt, seed, limit, stop_strings=request.stop), parent, wave)
+        stream = derive_seed(repr((request.seed, limit, request.stop)), *prompt)
+        seed = derive_seed(self._start.seed, stream, self._repeats[stream])
+        self._repeats[stream] += 1
+        turn = Turn(prompt, seed, limit, stop_strings=request.stop, constraint=matcher)
+        self._calls.append(Call(request, turn, parent, self._wave, digest, delivery))
+        self._driver.ask(turn, then=lambda _: self._answer_wave())
+        return self._calls[-1]
+
+    def _received_calls(self) -> list[Call]:
+        """Return the calls whose replies the agent has had. One that it went on from is such."""
+        parents = {call.parent for call in self._calls}
+        sent = [call for call in self._calls if call.message is not None]
+        return [call for call in sent if not call.delivery.is_lost or call in parents]
 
     def _too_long(self, num_tokens: str) -> ApiError:
-        self._reached_limit = True
         message = (
             f"This model's maximum context length is {self._agent.max_prompt_tokens} tokens "
             f"for a prompt (data.max_prompt_tokens), and the messages have {num_tokens}."
         )
-        return ApiError(400, "context_length_exceeded", message, "messages")
+        self._limit = ApiError(400, "context_length_exceeded", message, "messages")
+        return self._limit
 
-    def _answer(self, call: _Call, future: Future[Answer]) -> None:
-        response = call.response
-        reply = decode_response(response, self._agent.reader)
-        message = self._agent.codec.to_message(call.request, response, reply)
-        finish_reason = "length" if response.ending == "length" else "stop"
-        answer = Answer(
-            id=f"chatcmpl-{response.seed:x}",
-            message=message,
-            finish_reason="tool_calls" if "tool_calls" in message else finish_reason,
-            prompt_tokens=len(response.prompt),
-            completion_tokens=len(response.tokens),
-        )
-        # A reply that comes after the agent has returned had no part in the reward.
-        if self._settle(future, answer):
-            call.reply = reply
-            call.message = message
+    def _answer_wave(self) -> None:
+        """Answer the calls that were made together, once all have ended.
 
-    def _settle(self, future: Future[Answer], result: Answer | ApiError) -> bool:
+        What the agent does next, and the order of its calls, then owe nothing to the clock.
+        """
+        ended = [(call, future) for call, future in self._waiting if call.response.ending]
+        still_open = [(call, future) for call, future in self._waiting if not call.response.ending]
+        if not ended or any(not call.delivery.is_lost for call, _ in still_open):
+            return
+        delay = self._last_arrival + _TOGETHER_SECONDS - time.monotonic()
+        if self._agent.makes_parallel_calls and delay > 0:
+            threading.Timer(delay, self._driver.later, [self._answer_wave]).start()
+            return
+        self._waiting = still_open
+        self._wave += 1
+        for call, future in ended:
+            if isinstance(matcher := call.response.constraint, Matcher) and matcher.error:
+                cause = f"The schema is too complex to enforce: {matcher.error}"
+                self._settle(future, invalid(call.request.restricting_parameter, cause))
+                continue
+            call.reply = decode_response(call.response, self._agent.reader)
+            message = self._agent.codec.to_message(call.request, call.response, call.reply)
+            # A reply that comes after the agent has returned had no part in the reward.
+            if self._settle(future, _answer_of(call, message), renews_time=True):
+                call.message = message
+
+    def _settle(
+        self, future: Future[Answer], result: Answer | ApiError, renews_time: bool = False
+    ) -> bool:
         """Answer or refuse a request, and return whether the agent was still there for it."""
         with self._lock:
             if future not in self._unanswered:
                 return False
             assert self._timer is not None
             self._unanswered.remove(future)
-            if isinstance(result, Answer):
+            if renews_time:
                 self._timer.remaining = self._agent.options.timeout_seconds
+            if isinstance(result, Answer):
                 future.set_result(result)
             else:
                 future.set_exception(result)
@@ -294,16 +304,25 @@ class _Session:
             if self._timer is not None:
                 self._timer.is_paused = False
 
+    def _wind_up(self, run: Future[Any]) -> None:
+        """The agent may have hung up on a call just before it returned."""
+        assert self._agent.server is not None
+        noted: Future[None] = Future()
+        self._driver.after(noted, lambda _: self._finish(run))
+        self._agent.server.after_hang_ups(partial(noted.set_result, None))
+
     def _finish(self, run: Future[Any]) -> None:
         """Make the episode of an agent that has returned or failed."""
-        agent, episode, calls = self._agent, self.episode, self._answered_calls
+        agent, episode, calls = self._agent, self.episode, self._received_calls()
         error = run.exception()
         if error is not None and not isinstance(error, CallFailed):
             raise error
         if calls:
-            _lay_out(episode, calls, self._driver.max_new_tokens)
+            lay_out(episode, calls, self._driver.max_new_tokens)
+        episode.score.extras["refusals"] = float(self._num_refusals)
+        episode.score.extras["lost_replies"] = float(len(self._calls) - len(calls))
         # Few agents catch the refusal at a limit, and an episode that meets one is only cut off.
-        is_cut_off = self._reached_limit and not isinstance(error, CallTimedOut)
+        is_cut_off = self._limit is not None and _stems_from(error, self._limit)
         if not calls or (error is not None and not is_cut_off):
             what = "returned without a reply from its base_url" if error is None else str(error)
             self._driver.fail(episode, f"{agent.name} {what.removesuffix('.')}.", error)
@@ -313,7 +332,7 @@ class _Session:
                 self._driver.ask(filler, then=self._fill)
             return
 
-        if self._reached_limit:
+        if self._limit is not None:
             episode.ending = "length"
         # None leaves the reward to the run. Like an environment, one that is cut off has paid 0.
         reward = 0.0 if agent.needs_reward else None
@@ -333,63 +352,20 @@ class _Session:
         self.episode.ending = "length"
 
 
-def _find_parent(request: ChatRequest, answered: Iterable[_Call]) -> _Call | None:
-    """Return the latest call of the conversation that a request goes on with, if there is one."""
-    meanings = [_meaning(message) for message in request.messages]
-
-    def is_continued(call: _Call) -> bool:
-        messages = call.messages
-        if len(messages) >= len(meanings) or call.request.tools != request.tools:
-            return False
-        # The reply is compared first, since it rules most calls out.
-        places = reversed(range(len(messages)))
-        return all(_meaning(messages[place]) == meanings[place] for place in places)
-
-    candidates = filter(is_continued, answered)
-    return max(candidates, key=lambda call: (len(call.messages), call.response.seed), default=None)
+def _answer_of(call: Call, message: Message) -> Answer:
+    turn = call.response
+    is_cut_off = turn.ending == "length"
+    return Answer(f"{turn.seed:x}", message, is_cut_off, len(turn.prompt), len(turn.tokens))
 
 
-def _meaning(message: Message) -> tuple[Any, ...]:
-    """Leave out what clients change in a reply that they send back, such as its JSON's spacing."""
-    if message["role"] != "assistant":
-        return message["role"], message["content"]
-    functions = [call["function"] for call in message.get("tool_calls", [])]
-    calls = [(function["name"], parse_json(function["arguments"])) for function in functions]
-    return message["role"], message["content"].strip(), calls
-
-
-def _lay_out(episode: Episode, answered: list[_Call], max_new_tokens: int) -> None:
-    """Lay what each call added end to end, and note which of those positions form each sequence."""
-    # Calls that overlapped are ordered by their content, and not by which came first.
-    calls = sorted(answered, key=lambda call: (call.wave, call.response.prompt, call.response.seed))
-    sequences: list[list[int]] = []
-    sequence_of: dict[_Call, int] = {}
-    for call in calls:
-        index = len(sequences)
-        known: list[int] = []
-        if call.parent is not None:
-            parent_sequence = sequences[sequence_of[call.parent]]
-            known = parent_sequence[: len(call.parent.tokens)]
-            if len(known) == len(parent_sequence):  # No other call has continued it.
-                index = sequence_of[call.parent]
-        if index == len(sequences):
-            sequences.append(known)
-        sequence_of[call] = index
-
-        start = len(episode.tokens)
-        assert call.reply is not None
-        add_turn(episode, call.response, call.reply, len(known))
-        sequences[index] += range(start, len(episode.tokens))
-        episode.transcript.calls.append({"row": index, "messages": call.new_messages})
-
-    episode.sequence_positions = sequences if len(sequences) > 1 else []
-    episode.score.extras = {"turns": float(len(calls)), "forks": float(len(sequences) - 1)}
-    episode.longest_reply = max(len(call.response.tokens) for call in calls)
-    # A reward reads the last call's sequence, from its first reply on.
-    first = last = calls[-1]
-    while first.parent is not None:
-        first = first.parent
-    episode.transcript.conversation = last.messages[len(first.request.messages) :]
-    # A reply that stops at a lower limit, such as the agent's own max_tokens, is not cut off.
-    if episode.ending == "length" and len(last.response.tokens) < max_new_tokens:
-        episode.ending = "stop"
+def _stems_from(error: BaseException | None, refusal: ApiError) -> bool:
+    """Whether an exception is a client's form of a refusal, or was raised `from` one."""
+    if error is None:
+        return False
+    if isinstance(error, BaseExceptionGroup):
+        return all(_stems_from(each, refusal) for each in error.exceptions)
+    response = getattr(error, "response", None)  # requests and httpx keep the body there
+    with suppress(Exception):  # Reading a body that was streamed may fail.
+        if str(refusal) in f"{error} {getattr(response, 'text', '')}":
+            return True
+    return _stems_from(error.__cause__, refusal)
