@@ -51,7 +51,8 @@ def read_splits(dataset: Any, config: Config) -> dict[str, Any]:
         tables[eval_name] = _take(splits[eval_name], iter(splits[eval_name]), num_eval_rows)
     stream: Any = splits.get(train_name)
     if is_stream(stream):
-        rows = iter(stream)
+        # An iterator that starts over at each `iter`, as reasoning-gym's do, is begun only once.
+        rows = (row for row in stream)
         has_eval_data = eval_name or config.data.eval_path or config.data.eval_sets
         if config.eval.every and not has_eval_data:
             # A share of the rows that are read would change with the length of the run.

@@ -170,7 +170,21 @@ def endless_rows():
         yield {"prompt": " ".join(tiny.WORDS[int(digit)] for digit in str(number))}
 
 
-@pytest.mark.parametrize("wrap", [lambda rows: rows(), datasets.IterableDataset.from_generator])
+class Restarting:
+    """An iterator that starts over at each `iter`, as a data set of reasoning-gym does."""
+
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        self.rest = self.rows()
+        return self
+
+    def __next__(self):
+        return next(self.rest)
+
+
+@pytest.mark.parametrize("wrap", [Restarting, datasets.IterableDataset.from_generator])
 def test_an_endless_stream_is_read_in_order_and_its_run_can_be_extended(fit, monkeypatch, wrap):
     for module in ("rlhf.data.sets", "rlhf.data.given"):
         monkeypatch.setattr(f"{module}.STREAM_FINGERPRINT_ROWS", 4)
