@@ -42,6 +42,7 @@ nav:
       - images.md
       - conversations.md
       - agents.md
+      - environments.md
       - code.md
       - pipeline.md
       - choices.md

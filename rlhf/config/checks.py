@@ -14,6 +14,7 @@ from rlhf.config.schema import (
     RewardConfig,
     RewardSource,
 )
+from rlhf.config.schema.data import NO_ROWS
 from rlhf.config.schema.option import check_value
 from rlhf.config.schema.run import is_lower_better
 from rlhf.errors import UserError, refuse_first
@@ -114,6 +115,11 @@ def check_combinations(config: Config) -> None:
         (
             not (config.data.path or config.data.mixture or is_choice_policy),
             "No data: set data.path, or start from a recipe such as +recipe=quickstart.",
+        ),
+        (
+            config.data.path == NO_ROWS and not (config.env.name and config.epochs is None),
+            "A run without data needs an env.name that draws its tasks, and has no epochs. Set "
+            "data.path, or env.name and run.steps.",
         ),
         (
             bool(config.data.path and config.data.mixture),

@@ -25,10 +25,12 @@ from rlhf.config.layers import Layer, without_section
 from rlhf.config.overrides import Override, parse_override
 from rlhf.config.resolution import hiding_environment_on_error, resolve
 from rlhf.config.schema import Config
+from rlhf.config.schema.data import NO_ROWS
 from rlhf.errors import UserError, suggest
 
 # Hydra applies these only to the jobs that it starts, and it does not start a single run.
 _SWEEP_ONLY_SETTINGS = ("hydra.callbacks", "hydra.job.env_set", "hydra.job.env_copy")
+_EVALUATED_EPISODES = 100  # of an environment without data
 
 
 def load_config(overrides: Sequence[str], config_dir: str | None = None) -> Config:
@@ -184,6 +186,10 @@ def resolve_for_hardware(loader: RecipeLoader, composition: Composition) -> Conf
             config = resolve(without_section(values, "hydra"))
     if hardware == "cpu":
         config = replace(config, update=config.update.on_cpu())
+    is_conversation = config.env.name and config.stage == "rl" and config.model.kind != "choice"
+    if is_conversation and not (config.data.path or config.data.mixture):
+        episodes = config.eval.limit or _EVALUATED_EPISODES
+        config = with_changes(config, {"data.path": NO_ROWS, "eval.limit": episodes})
     return with_changes(config, {"hardware": hardware, "given": composition.given()})
 
 

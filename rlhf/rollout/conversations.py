@@ -16,6 +16,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from rlhf.config.schema import DataConfig
+from rlhf.config.schema.data import NO_ROWS
 from rlhf.data.chat import tokenize_rendered
 from rlhf.data.episode import Episode
 from rlhf.data.messages import Content
@@ -50,6 +51,10 @@ class Conversations(Interaction):
         self.runner = Runner("env", seconds, self.options.concurrency, self.is_stopping)
         # An environment is closed even when the run is stopping.
         self.closing_runner = Runner("env", seconds, self.options.concurrency)
+        if self.data.path == NO_ROWS:
+            self.longest_prompt = self.data.max_prompt_tokens
+            row_of = self.row_of
+            self.row_of = lambda prompt: row_of(replace(prompt, columns={}))
 
     @contextmanager
     def playing(
@@ -95,6 +100,24 @@ class Conversations(Interaction):
         # An episode that opens later may have a longer prompt than the first ones.
         return OpenCalls(sys.maxsize, max_open) if max_open < num_episodes else None
 
+    def first_prompt(self, prompt: Prompt, opening: str | ToolOpening | None) -> Prompt:
+        """Return the prompt of an episode's first turn, given what its `reset` returned."""
+        name, limit = self.env_runner.name, self.prompt_limit
+        if prompt.source == NO_ROWS and (opening is None or isinstance(opening, Markup)):
+            raise UserError(
+                f"{name} takes its prompts from the data, and the run has none. Set data.path, or "
+                "have reset(row, seed) return the prompt."
+            )
+        if opening is None:
+            return prompt
+        prompt = _opened(prompt, opening, self.tokenizer, self.data)
+        if prompt.size == 0 or (limit is not None and prompt.size > limit):
+            raise UserError(
+                f"{name} opened with {prompt.size} tokens, and a prompt may have from 1 to "
+                f"{limit}. Shorten it, or raise data.max_prompt_tokens."
+            )
+        return prompt
+
     def describe(self, error: BaseException, when: str) -> str:
         """Return the cause of a failure as a sentence."""
         if isinstance(error, CallTimedOut):
@@ -136,18 +159,11 @@ class _Conversation:
 
     def begin(self, reset: Future[Any]) -> None:
         """Ask for the first turn."""
-        shared = self._shared
         opening = self._result(reset)
         if isinstance(opening, ToolOpening):
             self.episode.transcript.environment = opening.instance
-        if opening is not None:
-            self.prompt = _opened(self.prompt, opening, shared.tokenizer, shared.data)
-            size, limit = self.prompt.size, shared.prompt_limit
-            if size == 0 or (limit is not None and size > limit):
-                raise UserError(
-                    f"{shared.env_runner.name} opened with {size} tokens, and a prompt may "
-                    f"have from 1 to {limit}. Shorten it, or raise data.max_prompt_tokens."
-                )
+        if not self.episode.score.failures:
+            self.prompt = self._shared.first_prompt(self.prompt, opening)
         self._ask(list(self.prompt.tokens))
 
     def _room(self, tokens: list[int]) -> int:

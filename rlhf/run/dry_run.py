@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from rlhf.config.schema import UpdateConfig
+from rlhf.config.schema.data import NO_ROWS
 from rlhf.core.reward import Reward
 from rlhf.core.sizing import MEASURED_ROWS
 from rlhf.data.episode import Episode, Transcript
@@ -53,15 +54,16 @@ def _describe_rl(setup: RLPlan, world: World) -> Lengths:
     rollout = config.rollout
     tokenizer = setup.task.files.tokenizer
     prompts = [setup.prompts.rows[index] for index in setup.prompts.rows.first(MEASURED_ROWS)]
-    first_prompt = decode_with_images(tokenizer, prompts[0].tokens)
-    logger.info("The first prompt, as the model sees it:\n\n%s\n", first_prompt)
-    _describe_template(setup.task.files)
     opening = None
     if isinstance(multi_turn := setup.sampling.interaction, Conversations):
         with world.propagate_errors():
             row = multi_turn.row_of(prompts[0])
             environment, opening = multi_turn.env_runner.reset(row, config.run.seed)
             multi_turn.env_runner.close(environment)
+            prompts[0] = multi_turn.first_prompt(prompts[0], opening)
+    first_prompt = decode_with_images(tokenizer, prompts[0].tokens)
+    logger.info("The first prompt, as the model sees it:\n\n%s\n", first_prompt)
+    _describe_template(setup.task.files)
     instance = opening.instance if isinstance(opening, ToolOpening) else None
     if config.reward.is_set or instance is not None:
         setup.sampling.reward.load(ModelLoader.of(config, world))
@@ -78,17 +80,19 @@ def _describe_rl(setup: RLPlan, world: World) -> Lengths:
     step_tokens = rollout.prompts * mean_prompt + num_responses * rollout.max_new_tokens
     rank_tokens = step_tokens / world.size
     epochs = config.run.steps * rollout.prompts / len(setup.prompts)
+    has_rows = config.data.path != NO_ROWS
+    passes = f" {config.run.steps} steps use the {len(setup.prompts):,} prompts {epochs:.2g} times."
     logger.info(
         f"A step samples {rollout.prompts} prompts x {rollout.samples} = {num_responses} responses "
         f"of at most {rollout.max_new_tokens} tokens, after prompts of about {mean_prompt:.0f}.\n"
         f"{_describe_updates(config.update, num_responses, 'responses')}\n"
-        f"That is up to {rank_tokens:,.0f} tokens on each of {world.size} rank(s). "
-        f"{config.run.steps} steps use the "
-        f"{len(setup.prompts):,} prompts {epochs:.2g} times."
+        f"That is up to {rank_tokens:,.0f} tokens on each of {world.size} rank(s)."
+        f"{passes if has_rows else ''}"
     )
     longest_prompt = max(prompt.size for prompt in prompts)
-    if config.agent.function:
+    if config.agent.function or not has_rows:
         longest_prompt = config.data.max_prompt_tokens or longest_prompt
+    if config.agent.function:
         logger.info(
             "The agent is not run, and writes its own prompts. The plan takes each episode to be "
             "one row with a prompt of %d tokens, which data.max_prompt_tokens sets.",

@@ -5,6 +5,9 @@ from typing import Any
 
 from rlhf.config.schema.option import Tag, option
 
+# The `data.path` of a run whose environment draws each task from its seed.
+NO_ROWS = "builtin:none"
+
 
 @dataclass(frozen=True)
 class DataConfig:

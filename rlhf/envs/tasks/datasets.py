@@ -158,7 +158,14 @@ def secret_numbers() -> Splits:
     return {"test": rows, "train": rows}
 
 
+def no_rows() -> Splits:
+    """Stand in for the data of an environment that draws its tasks. No model reads these."""
+    row = {"prompt": "?"}
+    return {"train": [row], "validation": [row] * 1000}
+
+
 GENERATED: dict[str, Callable[[], Splits]] = {
+    "none": no_rows,
     "word_problems": word_problems,
     "review_openings": review_openings,
     "reviews": reviews,
