@@ -1,5 +1,6 @@
 """Share samples out over the ranks and into microbatches, and run a model over them."""
 
+import bisect
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -34,6 +35,7 @@ logger = logging.getLogger(__name__)
 Forward = Callable[..., ModelOutputs]
 
 _SMALLEST_BUDGET = 16
+_BUDGET_SHARES = 64
 
 
 class LocalMicrobatch(NamedTuple):
@@ -94,6 +96,7 @@ class MicrobatchRunner(Generic[Sample]):
             inside a collective, and a sharded model half gathered.
         is_auto: Whether the microbatch has yet to be sized to the free memory.
         loss_scale: Multiplies each loss in fp16, and is None in other precisions.
+        evens_out: Whether each microbatch waits for those of the other ranks, as sharded ones do.
     """
 
     collator: Collator[Sample]
@@ -102,6 +105,7 @@ class MicrobatchRunner(Generic[Sample]):
     can_retry: bool = False
     is_auto: bool = False
     loss_scale: LossScale | None = None
+    evens_out: bool = False
 
     def __post_init__(self) -> None:
         if self.precision.name == "fp16":
@@ -181,8 +185,11 @@ class MicrobatchRunner(Generic[Sample]):
         """Yield the microbatches of this rank's rows. All ranks get equally many."""
         if rows is None:
             rows = list(range(len(samples)))
-        parts = self.collator.split(samples, list(self.collator.costs(samples, rows)))
+        rows = list(self.collator.costs(samples, rows))
+        parts = self.collator.split(samples, rows)
         count = max(self.world.gather(len(parts)))
+        if self.evens_out and count > 1:
+            parts = split_evenly(self.collator, samples, rows, count)
         fillers: list[list[int]] = [[]] * (count - len(parts))
         for index, part in enumerate(parts + fillers):
             if interruptible:
@@ -246,6 +253,21 @@ class MicrobatchRunner(Generic[Sample]):
         return scores
 
 
+def split_evenly(
+    collator: Any, samples: Sequence[Sample], rows: list[int], count: int
+) -> list[list[int]]:
+    """Cut rows that fit in `count` microbatches into ones of about one size, the largest first."""
+
+    def split(share: int) -> list[list[int]]:
+        budget = collator.token_budget * share // _BUDGET_SHARES
+        return replace(collator, token_budget=budget).split(samples, rows)
+
+    # This finds the least budget that needs no more microbatches. The whole one is known to do.
+    shares = range(1, _BUDGET_SHARES)
+    share = 1 + bisect.bisect_left(shares, True, key=lambda share: len(split(share)) <= count)
+    return sorted(split(share), key=lambda part: -sum(collator.costs(samples, part).values()))
+
+
 def zero_loss(outputs: ModelOutputs) -> Tensor:
     """Return a filler's loss, which reaches every parameter behind the outputs and changes none."""
     sums = [grid.sum() for grid in (outputs.logprobs, outputs.values) if grid is not None]
@@ -280,4 +302,9 @@ def episode_runner(
     else:
         collator = EpisodeCollator(budget, world.device, pack_class)
     can_retry = world.size == 1 and layout.mode != "fsdp2"
-    return MicrobatchRunner(collator, loader.precision, world, can_retry, loader.update.is_auto)
+    # Ranks that share their packs fill them together.
+    evens_out = world.size > 1 and layout.mode == "fsdp2" and layout.context == 1
+    is_auto = loader.update.is_auto
+    return MicrobatchRunner(
+        collator, loader.precision, world, can_retry, is_auto, evens_out=evens_out
+    )

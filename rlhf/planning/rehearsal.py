@@ -168,6 +168,7 @@ class _FirstMicrobatches(MicrobatchRunner[Episode]):
 
     def __init__(self, trial: TrialPasses, workload: Workload, ledger: Ledger) -> None:
         super().__init__(**vars(trial.runner))
+        self.evens_out = False  # With other lengths, a microbatch may still be full.
         self.scales: dict[str, float] = {}
         self._trial = trial
         self._workload = workload
