@@ -13,11 +13,11 @@ from torch.utils._python_dispatch import _disable_current_modes
 from tests.simulated_cuda.counters import note_launch, thread
 from tests.simulated_cuda.tensor import tensors_in
 
+_deaths = Counter()  # by stream
+
 
 class Graph:
     """Stands in for `torch.cuda.CUDAGraph`."""
-
-    deaths = Counter()  # by stream
 
     def __init__(self):
         self._deaths_before = None  # None unless it has a workspace
@@ -41,7 +41,7 @@ class Graph:
 
     def capture_end(self):
         thread.capturing = None
-        self._deaths_before = self.deaths[self._stream]
+        self._deaths_before = _deaths[self._stream]
         with _disable_current_modes(), torch.inference_mode():
             while self._overwritten:
                 tensor, before = self._overwritten.pop()
@@ -51,7 +51,7 @@ class Graph:
                     output.fill_(torch.nan if output.is_floating_point() else 0)
 
     def replay(self):
-        assert self._deaths_before == self.deaths[self._stream], "its workspace has been freed"
+        assert self._deaths_before == _deaths[self._stream], "its workspace has been freed"
         note_launch("graph replay")
         with _disable_current_modes(), torch.inference_mode(), torch._C._DisableAutocast():
             for kernel, args, kwargs, outputs in self._calls:
@@ -60,7 +60,7 @@ class Graph:
                     output.copy_(result)
 
     def reset(self):
-        self.deaths[self._stream] += self._deaths_before is not None
+        _deaths[self._stream] += self._deaths_before is not None
         self._deaths_before = None
 
     __del__ = reset

@@ -6,8 +6,9 @@ import pytest
 
 from tests.distributed.test_ranks import COMMON, assert_same_run
 from tests.helpers import launching, tiny
-from tests.helpers.running import Run, trainer_for
+from tests.helpers.running import Run, relative_error, trainer_for
 from tests.simulated_cuda import guard
+from tests.simulated_cuda.jobs import OVERFLOWING_SCALE
 
 pytestmark = [
     pytest.mark.slow,
@@ -31,14 +32,18 @@ SCENARIOS = {
     "sft": ["{sft}"],
     "reward_model": ["{reward_model}"],
     "dpo": ["{dpo}"],
+    "rate": ["optim.lr=auto", "eval.every=0"],
 }
+LATER = ("context", "rate")
 # A case is a scenario, the number of ranks, the parallel mode and the precision.
-FLOAT32 = [(scenario, 1, "ddp", "fp32") for scenario in SCENARIOS if scenario != "context"]
+FLOAT32 = [(scenario, 1, "ddp", "fp32") for scenario in SCENARIOS if scenario not in LATER]
 FLOAT32 += [("lora", 2, "ddp", "fp32"), ("ppo", 2, "fsdp2", "fp32")]
 FLOAT32 += [("context", 2, "fsdp2", "fp32")]
 BF16 = [(scenario, 1, "ddp", "bf16") for scenario in ("ppo", "lora", "experts", "distill")]
 BF16 += [("ppo", 2, "fsdp2", "bf16")]
-RESUMED = [("ppo", 1, "ddp", "fp32"), ("ppo", 2, "fsdp2", "fp32")]
+# With `auto`, the card is a T4.
+FP16 = [("rate", 1, "ddp", "auto"), ("ppo", 2, "fsdp2", "auto"), ("dpo", 1, "ddp", "fp16")]
+RESUMED = [("ppo", 1, "ddp", "fp32"), *FP16[:2]]
 
 
 def folder_name(case):
@@ -61,12 +66,15 @@ def results(toy, tmp_path_factory):
         with trainer_for(arguments(scenario, f"{scenario}-cpu")) as trainer:
             trainer.run()
     jobs = {1: [], 2: []}
-    for case in FLOAT32 + BF16:
+    for case in FLOAT32 + BF16 + FP16:
         scenario, ranks, mode, precision = case
         job = [*arguments(scenario, folder_name(case)), "hardware=gpu", f"parallel.mode={mode}"]
         job += [f"model.precision={precision}", "update.microbatch_tokens=48"]
         if scenario == "context":
             job.append("parallel.context=2")
+        if case == FP16[0]:
+            job.append("run.deterministic=true")
+            jobs[ranks].append([*job, f"run.dir={root / 'unbroken'}"])
         if case in RESUMED:
             jobs[ranks].append([*job, "run.steps=1"])
         jobs[ranks].append(job)
@@ -97,3 +105,22 @@ def test_bf16_stays_near_the_cpus_run(results, case):
     for name in ("policy/entropy", "policy/grad_norm"):
         assert first[name] == pytest.approx(expected[name], rel=0.25)
     assert max(run.column("policy/logprob_gap")) < 0.1
+
+
+@pytest.mark.parametrize("case", FP16, ids=folder_name)
+def test_fp16_follows_the_cpus_run_through_an_overflow(results, case):
+    run, expected = Run(results / folder_name(case)), Run(results / f"{case[0]}-cpu")
+    assert max(run.column("update/loss_scale")) < OVERFLOWING_SCALE
+    assert not any(run.column("update/skipped"))
+    assert [row["response"] for row in run.samples] == [row["response"] for row in expected.samples]
+    for name in ("policy/grad_norm", "critic/grad_norm", "policy/lr", "train/grad_norm"):
+        assert run.column(name) == pytest.approx(expected.column(name), rel=0.01)
+    ours, theirs = (
+        {k: v for k, v in each.tensors().items() if k.startswith("exp_avg/")}
+        for each in (run, expected)
+    )
+    assert relative_error(ours, theirs) < 0.01
+
+
+def test_a_resume_in_fp16_is_exact_and_keeps_the_loss_scale(results):
+    Run(results / folder_name(FP16[0])).assert_identical(Run(results / "unbroken"))
