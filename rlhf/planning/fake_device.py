@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from rlhf.planning.ledger import Ledger
-from rlhf.utils.devices import is_planned
+from rlhf.utils.devices import PLANNED_GPU, is_planned
 
 _PLAIN_TYPES = (
     int,
@@ -205,12 +205,30 @@ def fake_device(
         stack.enter_context(patch.object(Tensor, "data", property(_DATA.__get__, _set_data)))
         stack.enter_context(patch.object(FakeTensor, "tolist", _ones_as_list))
         stack.enter_context(patch.object(FakeTensor, "data_ptr", _address))
+        if device == PLANNED_GPU:  # It is a CPU to torch, but must take none of a CPU's branches.
+            is_cpu = property(lambda tensor: tensor.fake_device != PLANNED_GPU)
+            stack.enter_context(patch.object(FakeTensor, "is_cpu", is_cpu))
+            stack.enter_context(patch.object(F, "rms_norm", _FusedNorm.apply))
         # In inference mode, operators that are made of others would hide what they allocate.
         stack.enter_context(patch.object(torch, "inference_mode", torch.no_grad))
         for name, answer in answers.items():
             stack.enter_context(patch.object(torch.cuda, name, answer))
         stack.enter_context(_FakeDeviceMode(device, ledger))
         yield
+
+
+class _FusedNorm(torch.autograd.Function):
+    """Holds what CUDA's `rms_norm` does. A CPU takes it apart, and also keeps the parts."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, shape: Any, weight: Tensor, eps: float) -> Tensor:
+        ctx.save_for_backward(inputs, weight)
+        return inputs.new_empty(inputs.shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight = map(torch.empty_like, ctx.saved_tensors)
+        return inputs, None, weight, None
 
 
 def _ones_as_list(tensor: Tensor) -> Any:

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rlhf.utils.devices import is_planned
+
 FLASH_PAGE_SIZE = 256  # the smallest page that flash attention takes
 HAS_PAGED_FLASH = "block_table" in str(torch.ops.aten._flash_attention_forward.default._schema)
 _SPLITS_PAGED_KEYS = torch.__version__ >= "2.13.0.dev0"  # earlier releases refuse `num_splits`
@@ -29,6 +31,8 @@ def fits_flash(key: Tensor, value: Tensor) -> bool:
     """Whether flash attention takes heads (..., dim) of this dtype and size, on their card."""
     if key.is_cuda and torch.cuda.get_device_capability(key.device) < (8, 0):
         return False
+    if key.dtype == torch.float16 and is_planned(key.device):
+        return False  # A plan in fp16 is for such a card.
     dim = key.shape[-1]
     return key.dtype.itemsize == 2 and dim == value.shape[-1] and dim % 8 == 0 and dim <= 256
 

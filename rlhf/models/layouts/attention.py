@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from rlhf.utils.devices import is_gpu
+
 IMPLEMENTATION = "rlhf"
 
 
@@ -62,7 +64,7 @@ def attention(
     """
     queries_per_key = query.shape[1] // key.shape[1]
     # CUDA's kernel for masked attention takes no grouped keys.
-    if queries_per_key > 1 and (layer.softcap or query.is_cuda):
+    if queries_per_key > 1 and (layer.softcap or is_gpu(query.device)):
         key = key.repeat_interleave(queries_per_key, 1)
         value = value.repeat_interleave(queries_per_key, 1)
     if not layer.softcap:

@@ -12,7 +12,7 @@ _MAX_MASK_CELLS = 2**22
 def mask_is_too_large(layer: AttentionSpec, query: Tensor, key: Tensor) -> bool:
     """Whether `long_attention` should serve. A soft cap needs every score in memory anyway."""
     num_cells = query.shape[2] * key.shape[2]
-    return num_cells > _MAX_MASK_CELLS and query.device.type == "cpu" and not layer.softcap
+    return num_cells > _MAX_MASK_CELLS and query.is_cpu and not layer.softcap
 
 
 def long_attention(layer: AttentionSpec, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
