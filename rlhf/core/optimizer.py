@@ -16,6 +16,7 @@ from rlhf.core.loss_scale import LossScale
 from rlhf.distributed.tensors import local_shard, total_norm
 from rlhf.errors import UserError
 from rlhf.kernels.foreach import scale_all
+from rlhf.models.adapters.quantization import import_bitsandbytes_quietly
 from rlhf.models.loading.stored_names import StoredNames
 
 # These states of 8-bit AdamW are tables and scales, which do not have their parameter's shape.
@@ -266,6 +267,7 @@ def build_rule(
         "weight_decay": config.weight_decay,
     }
     if rule == "adamw_8bit":
+        import_bitsandbytes_quietly()
         from bitsandbytes.optim import AdamW8bit
 
         return AdamW8bit(groups, **settings)

@@ -22,6 +22,7 @@ from rlhf.config.schema import Config
 from rlhf.data.given import read_splits
 from rlhf.distributed.world import World
 from rlhf.errors import UserError, first_line
+from rlhf.models.adapters.quantization import import_bitsandbytes_quietly
 from rlhf.models.loading.pretrained import Pretrained
 from rlhf.models.loading.trained import open_policy
 from rlhf.models.structure import is_multimodal
@@ -269,6 +270,7 @@ def lora_targets(peft_config: LoraConfig, source: Pretrained) -> str | list[str]
             copy.deepcopy(source.config), trust_remote_code=source.trust_remote_code
         )
         all_paths = [path for path, _ in model.named_modules()]
+        import_bitsandbytes_quietly()
         try:
             inject_adapter_in_model(copy.deepcopy(peft_config), model)
         except ValueError as error:

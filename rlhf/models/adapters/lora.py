@@ -24,7 +24,7 @@ from transformers.pytorch_utils import Conv1D
 from rlhf.config import schema
 from rlhf.errors import UserError
 from rlhf.models.adapters.low_rank import read_factors
-from rlhf.models.adapters.quantization import Nf4Linear, packed_layers
+from rlhf.models.adapters.quantization import Nf4Linear, import_bitsandbytes_quietly, packed_layers
 from rlhf.models.loading.stored_names import plain_name
 from rlhf.models.structure import has_tied_head, language_modules, path_of
 
@@ -245,6 +245,7 @@ def add_lora(
     if any(path.endswith(".gate_up_proj") for path in targets.experts):
         peft_config.rank_pattern = {_FUSED_EXPERTS: 2 * peft_config.r}
         peft_config.alpha_pattern = {_FUSED_EXPERTS: 2 * peft_config.lora_alpha}
+    import_bitsandbytes_quietly()
     with torch.random.fork_rng([]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right by itself
         torch.default_generator.manual_seed(seed)

@@ -1,9 +1,12 @@
 """Weights in 4 bits: reading them, and computing with them beneath an adapter."""
 
 import copy
+import importlib
 import json
 import logging
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -125,12 +128,36 @@ def stored_quantization(config: PretrainedConfig) -> dict[str, Any]:
     return {}
 
 
+def import_bitsandbytes_quietly() -> None:
+    """Import it if it is installed, before peft does so for any adapter at all.
+
+    On some CPUs its import asks the hub for code through `kernels`, and advises trusting that. If
+    its own library did not load, it says so again when it is used.
+    """
+    if "bitsandbytes" in sys.modules:
+        return
+    modules: dict[str, Any] = sys.modules
+    kernels, modules["kernels"] = modules.get("kernels"), None
+    its_logger = logging.getLogger("bitsandbytes")
+    level = its_logger.level
+    its_logger.setLevel(logging.CRITICAL)
+    try:
+        with suppress(ImportError):
+            importlib.import_module("bitsandbytes")
+    finally:
+        its_logger.setLevel(level)
+        del modules["kernels"]
+        if kernels is not None:
+            modules["kernels"] = kernels
+
+
 def check_quantization(config: PretrainedConfig, wants_nf4: bool, label: str) -> None:
     """Refuse a format that cannot be trained. The `label` names the checkpoint in messages."""
     settings = stored_quantization(config)
     is_bitsandbytes = settings.get("load_in_4bit") or settings.get("load_in_8bit")
     if wants_nf4 or is_bitsandbytes:
         require_package("bitsandbytes", f"The quantisation of {label}")
+        import_bitsandbytes_quietly()
     if not settings or settings.get("load_in_4bit"):
         return
     method = settings.get("quant_method")
@@ -149,6 +176,7 @@ def check_quantization(config: PretrainedConfig, wants_nf4: bool, label: str) ->
 def read_settings(path: str, label: str) -> BitsAndBytesConfig:
     """Return the settings in the `QUANTIZATION_FILE` of an adapter."""
     require_package("bitsandbytes", f"The quantisation of {label}")
+    import_bitsandbytes_quietly()
     return BitsAndBytesConfig.from_dict(json.loads(Path(path).read_bytes()))
 
 

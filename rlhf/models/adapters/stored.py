@@ -19,6 +19,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from rlhf.errors import UserError
 from rlhf.models.adapters.lora import merge_adapters
+from rlhf.models.adapters.quantization import import_bitsandbytes_quietly
 from rlhf.models.loading.stored_weights import fingerprint_of_files
 from rlhf.models.structure import has_tied_head, is_multimodal, language_model
 
@@ -81,6 +82,7 @@ class StoredAdapter:
             config.task_type = None
             tensors = {name: tensors[name] for name in tensors if not _is_in(name, _OUTPUT_HEADS)}
         self._fit_vocabulary(model)
+        import_bitsandbytes_quietly()
         attached = AttachedAdapter(model, self._is_for_text_class(model))
         try:
             with warnings.catch_warnings(), torch.random.fork_rng([]):
