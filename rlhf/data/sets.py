@@ -141,6 +141,8 @@ class EncodedSet(Generic[T]):
         ]
         self.fingerprint = scan.fingerprint
         self.columns = set(scan.columns)
+        self._max_tokens = max_tokens
+        self._has_warnings = bool(scan.warnings)
         for warning in scan.warnings:
             logger.warning("%s", warning)
 
@@ -166,6 +168,19 @@ class EncodedSet(Generic[T]):
         interleaved = itertools.chain.from_iterable(itertools.zip_longest(*ranges))
         indices = (index for index in interleaved if index is not None)
         return list(itertools.islice(indices, limit))
+
+    def refuse_overlong(self, key: str) -> None:
+        """Stop at a strict source's first row that was too long. `key` asks for such drops."""
+        if not self._has_warnings:  # Then none was dropped, and no row need be read.
+            return
+        for source, kept in zip(self._sources, map(set, self._kept), strict=True):
+            for index, row in source.rows() if source.data.strict else ():
+                if index not in kept:
+                    raise UserError(
+                        f"{row.where}: it is longer than the {self._max_tokens} tokens that the "
+                        f"model has room for. Shorten it, or drop such rows with {key}="
+                        f"{self._max_tokens} or data.strict=false."
+                    )
 
     def where(self, index: int) -> str:
         """Return a row's file and line."""

@@ -46,7 +46,6 @@ class ModelScorer:
         self._tokenizer = source.tokenizer()
         self._context = scored_context(source, self._tokenizer)
         self.model: RewardModel | None = None
-        self._may_cut_in_silence = options.truncate
         name, format = options.model or source.name, options.format
         is_guess = format == "auto" and stored_reading(source) is None
         if is_guess and (run := origin(name)) and read_settings(run[0]).get("data.chat") is False:
@@ -82,15 +81,15 @@ class ModelScorer:
 
     def reads(self, prompt: Prompt, episode: Episode) -> str:
         """Return all that the model is given for an episode, as text."""
-        return shown(self._tokenizer, self._fitted(prompt, episode))
+        return shown(self._tokenizer, self._fitted(prompt, episode)[0])
 
     def score(
         self, prompts: list[Prompt], episodes: list[Episode], step: int
     ) -> list[RewardResult]:
         assert self.model is not None
         with self._world.propagate_errors():
-            sequences = list(map(self._fitted, prompts, episodes))
-        scores = self.model.score(sequences)
+            fitted = list(map(self._fitted, prompts, episodes))
+        scores = self.model.score([tokens for tokens, _ in fitted])
         with self._world.propagate_errors():
             for episode, score in zip(episodes, scores, strict=True):
                 if not math.isfinite(score):
@@ -98,23 +97,23 @@ class ModelScorer:
                         f"reward.model scored {episode.response[:200]!r} as {score}. "
                         "Check its weights."
                     )
-        return [RewardResult(score) for score in scores]
+        return [
+            RewardResult(None if failure else score, failure=failure)
+            for score, (_, failure) in zip(scores, fitted, strict=True)
+        ]
 
-    def _fitted(self, prompt: Prompt, episode: Episode) -> list[int]:
+    def _fitted(self, prompt: Prompt, episode: Episode) -> tuple[list[int], str | None]:
+        """Return tokens that fit the model, and the failure if they were cut without leave."""
         tokens = self._encode(prompt, episode.transcript.messages)
         if len(tokens) <= self._context:
-            return tokens
+            return tokens, None
         # Its tokenizer may be finer than the policy's, which the start of the run cannot know.
-        if not self._may_cut_in_silence:
-            self._may_cut_in_silence = True
-            logger.warning(
-                "A prompt with its response is %d tokens for %s, which takes %d. Such texts are "
-                "cut to fit. For it to read them whole, lower rollout.max_new_tokens.",
-                len(tokens),
-                self.source.name,
-                self._context,
-            )
-        return self._encode(prompt, episode.transcript.messages, cut_to=self._context)
+        failure = (
+            f"takes {self._context} tokens, and a prompt with its response has {len(tokens)} of "
+            "its own. Lower rollout.max_new_tokens, or cut such texts with reward.truncate=true"
+        )
+        tokens = self._encode(prompt, episode.transcript.messages, cut_to=self._context)
+        return tokens, None if self._options.truncate else failure
 
     def _encode(self, prompt: Prompt, reply: Messages, cut_to: int | None = None) -> list[int]:
         is_chat = prompt.messages is not None

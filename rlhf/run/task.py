@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Generic, NamedTuple
 
 from rlhf.checkpoint.changes import changes_since
-from rlhf.checkpoint.selection import trained_config
+from rlhf.checkpoint.selection import resumed_config, trained_config
 from rlhf.config.keys import Tag, has_tag
 from rlhf.config.schema import Config, DataConfig
 from rlhf.data.schemas import Fields
@@ -50,6 +50,11 @@ class Task:
         data = self.code.with_tools(config.data)
         self.files = PolicyFiles(source, data, writes=config.stage != "reward_model")
         self._train_sources, self._eval_sources = read_sources(config, data, objects, for_training)
+        self._limit_key, limit = "supervised.max_tokens", config.supervised.max_tokens
+        if config.stage == "rl":
+            self._limit_key, limit = "data.max_prompt_tokens", config.data.max_prompt_tokens
+        # A limit of the user's own asks for rows to be dropped. A stored run keeps those it had.
+        self._may_drop = limit is not None or bool(resumed_config(config))
         # Rows are held out by their place, so in data that has changed they are other rows.
         self._expected_fingerprint = None
         holds_out = any(source.included for source in self._eval_sources.get("", ()))
@@ -76,7 +81,10 @@ class Task:
             for name, sources in self._eval_sources.items()
         }
         if for_training:
-            return EncodedSplits(encode(self._train_sources, f"training {noun}"), eval_sets)
+            train = encode(self._train_sources, f"training {noun}")
+            if not self._may_drop:
+                train.refuse_overlong(self._limit_key)
+            return EncodedSplits(train, eval_sets)
         # A supervised stage encodes its examples first, and then any prompts to sample from.
         expected, self._expected_fingerprint = self._expected_fingerprint, None
         if expected and encode(self._train_sources, f"training {noun}").fingerprint != expected:

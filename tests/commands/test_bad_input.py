@@ -138,3 +138,18 @@ from rlhf.train import main
 print(main(["optim.lrr=1"]), main(["-m", "optim.lrr=1,2"]), "torch" in sys.modules)
 """
     assert launching.run(["-c", program]).endswith("2 2 False\n")
+
+
+@pytest.mark.parametrize(
+    ("stage", "key"), [("toy", "data.max_prompt_tokens=118"), ("sft", "supervised.max_tokens=128")]
+)
+def test_a_row_too_long_for_the_model_stops_a_new_run_unless_it_may_be_dropped(
+    runs, tmp_path, stage, key
+):
+    rows = [*tiny.written_rows(5), {"prompt": " ".join("b" * 130), "completion": " a"}]
+    options = [f"data.path={tiny.write_rows(tmp_path / 'rows.jsonl', rows)}", "eval.every=0"]
+    options += [tiny.stage_of(runs.toy, stage), "checkpoint.best=null", "run.steps=1"]
+    message = runs.refusal(*options)
+    assert "rows.jsonl, line 6: it is longer than" in message
+    assert key in message
+    assert "Dropped 1 of 6" in runs.train(*options, "data.strict=false").output

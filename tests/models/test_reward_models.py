@@ -5,6 +5,7 @@ import random
 import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -207,11 +208,18 @@ def test_a_prompt_too_long_for_the_model_is_refused_at_the_start_unless_it_may_b
     ("format", "expected"),
     [("text", "<bos> e f g h <user>"), ("pair", "<bos> a b <user> h <user>")],
 )
-def test_a_text_that_outgrows_the_model_keeps_its_response_and_stops_nothing(
+def test_a_text_that_outgrows_the_model_is_a_failure_or_keeps_its_response_when_cut(
     tmp_path, format, expected
 ):
-    scorer = scorer_of(save_encoder(tmp_path, labels=1, context=6), format=format)
-    assert scorer.reads(*exchange("a b c d e f g", " h")) == expected
+    folder = save_encoder(tmp_path, labels=1, context=6)
+    exchanges = [exchange("a b c d e f g", " h"), exchange("a", " h")]
+    for truncate in (False, True):
+        scorer = scorer_of(folder, format=format, truncate=truncate)
+        scorer.model = SimpleNamespace(score=lambda sequences: [1.0] * len(sequences))
+        long, short = scorer.score(*zip(*exchanges, strict=True), 0)
+        assert (long.score, short.score) == (1.0 if truncate else None, 1.0)
+        assert ("reward.truncate=true" in str(long.failure)) != truncate
+    assert scorer.reads(*exchanges[0]) == expected
 
 
 @pytest.mark.slow
