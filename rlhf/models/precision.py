@@ -162,14 +162,15 @@ class Precision:
                 "means on a card without bf16. Set model.precision=fp32."
             )
         if self.is_mixed:
-            self._store_frozen_as_used(model)
+            self.store_frozen_as_used(model)
             autocast_experts(model, self.device, self.matmul_dtype)
         fuse_operators(model, self.device, self.matmul_dtype)
-        if not (is_gpu(self.device) or self.is_mixed):
-            fuse_layers(model)
-            speed_up_linears(model)
+        if not is_gpu(self.device):
+            fuse_layers(model, self.matmul_dtype)
+            if not self.is_mixed:
+                speed_up_linears(model)
 
-    def _store_frozen_as_used(self, model: PreTrainedModel) -> None:
+    def store_frozen_as_used(self, model: PreTrainedModel) -> None:
         """Round frozen matrices once, as autocast would for each product, to halve their memory."""
         embeddings = set(model.get_input_embeddings().parameters())
         for module in model.modules():

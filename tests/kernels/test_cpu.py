@@ -7,9 +7,11 @@ import torch
 
 from rlhf.inference import engine
 from rlhf.inference.cache import PagedCache
-from rlhf.kernels.cpu import head, linear
+from rlhf.kernels.cpu import attention, head, linear
 from rlhf.models.head import Entropy
+from rlhf.models.layouts.attention import AttentionSpec
 from rlhf.models.layouts.microbatch import Microbatch
+from rlhf.models.layouts.packing import Pack
 from tests.helpers import tiny
 from tests.helpers.models import (
     CPU,
@@ -119,6 +121,27 @@ def test_the_sliced_head_matches_float64_however_many_logits_it_keeps(
     expected = with_gradients(exact[range(9), targets], -(exact.exp() * exact).sum(-1))
     found = with_gradients(*head.sliced_logprobs(hidden, weight, targets, dtype, True, True))
     assert relative_error(found, expected) < tolerance
+
+
+@pytest.mark.parametrize("window", [None, 20])
+def test_attention_in_bf16_matches_float64_even_with_large_scores(window):
+    prompt = list(range(70))
+    sequences = [prompt + [100] * 80, prompt + [101] * 5, [102] * 65]
+    layer = AttentionSpec(0, 1.0, window, None)
+    # Scores near 100 would be off by up to a quarter in bf16.
+    query, key, value = (torch.randn(1, heads, 220, 16) for heads in (4, 2, 2))
+    key[..., 0] += 10
+    query[..., 0] = 10
+    grad_output = torch.randn(1, 220, 4, 16).bfloat16()
+
+    def with_gradients(dtype):
+        states = [each.bfloat16().to(dtype).requires_grad_() for each in (query, key, value)]
+        output = Pack(sequences, CPU).attend(layer, *states)
+        return [output, *torch.autograd.grad(output, states, grad_output.to(dtype))]
+
+    assert attention.pays_in_bf16(query[:, :, :65], key)
+    for found, expected in zip(*map(with_gradients, (torch.bfloat16, torch.float64)), strict=True):
+        assert (found - expected).norm() < 0.02 * expected.norm()
 
 
 @pytest.mark.slow

@@ -57,7 +57,7 @@ class _GatedProjection(torch.autograd.Function):
 
 
 def _rms_norm(module: Any, inputs: Tensor) -> Tensor:
-    return _RMSNorm.apply(inputs, module.weight, module.variance_epsilon)
+    return _RMSNorm.apply(inputs.float(), module.weight, module.variance_epsilon)
 
 
 def _gated_mlp(module: Any, inputs: Tensor) -> Tensor:
@@ -71,8 +71,8 @@ def _tied_embedding(module: Any, tokens: Tensor) -> Tensor:
     return F.embedding(tokens, module.weight, module.padding_idx, sparse=True)
 
 
-def fuse_layers(model: PreTrainedModel) -> None:
-    """Replace layers of a float32 model that stays on the CPU.
+def fuse_layers(model: PreTrainedModel, matmul_dtype: torch.dtype) -> None:
+    """Replace layers of a model that stays on the CPU.
 
     A layer is recognised by its parts, and replaced only if it gives the same output on a probe.
     """
@@ -83,7 +83,7 @@ def fuse_layers(model: PreTrainedModel) -> None:
     for module in model.modules():
         if _looks_like_rms_norm(module):
             _replace_if_equal(module, _rms_norm, len(module.weight))
-        elif _looks_like_gated_mlp(module):
+        elif matmul_dtype == torch.float32 and _looks_like_gated_mlp(module):
             _replace_if_equal(module, _gated_mlp, module.down_proj.out_features)
 
 

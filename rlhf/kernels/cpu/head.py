@@ -11,6 +11,7 @@ from rlhf.kernels.cpu.linear import add_weight_gradient, input_gradient, linear
 _SLICE = 2048
 # So many bytes of logits are kept for the backward pass, which computes the others again.
 _KEPT_BYTES = 2**28
+_LOG2_E = math.log2(math.e)
 
 
 def sliced_logprobs(
@@ -44,6 +45,11 @@ def _locate(targets: Tensor, start: int, width: int) -> tuple[Tensor, Tensor]:
     return columns.clamp(0, width - 1), is_inside
 
 
+def _exp(values: Tensor) -> Tensor:
+    """torch's `exp2` takes half as long as its `exp`."""
+    return (values * _LOG2_E).exp2_()
+
+
 class _SlicedHead(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -68,10 +74,14 @@ class _SlicedHead(torch.autograd.Function):
             logits = logits.float()
             columns, is_inside = _locate(targets, index * _SLICE, len(weight_slice))
             target_logits += logits.gather(1, columns).where(is_inside, 0.0)
-            logprobs = logits.log_softmax(1)
-            slice_logsumexps[index] = logits.amax(1, keepdim=True) - logprobs.amax(1, keepdim=True)
+            largest = logits.amax(1, keepdim=True)
+            shifted = logits - largest
+            weights = _exp(shifted)
+            total = weights.sum(1, keepdim=True)
+            slice_logsumexps[index] = largest + total.log()
             if with_entropy:
-                slice_entropies[index] = logprobs.exp().mul_(logprobs).sum(1, keepdim=True).neg_()
+                mean = weights.mul_(shifted).sum(1, keepdim=True) / total
+                slice_entropies[index] = total.log() - mean
         logsumexp = slice_logsumexps.logsumexp(0)
 
         entropy = torch.zeros_like(logsumexp)
@@ -101,7 +111,7 @@ class _SlicedHead(torch.autograd.Function):
             factor = grad_logprobs
             if ctx.entropy_has_gradient:
                 factor = factor + grad_entropy[:, None] * (logprobs + entropy)
-            grad_logits = logprobs.exp_().mul_(-factor)
+            grad_logits = _exp(logprobs).mul_(-factor)
             columns, is_inside = _locate(targets, start, len(weight_slice))
             grad_logits.scatter_add_(1, columns, grad_logprobs.where(is_inside, 0.0))
             grad_logits = grad_logits.to(hidden.dtype)

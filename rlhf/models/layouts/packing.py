@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from rlhf.data.episode import common_length
+from rlhf.kernels.cpu.attention import bf16_attention, pays_in_bf16
 from rlhf.models.layouts.attention import AttentionSpec, attention, causal_bias
 from rlhf.models.layouts.inputs import ModelInput, to_device
 from rlhf.models.layouts.long_attention import long_attention, mask_is_too_large
@@ -72,12 +73,17 @@ class Pack:
         """Compute attention, on CUDA in a single call. See `Layout.attend` for the shapes."""
         if is_gpu(query.device) and self.varlen.has_kernel(layer, query, key, value):
             return self.varlen.attend_at_once(layer, query, key, value)
-        if query.is_cpu and query.dtype == torch.bfloat16:
-            # A CPU's attention kernel takes about twice as long in bf16.
-            with torch.autocast("cpu", enabled=False):
-                output = self._attend_by_segment(layer, query.float(), key.float(), value.float())
-            return output.bfloat16()
-        return self._attend_by_segment(layer, query, key, value)
+        lengths = [segment.length for segment in self.segments]
+        queries, keys, values = (states.split(lengths, 2) for states in (query, key, value))
+        attend = self._attend_segment
+        if query.dtype == torch.bfloat16 and not is_gpu(query.device):
+            attend = self._attend_in_cpu_bf16
+        outputs = []
+        for index, segment in enumerate(self.segments):
+            visible = (*segment.ancestors, index)
+            states = (queries[index], _joined(keys, visible), _joined(values, visible))
+            outputs.append(attend(segment, layer, *states).transpose(1, 2))
+        return torch.cat(outputs, 1)
 
     @cached_property
     def varlen(self) -> VarlenLayout:
@@ -88,28 +94,26 @@ class Pack:
             spans.append(Span(segment.length, [*ancestors, segment.tokens]))
         return VarlenLayout(spans, self.tokens.device)
 
-    def _attend_by_segment(
-        self, layer: AttentionSpec, query: Tensor, key: Tensor, value: Tensor
-    ) -> Tensor:
-        lengths = [segment.length for segment in self.segments]
-        queries = query.split(lengths, 2)
-        keys = key.split(lengths, 2)
-        values = value.split(lengths, 2)
-        outputs = []
-        for index, segment in enumerate(self.segments):
-            visible = (*segment.ancestors, index)
-            states = (queries[index], _joined(keys, visible), _joined(values, visible))
-            if (segment.ancestors or layer.window) and mask_is_too_large(layer, *states[:2]):
-                output = long_attention(layer, *states)
-            else:
-                output = attention(layer, *states, self._bias(segment, layer, query.dtype))
-            outputs.append(output.transpose(1, 2))
-        return torch.cat(outputs, 1)
-
-    def _bias(self, segment: Segment, layer: AttentionSpec, dtype: torch.dtype) -> Tensor | None:
-        """Return a segment's mask, which the layers share, or None if it is plainly causal."""
+    def _attend_segment(self, segment: Segment, layer: AttentionSpec, *states: Tensor) -> Tensor:
+        query, key, value = states
         if not (segment.ancestors or layer.window or layer.softcap):
-            return None
+            return attention(layer, query, key, value, None)
+        if (segment.ancestors or layer.window) and mask_is_too_large(layer, query, key):
+            return long_attention(layer, query, key, value)
+        return attention(layer, query, key, value, self._bias(segment, layer, query.dtype))
+
+    def _attend_in_cpu_bf16(
+        self, segment: Segment, layer: AttentionSpec, *states: Tensor
+    ) -> Tensor:
+        query, key, value = states
+        with torch.autocast("cpu", enabled=False):
+            if pays_in_bf16(query, key) and not layer.softcap:
+                bias = self._bias(segment, layer, torch.float32)
+                return bf16_attention(query, key, value, bias, layer.scale)
+            return self._attend_segment(segment, layer, *map(Tensor.float, states)).bfloat16()
+
+    def _bias(self, segment: Segment, layer: AttentionSpec, dtype: torch.dtype) -> Tensor:
+        """Return a segment's mask, which the layers share."""
         if (segment, layer.window) not in self._biases:
             positions = self.positions[0, segment.offset : segment.offset + segment.length]
             num_keys = segment.position + segment.length

@@ -20,7 +20,7 @@ from rlhf.models.loading.pretrained import SCORE_HEADS, LoadedModel, Pretrained
 from rlhf.models.loading.stand_ins import random_weights
 from rlhf.models.loading.stored_weights import StoredWeights
 from rlhf.models.precision import Precision
-from rlhf.utils.devices import is_planned
+from rlhf.utils.devices import is_gpu, is_planned
 
 logger = logging.getLogger(__name__)
 
@@ -92,8 +92,9 @@ class ModelReader:
 
 def apply_precision(model: PreTrainedModel, precision: Precision) -> None:
     """Call `Precision.prepare` for a model whose weights may be deferred."""
-    # In float32 it runs layers, to choose their kernels. In 16 bits it only sets dtypes.
-    with nullcontext() if precision.is_mixed else random_weights(model):
+    precision.store_frozen_as_used(model)  # A stand-in's dtype would not last.
+    # On a CPU it runs layers, to choose their kernels.
+    with nullcontext() if is_gpu(precision.device) else random_weights(model):
         precision.prepare(model)
 
 
