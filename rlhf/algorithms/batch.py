@@ -38,6 +38,7 @@ class Batch:
         entropy: The policy's entropy at each token, for a loss that `needs_entropy`, (B, T).
         columns: Each column of the data by name, as a list of B values. Do not change them.
         step: The step of the run, counted from 1.
+        ages: With `rollout.carry_over`, how many updates ago each token was drawn, (B, T).
 
     Examples:
         >>> batch = Batch.of(torch.ones(1, 2), rewards=torch.tensor([[0.0, 1.0]]))
@@ -65,6 +66,7 @@ class Batch:
     entropy: Tensor = field(default_factory=lambda: torch.zeros(0))
     columns: Mapping[str, list[Any]] = field(default_factory=dict)
     step: int = 0
+    ages: Tensor = field(default_factory=lambda: torch.zeros(0))
 
     def __post_init__(self) -> None:
         # Fields that may be left out must still have a row for each response.
@@ -74,6 +76,7 @@ class Batch:
             ("term_weights", no_terms, torch.float32),
             ("tokens", self.mask.shape, torch.long),
             ("entropy", self.mask.shape, torch.float32),
+            ("ages", self.mask.shape, torch.float32),
         ]:
             if isinstance(given := getattr(self, name), Tensor) and given.shape == (0,):
                 object.__setattr__(self, name, self.mask.new_zeros(shape, dtype=dtype))

@@ -192,6 +192,16 @@ def check_combinations(config: Config) -> None:
             "rollout.max_staleness, vllm.urls and vllm.colocate apply to RL recipes only.",
         ),
         (
+            rollout.carry_over and config.stage != "rl",
+            "rollout.carry_over applies to RL recipes only.",
+        ),
+        (
+            rollout.carry_over and bool(has_agent or config.env.name or config.env.has_tools),
+            "An episode with an environment, tools or an agent cannot be put aside for a later "
+            "step, since no checkpoint can hold their state. Set rollout.carry_over=false. "
+            "rollout.max_staleness=1 also hides the wait for long episodes.",
+        ),
+        (
             config.vllm.colocate and bool(config.vllm.urls),
             "Set vllm.colocate or vllm.urls, not both.",
         ),

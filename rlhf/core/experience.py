@@ -194,12 +194,17 @@ def make_experience(
     scores = batch.gather_rows(batch.row_sums(earned))[is_trained]
     batch = with_advantages(advantage, batch, scores_differ=len(scores.unique()) > 1)
 
-    gaps = (old_logprobs - batch["sampler_logprobs"]).abs()
+    drawn = old_logprobs
+    if rollout.versions:
+        drawn = as_drawn(old_logprobs, batch["sampler_logprobs"], batch["ages"])
+        metrics["rollout/stale_fraction"] = batch.mean((batch["ages"] > 0).float()).item()
+        metrics["rollout/token_staleness"] = batch.mean(batch["ages"]).item()
+    gaps = (drawn - batch["sampler_logprobs"]).abs()
     metrics["policy/logprob_gap"] = max(world.gather(gaps.max().item() if len(gaps) else 0.0))
     if rescores:
         batch = batch.with_tokens(sampler_logprobs=old_logprobs)
     if reference is not None and not awaits_logprobs:
-        kl_of_rows = batch.gather_rows(batch.row_sums(old_logprobs - ref_logprobs))
+        kl_of_rows = batch.gather_rows(batch.row_sums(drawn - ref_logprobs))
         metrics["kl/ref"] = kl_of_rows.mean().item()
     if teacher is not None:
         batch, metrics["teacher/kl"] = teacher.add_to_advantages(episodes, batch)
@@ -216,6 +221,15 @@ def make_experience(
         metrics=metrics,
         ridge=ridge,
     )
+
+
+def as_drawn(logprobs: Tensor, sampler_logprobs: Tensor, ages: Tensor) -> Tensor:
+    """Return each token's log-probability under the weights that drew it, given the policy's.
+
+    A log-ratio estimates a KL only on its numerator's own samples. On tokens that were carried
+    over, the policy's would understate it, and would count learning as the sampler's error.
+    """
+    return torch.where(ages > 0, sampler_logprobs, logprobs)
 
 
 def _has_own_aim(advantage: Advantage, batch: RaggedBatch) -> bool:
@@ -263,6 +277,9 @@ def _sampled_batch(
         mask=actions & batch.to_tokens(torch.tensor(is_trained_on, dtype=torch.bool)),
         sampler_logprobs=torch.zeros(len(actions)).masked_scatter(actions, logprobs),
     )
+    if rollout.versions:
+        versions = [rollout.versions[each.group][: each.length] for each in episodes]
+        batch = batch.with_tokens(ages=step - 1 - end_to_end(versions, torch.float32))
     if advantage.needs_terms:
         term_scores, term_weights = shaper.terms(episodes, len(rollout.reward.terms))
         batch = batch.with_rows(term_scores=term_scores, term_weights=term_weights)

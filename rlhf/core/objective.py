@@ -108,7 +108,13 @@ class Objective:
             entropy = weights.total(outputs.entropy, mask)
             total = total + policy_loss - self.algorithm.entropy_coef * entropy
             if kl_coef := self.kl.coef_in("loss"):
-                total = total + kl_coef * weights.total(self._kl(outputs, batch), mask)
+                kl = self._kl(outputs, batch)
+                if self.is_off_policy and self.algorithm.correction != "none":
+                    # Older weights drew a token that was carried over, and the KL is the policy's.
+                    ratio = importance_ratio(batch.old_logprobs, batch.sampler_logprobs, mask)
+                    capped = ratio.clamp(max=self.algorithm.correction_cap)
+                    kl = kl * capped.where(batch.ages > 0, 1.0)
+                total = total + kl_coef * weights.total(kl, mask)
 
             # Summed over the microbatches and divided by their tokens, this is the minibatch's.
             metrics.add("policy/loss", policy_loss * weights.num_tokens, mask.sum())

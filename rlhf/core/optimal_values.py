@@ -93,8 +93,13 @@ class VStarEstimator:
         samples = self.advantage.samples
         # The seed depends on the prompt alone, so runs with other seeds can share the cache.
         groups = [PromptGroup(self.prompts, i, i, derive_seed("vstar", i)) for i in indices]
+        generator = self.generator
+        # As in training, but naming the temperature keeps anything from being carried over.
+        temperature, limits = generator.policy.temperature, generator.training_limits
         with self.world.phase("vstar"):
-            outcomes = collect(self.generator, self.reward, groups, samples).outcomes
+            outcomes = collect(
+                generator, self.reward, groups, samples, temperature=temperature, limits=limits
+            ).outcomes
         for outcome in outcomes:
             if outcome.reward is None:
                 raise UserError(

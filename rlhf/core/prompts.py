@@ -1,5 +1,6 @@
 """The prompts to train on, and the order in which they are drawn."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -27,6 +28,12 @@ class PromptGroup:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "prompt", self.prompts.rows[self.index])
+
+
+class Draws(list[PromptGroup]):
+    """A batch, which knows the draws that come after it in the data's order."""
+
+    following: Callable[[], Iterator[PromptGroup]]
 
 
 @dataclass(eq=False)
@@ -115,12 +122,14 @@ class Prompts:
         self, position: int, size: int, seed: int, is_wanted: Callable[[int], bool] | None = None
     ) -> list[PromptGroup]:
         """Return the next `size` prompts from `position` in the order, whose index `is_wanted`."""
-        groups: list[PromptGroup] = []
-        while len(groups) < size:
-            index = self.rows.index_at(position, seed)
-            if is_wanted is None or is_wanted(index):
-                # A prompt may be drawn twice, so its group's number is the position of the draw.
-                stream = derive_seed(seed, "sample", position)
-                groups.append(PromptGroup(self, index, position, stream))
-            position += 1
-        return groups
+
+        def from_place(start: int) -> Iterator[PromptGroup]:
+            for place in itertools.count(start):
+                index = self.rows.index_at(place, seed)
+                if is_wanted is None or is_wanted(index):
+                    # A prompt may be drawn twice, so its group's number is the place of the draw.
+                    yield PromptGroup(self, index, place, derive_seed(seed, "sample", place))
+
+        batch = Draws(itertools.islice(from_place(position), size))
+        batch.following = lambda: from_place(batch[-1].group + 1)
+        return batch

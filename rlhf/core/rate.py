@@ -77,7 +77,10 @@ class Probe(Generic[Sample]):
         self._before = self._logprobs() if part.awaits_logprobs else part.batch["old_logprobs"]
         self.rounding = 0.0
         if policy.precision.name != "fp32":
-            self.rounding = max(self._distance(part.batch["sampler_logprobs"]), 1e-12)
+            sampled = part.batch["sampler_logprobs"]
+            if "ages" in part.batch.local.per_token:  # Older weights differ by more than rounding.
+                sampled = torch.where(part.batch["ages"] > 0, self._before, sampled)
+            self.rounding = max(self._distance(sampled), 1e-12)
 
     def move(self) -> float:
         """Return how far the policy has moved since the probe was made."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Generic
 
+from rlhf.core.carry_over import Backlog
 from rlhf.core.collators import Sample
 from rlhf.core.generator import Generator
 from rlhf.core.prompts import PromptGroup
@@ -39,6 +40,8 @@ class Rollout(Generic[Sample]):
         position: Where in the data's order the next rollout starts.
         bookmarks: Where each Gymnasium environment stands, for a resume.
         source_metrics: What the source has to report.
+        versions: With `carry_over`, the version that drew each position of a group's responses.
+        backlog: With `carry_over`, what it has left for later steps.
     """
 
     samples: list[Sample]
@@ -54,6 +57,8 @@ class Rollout(Generic[Sample]):
     position: int = 0
     bookmarks: list[Any] = field(default_factory=list)
     source_metrics: dict[str, float] = field(default_factory=dict)
+    versions: dict[int, list[int]] = field(default_factory=dict)
+    backlog: Backlog | None = None
 
     @cached_property
     def metrics(self) -> dict[str, float]:
@@ -73,7 +78,9 @@ def collect(
 ) -> Rollout[Episode]:
     """Sample responses from the policy's current weights, and score them.
 
-    Every rank must call this with the same batch. The ranks share the responses out.
+    Every rank must call this with the same batch. The ranks share the responses out. If the
+    generator has `carry_over`, it returns as many groups as the batch has, but the oldest that have
+    finished, and older weights may have begun them. A `temperature` turns that off for the call.
 
     Args:
         generator: Samples the responses.
@@ -106,7 +113,12 @@ def collect(
     is_trainable = temperature is None
     if temperature is None:
         temperature, limits = policy.temperature, generator.training_limits
-    prompts, episodes = generator.generate(batch, samples, temperature, limits or Limits())
+    finished = None
+    if is_trainable and generator.backlog is not None:
+        finished, prompts, episodes = generator.generate_with_backlog(batch, samples)
+        batch = finished.groups
+    else:
+        prompts, episodes = generator.generate(batch, samples, temperature, limits or Limits())
 
     # A reward may compare a group's episodes, so they come together first. But the instances of
     # `env.factory`, which rewards read, cannot travel.
@@ -129,9 +141,14 @@ def collect(
         _, episodes = _reunite_groups(batch, samples, prompts, episodes, world)
 
     outcomes = gather_outcomes(episodes, world)
-    return Rollout(
+    rollout = Rollout(
         episodes, episodes, outcomes, version, list(batch), samples, generator, reward, is_trainable
     )
+    if finished is not None:
+        rollout.versions, rollout.source_metrics = finished.versions, finished.metrics
+        rollout.policy_version = min(versions[0] for versions in finished.versions.values())
+        rollout.backlog = generator.backlog
+    return rollout
 
 
 def gather_outcomes(episodes: list[Episode], world: World) -> list[Outcome]:

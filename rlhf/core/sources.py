@@ -15,6 +15,7 @@ from rlhf.algorithms import Advantage, OptimalAdvantage
 from rlhf.checkpoint.manager import RunState
 from rlhf.config.schema import Config
 from rlhf.core import optimal_values
+from rlhf.core.carry_over import MOST_EARLY_BATCHES
 from rlhf.core.collators import Sample
 from rlhf.core.generator import Generator
 from rlhf.core.prompts import PromptGroup, Prompts
@@ -60,7 +61,8 @@ def source_for(
         source = OptimalBaselines(plain, optimal_values.value_in_column)
     elif isinstance(advantage, OptimalAdvantage):
         estimator = optimal_values.VStarEstimator(prompts, generator, reward, advantage)
-        estimator.estimate(start.position + steps_left * size * max(rounds, 1), config.run.seed)
+        batches = steps_left * max(rounds, 1) + MOST_EARLY_BATCHES * config.rollout.carry_over
+        estimator.estimate(start.position + batches * size, config.run.seed)
         seconds = {"perf/vstar_seconds": generator.world.progress.take_seconds("vstar")}
         plain.is_wanted = estimator.is_wanted
         source = OptimalBaselines(plain, estimator.value_of, seconds)
@@ -109,6 +111,8 @@ class DynamicSampling:
         outcomes: list[Outcome] = []
         groups: list[PromptGroup] = []
         metrics: dict[str, float] = {}
+        versions: dict[int, list[int]] = {}
+        oldest = []
         rounds = 0
         while len(useful_groups) < self.size and rounds < self.max_rounds:
             rounds += 1
@@ -118,6 +122,8 @@ class DynamicSampling:
             outcomes += rollout.outcomes
             groups += rollout.groups
             metrics |= rollout.source_metrics
+            versions |= rollout.versions
+            oldest.append(rollout.policy_version)
             useful_groups += _with_differing_scores(rollout.outcomes)
         if not useful_groups:
             self._end_training(outcomes)
@@ -129,6 +135,8 @@ class DynamicSampling:
             episodes=episodes,
             outcomes=outcomes,
             groups=groups,
+            versions=versions,
+            policy_version=min(oldest),
             source_metrics=metrics | {"rollout/rounds": float(rounds)},
         )
 

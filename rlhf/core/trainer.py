@@ -1,6 +1,7 @@
 """One step of reinforcement learning, for every algorithm, and the trainer that repeats it."""
 
 import inspect
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -18,6 +19,7 @@ from rlhf.checkpoint.tensors import StoredTensor
 from rlhf.config.checks import check_judges, check_ranges
 from rlhf.config.keys import check_key, flatten, with_changes
 from rlhf.config.schema import Config, RewardSource
+from rlhf.core.carry_over import TENSOR_PREFIX, Backlog
 from rlhf.core.collators import Sample
 from rlhf.core.evaluator import Evaluator
 from rlhf.core.experience import Experience, check_advantage, make_experience
@@ -49,6 +51,7 @@ class RLLoop(TrainingLoop, Generic[Sample]):
     """
 
     source: RolloutSource[Sample]
+    backlog: Backlog | None = None  # as the last whole step left it
 
     def __init__(
         self,
@@ -79,6 +82,7 @@ class RLLoop(TrainingLoop, Generic[Sample]):
 
         state.position = rollout.position
         state.bookmarks = rollout.bookmarks
+        self.backlog = rollout.backlog
         state.responses += len(rollout.outcomes)
         scores = [outcome.reward for outcome in rollout.outcomes if outcome.reward is not None]
         state.reward_moments = list(Moments(*state.reward_moments).add(scores))
@@ -237,6 +241,20 @@ class Trainer(RLLoop[Episode]):
             self.generator.publish()
         else:
             self._prefetcher.publish(exclusive=for_evaluation)
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        return itertools.chain(super().tensors(), self.backlog.tensors() if self.backlog else ())
+
+    def load(self, tensors: Iterable[tuple[str, StoredTensor]]) -> None:
+        stored = dict(tensors)
+        carried = {key: stored.pop(key) for key in list(stored) if key.startswith(TENSOR_PREFIX)}
+        super().load(stored.items())
+        # A branch onto other data starts at its beginning, and has no use for the old prompts.
+        if carried and self.checkpoints.start.position:
+            parts = {key: tensor.read() for key, tensor in carried.items()}
+            backlog = Backlog.load(parts, self.prompts, self.world)
+            if backlog.groups or self.generator.options.carry_over:
+                self.backlog = self.generator.backlog = backlog
 
     def export(self, path: Path) -> None:
         self.policy.exporter.export(path)

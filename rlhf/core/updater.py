@@ -20,7 +20,7 @@ from rlhf.checkpoint.tensors import StoredTensor
 from rlhf.config.schema import AlgorithmConfig, CriticConfig, OptimConfig, UpdateConfig
 from rlhf.config.schema.option import section
 from rlhf.core.collators import Sample
-from rlhf.core.experience import Experience
+from rlhf.core.experience import Experience, as_drawn
 from rlhf.core.generator import Generator
 from rlhf.core.kl import KL
 from rlhf.core.microbatches import zero_loss
@@ -338,9 +338,10 @@ class Updater(Generic[Sample]):
         if outputs.logprobs is None or self.has_moved:
             return batch
         logprobs = outputs.logprobs.detach()
-        self._sampler_gaps.append(select(logprobs - batch.sampler_logprobs, batch.mask).abs().max())
+        drawn = as_drawn(logprobs, batch.sampler_logprobs, batch.ages)
+        self._sampler_gaps.append(select(drawn - batch.sampler_logprobs, batch.mask).abs().max())
         if experience.awaits_logprobs and experience.has_reference:
-            kl = select(logprobs - batch.ref_logprobs, batch.mask)
+            kl = select(drawn - batch.ref_logprobs, batch.mask)
             metrics.add("kl/ref", kl.sum(), batch.mask.any(-1).sum())
         return replace(batch, old_logprobs=logprobs)
 

@@ -13,6 +13,7 @@ from rlhf.kernels.cuda.self_check import SelfCheck, random_tensors
 from rlhf.models.head import tempered_logprobs
 from rlhf.models.masks import BANNED_LOGIT, TokenMasks, stored_mask
 from rlhf.utils.devices import is_gpu
+from rlhf.utils.seeding import derive_seed
 
 # Training stores each token's kept set, so top-p alone must not keep a whole vocabulary.
 MAX_REPLAYED_TOKENS = 512
@@ -92,8 +93,8 @@ class Response:
         prompt: The token ids to continue.
         seed: Names this response's own random stream.
         limit: The most tokens to sample, if that is less than the stop rule allows.
-        tokens: The sampled ids, including the one that ended the response. A built-in sampler
-            goes on from any that it is given.
+        tokens: The sampled ids, including the one that ended the response. A sampler goes on
+            from any that it is given.
         logprobs: Their log-probabilities at the sampling temperature.
         kept_sets: For each token, the int32 ids that it was sampled among, if those are replayed.
         ending: Why it ended, or None until it has. It is set after the other fields.
@@ -126,6 +127,11 @@ class Response:
             self.constraint.allowed_after(self.tokens)
         )
         return mask
+
+    @property
+    def next_seed(self) -> int:
+        """The seed for an engine that cannot go on in the middle of a stream."""
+        return derive_seed(self.seed, len(self.tokens)) if self.tokens else self.seed
 
     def uniforms(self, count: int) -> Tensor:
         """Return a number in [0, 1) for each token, drawn on the host so that all devices agree."""

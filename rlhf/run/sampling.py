@@ -93,6 +93,7 @@ class SamplingPlan:
             max_rows=rollout.max_rows,
             compile=rollout.compile,
             max_staleness=rollout.max_staleness,
+            carry_over=rollout.carry_over,
         )
         if serving := getattr(self.interaction, "serving", None):
             resources.enter_context(serving())

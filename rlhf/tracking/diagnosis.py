@@ -220,7 +220,9 @@ def _reward_shift(history: MetricHistory) -> float:
 def _sampler_mismatch(history: MetricHistory, settings: DiagnosisSettings) -> str | None:
     gap = history.latest.get("policy/logprob_gap") or 0.0
     limit = 3.0 if settings.uses_16_bits or settings.uses_vllm else 0.01
-    if history.latest.get("rollout/staleness") or gap <= limit:
+    # With carry-over, the gap leaves out the tokens of older weights.
+    is_of_fresh_tokens = "rollout/stale_fraction" in history.latest
+    if (history.latest.get("rollout/staleness") and not is_of_fresh_tokens) or gap <= limit:
         return None
     if settings.uses_vllm:
         fix = "Start the servers unquantised, in the trainer's precision (vllm.urls)."

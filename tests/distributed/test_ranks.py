@@ -38,6 +38,7 @@ SCENARIOS = {
         "run.steps=4",
         "eval.every=0",
     ],
+    "carry_over": ["rollout.carry_over=true", "rollout.max_new_tokens=40", *SMALL_GROUPS],
     "auto_rate": ["optim.lr=auto", "rollout.prompts=11", "run.steps=3", "eval.every=0"],
     "separate": [
         "critic.kind=separate",
@@ -123,6 +124,7 @@ SCENARIOS = {
     "window": ["model.name={gemma2}", "algorithm.entropy_coef=0.01", "eval.every=0"],
     **{name: [f"algorithm={name}", "rollout.samples=3", "eval.every=0"] for name in ALGORITHMS},
 }
+SCENARIOS["carry_over"] += ["run.steps=3", "rollout.top_k=12", "rollout.stop=[a,b]"]
 SCENARIOS["apo"] += ["kl.coef=0", "algorithm.loss.beta=0.1"]
 # At 0.001 the cut-off splits a token that two responses share, and rounding picks one of them.
 SCENARIOS["m2po"] += ["algorithm.loss.tau=0.0015", "update.epochs=2"]
@@ -160,6 +162,7 @@ CASES += [Case(name, 2, "ddp") for name in ("sapo", "dppo", "decoupled_gae")]
 CASES += [
     Case("ridge", 2, "fsdp2", context=2),
     Case("ridge", 3, "ddp"),
+    Case("carry_over", 3, "fsdp2"),
     Case("gdpo", 3, "fsdp2"),
     Case("equal_rewards", 3, "fsdp2"),
     Case("equal_rewards", 2, "ddp", context=2),

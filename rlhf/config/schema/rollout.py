@@ -70,6 +70,13 @@ class RolloutConfig:
         tags=Tag.LANGUAGE,
     )
 
+    carry_over: bool = option(
+        False,
+        "If true, a step starts once enough groups have finished, and unfinished responses go on "
+        "under the next weights. Their older tokens are corrected for.",
+        tags=Tag.LANGUAGE,
+    )
+
     @property
     def full_rows(self) -> int:
         """The responses of full length that a sampler has room for."""

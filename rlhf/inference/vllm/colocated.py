@@ -246,14 +246,14 @@ class ColocatedSampler:
         name = next(self._request_names)
         self._engine.submit(
             name,
-            response.prompt,
+            response.context,
             # We look for stop strings ourselves, token by token.
             streams=bool(self._stop.strings_for(response)),
             temperature=temperature,
             top_p=limits.truncation.top_p,
             top_k=limits.truncation.top_k or 0,
-            seed=response.seed,
-            max_tokens=limits.applied_to(self._stop).limit(response),
+            seed=response.next_seed,
+            max_tokens=limits.applied_to(self._stop).room(response),
             stop_token_ids=sorted(self._stop.eos_ids),
             logprobs=0,
         )

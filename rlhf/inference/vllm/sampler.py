@@ -68,12 +68,12 @@ class VllmSampler:
         strings = list(filter(None, self._stop.strings_for(response)))
         completions = server.complete(
             self._weight_sync.model_name(server),
-            [response.prompt],
+            [response.context],
             temperature=temperature,
             top_p=limits.truncation.top_p,
             top_k=limits.truncation.top_k or 0,
-            seed=response.seed,
-            max_tokens=limits.applied_to(self._stop).limit(response),
+            seed=response.next_seed,
+            max_tokens=limits.applied_to(self._stop).room(response),
             stop_token_ids=sorted(self._stop.eos_ids),
             stop=strings[: server.settings["VLLM_MAX_STOP_STRINGS"]],
             logprobs=0,
