@@ -16,9 +16,9 @@ from rlhf.models.layouts.attention import AttentionSpec, Layout
 
 
 class CpuCache(PagedCache):
-    """A float32 cache whose tensors have the usual shapes, but another order in memory.
+    """A cache whose tensors have the usual shapes, but another order in memory.
 
-    Keys lie as (pages, heads, dim, page size), and values as (pages, heads, page size, dim). They
+    Keys lie as (pages, heads, dim, page size), and values as (pages, heads, page size, dim). Keys
     are float32 for a model in bf16 too, since scores that are rounded to bf16 would be too coarse.
     """
 
@@ -32,7 +32,7 @@ class CpuCache(PagedCache):
 
     def _allocate_values(self, like: Tensor) -> Tensor:
         _, heads, dim = like.shape
-        pages = torch.zeros(self.size.num_pages + 1, heads, self.size.page_size, dim)
+        pages = like.new_zeros(self.size.num_pages + 1, heads, self.size.page_size, dim)
         return pages.transpose(1, 2)
 
 
@@ -49,7 +49,7 @@ class _CpuDecodeStep(DecodeStep):
         self._lookups: dict[tuple[int, ...], _Lookup] = {}
 
     def attend(self, layer: AttentionSpec, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return super().attend(layer, query.float(), key.float(), value.float()).to(value.dtype)
+        return super().attend(layer, query.float(), key.float(), value)
 
     def _read(self, layer: AttentionSpec, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         slots, heads, dim = query.shape
@@ -66,7 +66,8 @@ class _CpuDecodeStep(DecodeStep):
         bias = self._bias(layer.window, keys.dtype)[:, None]
         weights = scores.view(slots, heads, -1).add_(bias).softmax(-1)
         value_table = values.transpose(1, 2).flatten(0, 2)
-        output = _weighted_sums(value_table, lookup.value_rows, weights.flatten(0, 1))
+        weights = weights.flatten(0, 1).to(values.dtype)
+        output = _weighted_sums(value_table, lookup.value_rows, weights)
         return output.view(slots, heads, -1)
 
     def _make_lookup(self, heads: int, keys: Tensor) -> _Lookup:

@@ -5,6 +5,7 @@ Run `python -m scripts.benchmark [WORKLOAD ...]`.
 
 import argparse
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -23,6 +24,7 @@ from scripts.benchmark.workload import (
 )
 
 WORKLOADS = ("grpo", "ppo", "sampling", "scaling", "growth", "ragged", "hybrid")
+FALLBACK = re.compile("plain path|CUDA graph")  # the warnings of fast paths that step aside
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,11 @@ def sides_of(name: str, base: Workload, folder: Path, with_variants: bool) -> li
     return sides
 
 
+def in_bf16(side: Side) -> Side:
+    """Return the same side in bf16. A peer then stores its weights so, which is its fastest."""
+    return replace(side, label=f"{side.label}, bf16", workload=replace(side.workload, is_bf16=True))
+
+
 def scaling_sides(base: Workload, folder: Path) -> list[Side]:
     """Return runs of ours with ever more prompts, and with ever larger microbatches."""
     short = replace(base, max_new_tokens=32)
@@ -106,7 +113,9 @@ def run(side: Side, folder: Path) -> Result:
     if done.returncode:
         output = done.stdout[-4000:] + done.stderr[-4000:]
         sys.exit(f"{output}\n{side.label} failed. --no-peers leaves the peers out.")
-    return Result.load(folder / "result.json")
+    result = Result.load(folder / "result.json")
+    result.warnings = [line for line in done.stderr.splitlines() if FALLBACK.search(line)]
+    return result
 
 
 def base_workload(is_random: bool, overrides: list[str], folder: Path) -> Workload:
@@ -130,14 +139,14 @@ def compare(title: str, sides: list[Side], rounds: int, folder: Path) -> None:
         if side.peer:
             python_for(side.peer, side.workload.device)
     results = {side.label: Result() for side in sides}
-    rates = []
     for side in sides * rounds:
-        rates.append(matmul_rate(side.workload))
-        results[side.label].extend(run(side, folder))
+        result = results[side.label]
+        result.rate = max(result.rate, matmul_rate(side.workload))
+        result.extend(run(side, folder))
     if title == "scaling":
-        print_scaling(title, results, max(rates))
+        print_scaling(title, results)
     else:
-        print_comparison(title, results, max(rates))
+        print_comparison(title, results)
 
 
 def main() -> None:
@@ -157,7 +166,7 @@ def main() -> None:
         action="store_true",
         help="add TRL with our allocator settings, and our PPO with a shared critic",
     )
-    parser.add_argument("--bf16", action="store_true", help="on a CPU, run every side in bf16")
+    parser.add_argument("--bf16", action="store_true", help="on a CPU, add every side in bf16")
     parser.add_argument(
         "--set", action="append", default=[], metavar="key=value", help="a config key for our side"
     )
@@ -180,9 +189,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         base = base_workload(options.random, options.set, folder)
-        base = replace(base, is_bf16=options.bf16)
         for workload in workloads:
             sides = sides_of(workload, base, folder, options.variants)
+            if options.bf16 and base.device == "cpu":
+                sides += [in_bf16(side) for side in sides]
             if options.no_peers:
                 sides = [side for side in sides if side.peer is None]
             compare(workload, sides, options.rounds, folder)

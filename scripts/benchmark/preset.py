@@ -58,13 +58,14 @@ def main() -> None:
         folder = Path(name)
         workload = preset_workload(options.tiny, folder)
         ours = run(Side("rlhf", "ours", workload), folder)
-        rate = matmul_rate(workload)
+        ours.rate = matmul_rate(workload)
         # The plain side needs more memory, so ours is shown even if that one fails.
-        print_comparison("gsm8k_ppo", {"rlhf": ours}, rate)
+        print_comparison("gsm8k_ppo", {"rlhf": ours})
         plain = run(Side("transformers", "hf_ppo", workload), folder)
+    plain.rate = ours.rate
     flops_per_token = sum(ours.flops) / sum(ours.response_tokens)
     plain.flops = [flops_per_token * tokens for tokens in plain.response_tokens]
-    print_comparison("gsm8k_ppo", {"transformers": plain, "rlhf": ours}, rate)
+    print_comparison("gsm8k_ppo", {"transformers": plain, "rlhf": ours})
 
 
 if __name__ == "__main__":

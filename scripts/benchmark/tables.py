@@ -31,16 +31,16 @@ def matmul_rate(workload: Workload) -> float:
     return 2 * size**3 / fastest
 
 
-def print_comparison(title: str, results: dict[str, Result], rate: float) -> None:
+def print_comparison(title: str, results: dict[str, Result]) -> None:
     """Print each side's speed and memory, and their ratios to those of the first side."""
     baseline = next(iter(results.values()))
     header = ["", "Tokens/s", "Ratio", *(f"{phase} (s)" for phase in PHASES)]
     header += ["Peak memory (GB)", "Ratio", "Share of the rate"]
-    rows = [[label, *_cells(result, baseline, rate)] for label, result in results.items()]
-    _print(title, [header, *rows], results, rate)
+    rows = [[label, *_cells(result, baseline)] for label, result in results.items()]
+    _print(title, [header, *rows], results)
 
 
-def _cells(result: Result, baseline: Result, rate: float) -> list[str]:
+def _cells(result: Result, baseline: Result) -> list[str]:
     """Return one side's cells. A cell is empty where the side cannot be measured."""
     speed = result.tokens_per_second
     cells = [f"{speed:.1f}", f"{speed / baseline.tokens_per_second:.2f}"]
@@ -52,12 +52,12 @@ def _cells(result: Result, baseline: Result, rate: float) -> list[str]:
         cells += [f"{peak / 1e9:.2f}", f"{peak / baseline_peak:.2f}"]
     else:
         cells += ["", ""]
-    share_of_rate = sum(result.flops) / sum(result.seconds) / rate
-    cells.append(f"{share_of_rate:.0%}" if result.flops else "")
+    is_known = result.flops and result.rate
+    cells.append(f"{sum(result.flops) / sum(result.seconds) / result.rate:.0%}" if is_known else "")
     return cells
 
 
-def print_scaling(title: str, results: dict[str, Result], rate: float) -> None:
+def print_scaling(title: str, results: dict[str, Result]) -> None:
     """Print the time for each token, and the memory, of runs of several sizes."""
     rows = [["", "Tokens a step", "Milliseconds a token", "Peak memory (GB)"]]
     for label, result in results.items():
@@ -65,11 +65,11 @@ def print_scaling(title: str, results: dict[str, Result], rate: float) -> None:
         milliseconds = 1000 / result.tokens_per_second
         peak_gb = (result.peak_memory_bytes or 0) / 1e9
         rows.append([label, f"{tokens:.0f}", f"{milliseconds:.2f}", f"{peak_gb:.2f}"])
-    _print(title, rows, results, rate)
+    _print(title, rows, results)
 
 
-def _print(title: str, rows: list[list[str]], results: dict[str, Result], rate: float) -> None:
-    print(f"\n{title}, at a matrix-product rate of {rate / 1e9:.0f} GFLOP/s\n")
+def _print(title: str, rows: list[list[str]], results: dict[str, Result]) -> None:
+    print(f"\n{title}\n")
     for row in (rows[0], ["---"] * len(rows[0]), *rows[1:]):
         print(f"| {' | '.join(row)} |")
     print()
@@ -77,4 +77,5 @@ def _print(title: str, rows: list[list[str]], results: dict[str, Result], rate: 
         steps = zip(result.response_tokens, result.seconds, strict=True)
         listing = ", ".join(f"{tokens} tokens in {seconds:.1f} s" for tokens, seconds in steps)
         stolen = f"a virtual machine's host took {result.stolen_seconds:.1f} s of it"
-        print(f"{label}: {listing}; {stolen}", flush=True)
+        rate = f"; one large product ran at {result.rate / 1e9:.0f} GFLOP/s" if result.rate else ""
+        print(f"{label}: {listing}; {stolen}{rate}", *result.warnings, sep="\n  ", flush=True)

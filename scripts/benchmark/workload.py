@@ -102,6 +102,8 @@ class Result:
     # These count the matrix products that a step cannot do without.
     flops: list[float] = field(default_factory=list)
     stolen_seconds: float = 0.0  # for each core, while a virtual machine's host ran something else
+    rate: float = 0.0  # the machine's FLOP/s on one large product in this side's dtype
+    warnings: list[str] = field(default_factory=list)  # of fast paths that were not taken
 
     def extend(self, other: "Result") -> None:
         """Add the measurements of another round."""
@@ -109,6 +111,7 @@ class Result:
         self.response_tokens += other.response_tokens
         self.phases += other.phases
         self.flops += other.flops
+        self.warnings += other.warnings
         self.stolen_seconds += other.stolen_seconds
         if other.peak_memory_bytes:
             self.peak_memory_bytes = max(self.peak_memory_bytes or 0, other.peak_memory_bytes)
