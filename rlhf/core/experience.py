@@ -3,7 +3,8 @@
 In shapes, N counts the positions of this rank's responses, which are laid end to end.
 """
 
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Literal, NamedTuple
 
@@ -70,6 +71,8 @@ class Experience(Generic[Sample]):
         is_off_policy: Whether the samples come from older weights, or from another engine.
         awaits_logprobs: Whether the sampler's log-probabilities stand in for the old ones, which
             differ, until the update's first pass gives those.
+        awaited: That pass leaves them here, by `places`, on the rank that ran each row.
+        places: Where all ranks' rows were in the whole experience, of which this may be a part.
         scores: What `optim.lr=auto` and `kl.target` read of the scores.
         has_other_signal: Whether there is something to learn even where the scores are equal.
         metrics: What was measured, over all ranks, while it was made.
@@ -83,6 +86,8 @@ class Experience(Generic[Sample]):
     max_new_tokens: int
     is_off_policy: bool = False
     awaits_logprobs: bool = False
+    awaited: dict[int, Tensor] = field(default_factory=dict)
+    places: Sequence[int] = range(sys.maxsize)
     scores: Scores = field(default_factory=Scores)
     has_other_signal: bool = False
     metrics: dict[str, float] = field(default_factory=dict)
@@ -91,7 +96,8 @@ class Experience(Generic[Sample]):
     def take(self, indices: list[int]) -> "Experience[Sample]":
         """Return this rank's part of the rows that have these places in the whole batch."""
         samples = [self.samples[row] for row in self.batch.rows_among(indices)]
-        return replace(self, samples=samples, batch=self.batch.take(indices))
+        places = [self.places[index] for index in indices]
+        return replace(self, samples=samples, batch=self.batch.take(indices), places=places)
 
     def balanced(
         self, runner: MicrobatchRunner[Sample], passes: Iterable[list[int]]

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Generic
 
+import torch
 from torch import Tensor
 
 from rlhf.algorithms import Advantage
@@ -76,8 +77,8 @@ class RLLoop(TrainingLoop, Generic[Sample]):
         state = self.state
         rollout = self.source.collect(state.position)
         experience = self.make_experience(rollout)
-        traces = self.traces(experience) if is_showcased(step) else []
         update_metrics = self.updater.update(experience)
+        traces = self.traces(experience) if is_showcased(step) else []
         self.kl.adapt(experience)
 
         state.position = rollout.position
@@ -263,21 +264,26 @@ class Trainer(RLLoop[Episode]):
         """Return a few traces, spread over the step's prompts. Every rank must call this."""
         size = experience.batch.size
         stride = max(size // _TRACES_PER_STEP, 1)
-        traced = experience.take(list(range(0, size, stride)[:_TRACES_PER_STEP]))
+        places = list(range(0, size, stride)[:_TRACES_PER_STEP])
+        traced = experience.take(places)
         batch = traced.batch
-        if traced.awaits_logprobs and traced.has_reference:
-            scores = self.policy.score(traced.samples, with_logprobs=True)
-            batch = batch.with_tokens(old_logprobs=scores.logprobs)
+        own = [
+            (place, traced.awaited[place].tolist()) for place in places if place in traced.awaited
+        ]
+        awaited = dict(pair for pairs in self.world.gather(own) for pair in pairs)
 
         def decode(tokens: list[int]) -> str:
             return decode_with_images(self.policy.tokenizer, tokens)
 
         rows = []
         for row, episode in enumerate(traced.samples):
-            trace = trace_row(
-                episode, batch.padded([row]), batch.step, decode, traced.has_reference
+            place, padded = places[batch.local.indices[row]], batch.padded([row])
+            if place in awaited:
+                logprobs = torch.tensor([awaited[place][: episode.response_width]])
+                padded = replace(padded, old_logprobs=logprobs)
+            rows.append(
+                (place, trace_row(episode, padded, batch.step, decode, traced.has_reference))
             )
-            rows.append((batch.local.indices[row], trace))
         return [row for _, row in sorted(self.world.gather_on_main(rows))]
 
     def _expects_an_end(self) -> bool:

@@ -271,7 +271,7 @@ class Updater(Generic[Sample]):
                 policy.actor.module, samples, idle_rows, interruptible, entropy=objective.entropy
             )
             for rows, outputs in passes:
-                padded = self._with_own_logprobs(batch.padded(rows), outputs, minibatch, metrics)
+                padded = self._with_own_logprobs(batch, rows, outputs, minibatch, metrics)
                 objective(outputs, padded, weights.take(rows, device), metrics)
 
         for microbatch in runner.microbatches(samples, learning_rows, interruptible):
@@ -283,9 +283,7 @@ class Updater(Generic[Sample]):
                     if not rows:
                         runner.backward(zero_loss(outputs))
                         continue
-                    padded = self._with_own_logprobs(
-                        batch.padded(rows), outputs, minibatch, metrics
-                    )
+                    padded = self._with_own_logprobs(batch, rows, outputs, minibatch, metrics)
                     loss = objective(outputs, padded, weights.take(rows, device), metrics)
                     runner.backward(loss)
         return metrics
@@ -325,16 +323,17 @@ class Updater(Generic[Sample]):
 
     def _with_own_logprobs(
         self,
-        batch: Batch,
+        minibatch: RaggedBatch,
+        rows: list[int],
         outputs: ModelOutputs,
         experience: Experience[Sample],
         metrics: MetricAccumulator,
     ) -> Batch:
-        """Move a batch to the device. Until the weights change, this pass is the old policy's.
+        """Pad some rows on the device. Until the weights change, this pass is the old policy's.
 
         The ratio is then exactly 1, and the pass shows how far the sampler was from the policy.
         """
-        batch = batch.to(self.policy.world.device)
+        batch = minibatch.padded(rows).to(self.policy.world.device)
         if outputs.logprobs is None or self.has_moved:
             return batch
         logprobs = outputs.logprobs.detach()
@@ -343,6 +342,8 @@ class Updater(Generic[Sample]):
         if experience.awaits_logprobs and experience.has_reference:
             kl = select(drawn - batch.ref_logprobs, batch.mask)
             metrics.add("kl/ref", kl.sum(), batch.mask.any(-1).sum())
+            places = [experience.places[minibatch.local.indices[row]] for row in rows]
+            experience.awaited.update(zip(places, drawn, strict=True))
         return replace(batch, old_logprobs=logprobs)
 
     def _current_logprobs(self, minibatch: Experience[Sample]) -> Tensor:
