@@ -211,9 +211,9 @@ def check_combinations(config: Config) -> None:
             "rollout.max_staleness=0, or sample on servers with vllm.urls.",
         ),
         (
-            rollout.compile and bool(rollout.max_staleness or config.vllm.is_used),
-            "rollout.compile applies to the built-in sampler at rollout.max_staleness=0. Set it "
-            "to false.",
+            config.run.deterministic and bool(rollout.max_staleness or config.vllm.is_used),
+            "With rollout.max_staleness or vLLM, samples depend on timing, so no resume is exact. "
+            "Set run.deterministic=false.",
         ),
         (
             not all(re.fullmatch(r"https?://[^@?#\s]+", url) for url in config.vllm.urls),

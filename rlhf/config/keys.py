@@ -15,6 +15,8 @@ from rlhf.config.schema.option import EVERY_RUN, Tag
 from rlhf.errors import UserError, suggest
 
 _SAMPLING_FILTERS = ("min_p", "min_new_tokens", "repetition_penalty")
+# Stored configs hold these, and are read without them. They changed only the speed.
+RETIRED = ("model.attention", "rollout.compile")
 
 
 def _collect_options(
@@ -115,6 +117,8 @@ def check_key(key: str, origin: str) -> None:
     """Refuse a key that is no option. `origin` says where it was written."""
     if key in OPTIONS or key.startswith(OPEN_SECTIONS):
         return
+    if key in RETIRED:
+        raise UserError(f"{key} ({origin}) is gone: the default path does its job. Leave it out.")
     section, _, name = key.rpartition(".")
     if name in _SAMPLING_FILTERS:
         raise UserError(

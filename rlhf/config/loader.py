@@ -15,6 +15,7 @@ from rlhf.config.composition import GROUPS, ConfigFiles, RecipeLoader, calling_h
 from rlhf.config.keys import (
     OPEN_SECTIONS,
     OPTIONS,
+    RETIRED,
     SECTIONS,
     check_key,
     flatten,
@@ -81,7 +82,8 @@ class Composition:
         selections = [str(selection) for selection in self._selections.values()]
         self.hydra_overrides = selections + [str(setting) for setting in self._hydra_settings]
         with hiding_environment_on_error():
-            self._recipe = self._files.recipe_layer(selections)
+            recipe = self._files.recipe_layer(selections)
+        self._recipe = {key: value for key, value in recipe.items() if key not in RETIRED}
         self._check_keys()
 
     def values(self, hardware: str, *, check_deletions: bool = False) -> Layer:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rlhf.config.keys import flatten
+from rlhf.config.keys import RETIRED, flatten
 from rlhf.config.schema import Config
 
 
@@ -14,5 +14,5 @@ def stored_settings(stored: Mapping[str, Any], prefixes: tuple[str, ...]) -> Con
     """
     from rlhf.config.resolution import resolve  # A hand-written loop needs no OmegaConf.
 
-    values = flatten(stored)
+    values = {key: value for key, value in flatten(stored).items() if key not in RETIRED}
     return resolve({key: value for key, value in values.items() if key.startswith(prefixes)})

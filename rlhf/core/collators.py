@@ -13,8 +13,9 @@ from rlhf.distributed.context import ContextGroup
 from rlhf.distributed.world import World
 from rlhf.models.layouts.context_parallel import MicrobatchSlice
 from rlhf.models.layouts.microbatch import Microbatch
-from rlhf.models.layouts.packing import Pack, added_tokens, split_by_tokens
+from rlhf.models.layouts.packing import added_tokens, split_by_tokens
 from rlhf.models.layouts.padding import PaddedRows, split_by_length
+from rlhf.utils.devices import is_gpu
 
 # What becomes one row of a batch: a language model's episode, or a choice policy's decision.
 Sample = TypeVar("Sample")
@@ -22,6 +23,9 @@ Sample_contra = TypeVar("Sample_contra", contravariant=True)
 
 # A loss reads a microbatch as a padded grid. This bounds its cells for each token of the budget.
 _CELLS_PER_TOKEN = 16
+# On a GPU each response holds a copy of its prompt's keys and values. In models of the usual
+# shapes, those take less than this share of a token's memory.
+_KEY_COST = 1 / 8
 _FILLER = Episode(tokens=[0, 0], actions=[False, True], logprobs=[0.0])
 
 
@@ -51,18 +55,23 @@ class EpisodeCollator:
 
     token_budget: int
     device: torch.device
-    pack_class: type[Pack] = Pack
+
+    @property
+    def _key_cost(self) -> float:
+        return _KEY_COST if is_gpu(self.device) else 0.0
 
     def costs(self, samples: Sequence[Episode], rows: list[int]) -> dict[int, int]:
         sequences = _model_inputs(samples, rows)
         # Sorting makes neighbours of the responses to one prompt, which then share it.
         order = sorted(range(len(rows)), key=sequences.__getitem__)
-        costs = added_tokens(sequences, order)
+        costs = added_tokens(sequences, order, self._key_cost)
         return {rows[index]: cost for index, cost in zip(order, costs, strict=True)}
 
     def split(self, samples: Sequence[Episode], rows: list[int]) -> list[list[int]]:
         sequences = _model_inputs(samples, rows)
-        parts = split_by_tokens(sequences, list(range(len(rows))), self.token_budget)
+        parts = split_by_tokens(
+            sequences, list(range(len(rows))), self.token_budget, self._key_cost
+        )
         packs = [[rows[index] for index in part] for part in parts]
         return [part for pack in packs for part in self._with_little_padding(samples, pack)]
 
@@ -80,7 +89,7 @@ class EpisodeCollator:
 
     def collate(self, samples: Sequence[Episode], rows: list[int]) -> Microbatch:
         episodes = [samples[row] for row in rows]
-        return Microbatch(episodes or [_FILLER], self.device, self.pack_class)
+        return Microbatch(episodes or [_FILLER], self.device)
 
     def width(self, sample: Episode) -> int:
         return sample.response_width

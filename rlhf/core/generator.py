@@ -29,7 +29,7 @@ OpenSampler = Callable[[StopRule], tuple[Sampler, WeightSync]]
 _Pair = tuple[PromptGroup, int]  # a response's group, and its number in that
 
 # The other keys of the `rollout` section belong to the policy, to `batches` or to `collect`.
-_OPTIONS = ("top_p", "top_k", "stop", "max_rows", "compile", "max_staleness", "carry_over")
+_OPTIONS = ("top_p", "top_k", "stop", "max_rows", "max_staleness", "carry_over")
 
 
 class Generator:
@@ -39,7 +39,7 @@ class Generator:
         policy: The policy. `collect` keeps the generator up to date with its weights.
         max_new_tokens: The most tokens in a response.
         open_sampler: Makes another sampler than the built-in one, such as vLLM's.
-        **options: The keys `top_p`, `top_k`, `stop`, `max_rows` and `compile` of the `rollout`
+        **options: The keys `top_p`, `top_k`, `stop` and `max_rows` of the `rollout`
             section. `max_staleness` lets a `Trainer` sample ahead of its updates. With
             `carry_over=True`, `collect` leaves unfinished responses to its next call.
 

@@ -23,9 +23,7 @@ from rlhf.errors import UserError
 from rlhf.kernels.foreach import scale_all
 from rlhf.models.capabilities import Capabilities
 from rlhf.models.layouts.context_parallel import MicrobatchSlice
-from rlhf.models.layouts.flex import FlexPack
 from rlhf.models.layouts.microbatch import ModelOutputs
-from rlhf.models.layouts.packing import Pack
 from rlhf.models.loading.loader import ModelLoader
 from rlhf.models.precision import Precision
 from rlhf.utils.devices import is_out_of_memory
@@ -280,27 +278,20 @@ def episode_runner(
     """Return the runner of a language model, whose microbatches suit all the `models`."""
     world, layout, budget = loader.world, loader.layout, loader.token_budget
     can_pack = all(model.packing for model in models)
-    uses_flex = loader.model.attention == "flex"
-    if uses_flex and not can_pack:
-        raise UserError(
-            "model.attention=flex needs the fast path, which cannot serve this model. "
-            "Set it to sdpa."
-        )
     if layout.context > 1 and (any(model.is_recurrent for model in models) or not can_pack):
         raise UserError(
             "parallel.context needs the fast path and no recurrent layers, so it cannot serve this "
             "model. Set it to 1."
         )
-    pack_class = FlexPack if uses_flex else Pack
     collator: Collator[Episode]
     if not can_pack:
         can_pad = all(model.padding for model in models)
         collator = PaddedCollator(budget if can_pad else 0, world.device)
     elif layout.context > 1:
         group = ContextGroup.join(layout.context, world, layout.timeout_seconds)
-        collator = ContextCollator(budget, world.device, pack_class, group=group, world=world)
+        collator = ContextCollator(budget, world.device, group=group, world=world)
     else:
-        collator = EpisodeCollator(budget, world.device, pack_class)
+        collator = EpisodeCollator(budget, world.device)
     can_retry = world.size == 1 and layout.mode != "fsdp2"
     # Ranks that share their packs fill them together.
     evens_out = world.size > 1 and layout.mode == "fsdp2" and layout.context == 1

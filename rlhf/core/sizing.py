@@ -91,7 +91,7 @@ def fit_to_memory(
         runs_beside_update = generator.options.max_staleness > 0
         cache_room = (update_room - needs.fixed) / 2 if runs_beside_update else room - needs.fixed
         full_row = longest + FLASH_PAGE_SIZE
-        is_paged = isinstance(sampler, DecodeEngine) and not generator.options.compile
+        is_paged = isinstance(sampler, DecodeEngine)
         # A paged cache lets rows in by what they hold, which is seldom all that they may.
         row_bytes = needs.per_row + needs.per_token * (FLASH_PAGE_SIZE if is_paged else full_row)
         # The cache also holds a prompt whose responses wait.
@@ -99,13 +99,13 @@ def fit_to_memory(
         sampler.max_rows = max(1, min(sampler.max_rows, int(spare_room / row_bytes)))
         num_cached = (sampler.max_rows + 1) * full_row
         fixed = needs.fixed + sampler.max_rows * needs.per_row
-        if is_paged and isinstance(sampler, DecodeEngine):
+        if isinstance(sampler, DecodeEngine):
             fitting = int((cache_room + needs.fixed - fixed) / needs.per_token)
             if runs_beside_update or fitting < num_cached:
                 fitting = num_cached = max(min(fitting, num_cached), 2 * full_row)
                 choices.append(f"a cache of {num_cached:,} tokens")
             sampler.cache_rows, sampler.cache_tokens = sampler.max_rows, fitting
-        if runs_beside_update or generator.options.compile:
+        if runs_beside_update:
             update_room -= fixed + num_cached * needs.per_token
         choices.append(f"{sampler.max_rows} responses in flight")
 

@@ -16,7 +16,6 @@ from rlhf.inference.cache import (
     CacheSize,
     LayerStates,
     PagedCache,
-    PagePool,
     count_pages,
     pages_needed,
 )
@@ -34,7 +33,7 @@ from rlhf.inference.sampling import (
 )
 from rlhf.inference.scheduler import FittingFollowUps, Prefiller, RunningBatch, WaitingQueue
 from rlhf.kernels.cuda.attention import FLASH_PAGE_SIZE
-from rlhf.kernels.cuda.graphs import GraphRunner, mark_static
+from rlhf.kernels.cuda.graphs import GraphRunner
 from rlhf.models.head import output_logits
 from rlhf.models.layouts.inputs import ModelInput, hidden_states, to_device
 from rlhf.utils.devices import is_gpu
@@ -78,14 +77,6 @@ class EagerSteps:
         """Forget the cache and the weights of this rollout."""
 
 
-class CompiledSteps(EagerSteps):
-    """Runs a compiled `decode_step`, always with every slot at its full length."""
-
-    def padded_shape(self, cache: PagedCache, num_slots: int, num_pages: int) -> tuple[int, int]:
-        max_slots, max_pages = cache.page_table.shape
-        return max_slots, max_pages
-
-
 class GraphedSteps(EagerSteps):
     """Replays the model's trunk as a CUDA graph. Shapes are rounded up, so that few are needed."""
 
@@ -127,8 +118,6 @@ class DecodeEngine:
         stop: Says when a response ends.
         max_rows: The most slots, each of which holds a response in flight.
         prefill_tokens: The most prompt tokens in one forward pass.
-        compiled_step: A compiled `decode_step`. Every step then runs all slots at their full
-            length, and the cache is kept between calls.
 
     Attributes:
         cache_rows: The cache has room for at most so many responses of full length. More are in
@@ -146,7 +135,6 @@ class DecodeEngine:
         stop: StopRule,
         max_rows: int,
         prefill_tokens: int,
-        compiled_step: Callable[..., Tensor] | None = None,
     ) -> None:
         on_gpu = is_gpu(model.device)
         self.model = model
@@ -155,14 +143,11 @@ class DecodeEngine:
         self.burst = 16 if on_gpu else 1
         self.page_size = FLASH_PAGE_SIZE if on_gpu else _CPU_PAGE_SIZE
         self.steps = EagerSteps()
-        if compiled_step is not None:
-            self.steps = CompiledSteps(compiled_step)
-        elif model.fits_cuda_graph:
+        if model.fits_cuda_graph:
             self.steps = GraphedSteps(GraphRunner(model.device))
         self._device = model.device
         self._stop = stop
         self._prefill_tokens = prefill_tokens
-        self._static_cache: PagedCache | None = None
 
     def sample(
         self,
@@ -239,8 +224,6 @@ class DecodeEngine:
         prompts = [response.prompt for response in responses]
         longest = calls.max_prompt_tokens if calls else max(map(len, prompts))
         capacity = longest + max_new_tokens
-        if isinstance(self.steps, CompiledSteps):
-            return self._reuse_static_cache(capacity, like)
         num_slots = min(self.max_rows, calls.num_slots if calls else len(prompts))
 
         def pages_for(num_rows: int) -> int:
@@ -262,16 +245,6 @@ class DecodeEngine:
         num_pages = (num_slots + 1) * pages_per_slot
         return CacheSize(num_slots, pages_per_slot * self.page_size, num_pages, self.page_size)
 
-    def _reuse_static_cache(self, capacity: int, like: list[LayerStates]) -> PagedCache:
-        """Return an empty cache, at the addresses of the last one if that is large enough."""
-        cache = self._static_cache
-        if cache is None or cache.size.capacity < capacity:
-            cache = PagedCache(like, self._unshared_size(self.max_rows, capacity))
-            mark_static([*cache.keys, *cache.values, cache.page_table, cache.position_shifts])
-            self._static_cache = cache
-        cache.pool = PagePool(cache.size.num_pages, cache.size.page_size)
-        return cache
-
     def _decode_burst(
         self, model: PreTrainedModel, batch: RunningBatch, chooser: TokenChooser
     ) -> int:
@@ -283,7 +256,7 @@ class DecodeEngine:
         responses = [slot.response for slot in batch.slots]
         most_pages = max(len(slot.pages) for slot in batch.slots)
         num_slots, num_pages = self.steps.padded_shape(batch.cache, len(responses), most_pages)
-        # A compiled or graphed step has a fixed number of slots, which may be more than we have.
+        # A graphed step has a fixed number of slots, which may be more than we have.
         padding = [0] * (num_slots - len(responses))
         tokens = to_device([response.tokens[-1] for response in responses] + padding, self._device)
         positions = to_device([slot.length - 1 for slot in batch.slots] + padding, self._device)

@@ -1,12 +1,10 @@
 """Choose the built-in sampler that suits a model, and the way in which its weights reach it."""
 
 from rlhf.config.schema import RolloutConfig
-from rlhf.errors import UserError
-from rlhf.inference.engine import DecodeEngine, decode_step
+from rlhf.inference.engine import DecodeEngine
 from rlhf.inference.plain_samplers import GenerateSampler, PaddedSampler
 from rlhf.inference.sampler_model import LiveWeights, SamplerModel, SnapshotWeights, WeightSync
 from rlhf.inference.sampling import Sampler, StopRule
-from rlhf.kernels.cuda.graphs import compile_static
 from rlhf.models.actor_critic import PolicyNetwork
 from rlhf.models.loading.loader import LoadedNetwork
 from rlhf.models.precision import Precision
@@ -29,19 +27,13 @@ def local_sampler(
     weight_sync = weight_sync_class(policy.weights, precision)
     skeleton = policy.weights.new_skeleton()
     ban_media_tokens(skeleton)
-    model = SamplerModel(skeleton, weight_sync.stream, precision, static=rollout.compile)
+    model = SamplerModel(skeleton, weight_sync.stream, precision)
     if not capabilities.decode_engine:
-        if rollout.compile:
-            raise UserError(
-                "rollout.compile needs our decode engine, which cannot serve this model. "
-                "Set it to false."
-            )
         set_text_attention(skeleton, capabilities.stock_attention)
         if capabilities.padded_decoding:
             return PaddedSampler(model, stop, rollout.full_rows, prefill_tokens), weight_sync
         return GenerateSampler(model, stop, rollout.full_rows), weight_sync
-    compiled_step = compile_static(decode_step, model.device) if rollout.compile else None
-    engine = DecodeEngine(model, stop, rollout.full_rows, prefill_tokens, compiled_step)
-    if rollout.max_rows is None and not rollout.compile:
+    engine = DecodeEngine(model, stop, rollout.full_rows, prefill_tokens)
+    if rollout.max_rows is None:
         engine.max_rows = _MOST_ROWS
     return engine, weight_sync

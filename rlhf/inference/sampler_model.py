@@ -99,8 +99,6 @@ class SamplerModel:
         skeleton: The model, with its parameters on the meta device.
         read_weights: Returns the stream.
         precision: Says how the model computes.
-        static: Whether to keep the weights, and their addresses, between uses. A compiled step
-            needs that.
     """
 
     def __init__(
@@ -108,18 +106,15 @@ class SamplerModel:
         skeleton: PreTrainedModel,
         read_weights: Callable[[], Iterable[SamplerWeight]],
         precision: Precision,
-        static: bool = False,
     ) -> None:
         self.model = skeleton
         self.device = precision.device
         self._read_weights = read_weights
         self._precision = precision
-        self._static = static
         self._placeholders = dict(skeleton.named_parameters(remove_duplicate=False))
         for buffer in skeleton.buffers():
             buffer.data = buffer.data.to(self.device)
-        if not static:  # the compiler does its own fusing
-            fuse_operators(skeleton, self.device, precision.matmul_dtype)
+        fuse_operators(skeleton, self.device, precision.matmul_dtype)
 
     @property
     def fits_cuda_graph(self) -> bool:
@@ -134,10 +129,6 @@ class SamplerModel:
         """Yield the model with its weights. Every rank must enter; inside, each runs alone."""
         for weight in self._read_weights():
             self._load(weight)
-        if self._static:
-            with torch.no_grad(), self._precision.autocast():
-                yield self.model
-            return
         try:
             with fused_projections(self.model, self.device):
                 for layer in filter(is_supported, self.model.modules()):

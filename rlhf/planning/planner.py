@@ -128,7 +128,7 @@ def _changes(workload: Workload, footprint: Footprint) -> Iterator[Change]:
     context = 2 * config.parallel.context
     if num_ranks % context == 0 and one_sequence == 1:
         yield Change({"parallel.context": context}, 6, {ACTIVATIONS: 0.5})
-    if config.stage == "rl" and not config.vllm.urls and not config.rollout.compile:
+    if config.stage == "rl" and not config.vllm.urls:
         yield Change({"vllm.urls": ["http://SERVER:8000"]}, 25, {SAMPLER_WEIGHTS: 0, CACHE: 0})
     if on_gpu and can_shard:
         for factor in (2, 4, 8):

@@ -112,10 +112,8 @@ class Workload:
             "algorithm.resample_rounds": 0,
             "rollout.prompts": num_prompts,
             "rollout.stop": [],
-            "rollout.compile": False,
             "supervised.batch_size": num_prompts,
             "supervised.max_tokens": None,
-            "model.attention": "sdpa",
         }
         return with_changes(config, changes)
 

@@ -13,7 +13,7 @@ from rlhf.core.callbacks import as_callbacks
 from rlhf.core.loop import Evaluation, RunContext, TrainingLoop
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
-from rlhf.models.loading.loader import NO_FLEX_ON_CPU, ModelLoader
+from rlhf.models.loading.loader import ModelLoader
 from rlhf.run.rl import RLPlan, rl_evaluator
 from rlhf.run.settle import settle_training
 from rlhf.run.supervised import SupervisedPlan
@@ -38,8 +38,6 @@ def prepare(config: Config, world: World, objects: Objects = NO_OBJECTS) -> Plan
     `config` is as `settle_training` leaves it. `objects` are what its `python:NAME` stand for,
     and a rehearsal's stand-ins for `model.name`, `critic.name`, `teacher.name` and reward models.
     """
-    if config.model.attention == "flex" and world.device.type == "cpu" and not config.run.dry:
-        raise UserError(NO_FLEX_ON_CPU)
     with world.propagate_errors():
         references = config.run.callbacks
         callbacks = {name: load_object(name, "run.callbacks", objects) for name in references}

@@ -121,7 +121,7 @@ def _loaded(
 def rl_evaluator(config: Config, world: World, objects: Objects, resources: ExitStack) -> Evaluator:
     """Return the evaluator of a model alone. Every rank must call this, and holds all of it."""
     # Evaluation may have other ranks and devices than training had.
-    changes = {"parallel.context": 1, "model.attention": "sdpa", "teacher.form": "sampled"}
+    changes = {"parallel.context": 1, "teacher.form": "sampled"}
     config = with_changes(config, changes | {"rollout.max_staleness": 0})
     with world.propagate_errors():
         check_colocation(config.vllm)

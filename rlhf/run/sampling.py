@@ -91,7 +91,6 @@ class SamplingPlan:
             top_k=rollout.top_k,
             stop=rollout.stop,
             max_rows=rollout.max_rows,
-            compile=rollout.compile,
             max_staleness=rollout.max_staleness,
             carry_over=rollout.carry_over,
         )

@@ -6,13 +6,15 @@ import pytest
 
 from rlhf.checkpoint.changes import check_same_settings
 from rlhf.checkpoint.retuned import differences
-from rlhf.config.keys import OPTIONS, flatten, with_changes
+from rlhf.config.keys import OPTIONS, RETIRED, flatten, with_changes
 from rlhf.config.loader import load_config
 from rlhf.config.secrets import stored_form
+from rlhf.config.stored import stored_settings
+from rlhf.errors import UserError
 from tests.config.record_recipes import RECORD
 
 RELEASED = json.loads(RECORD.read_text())
-DEFAULTS = RELEASED.pop("defaults")
+DEFAULTS = {key: value for key, value in RELEASED.pop("defaults").items() if key not in RETIRED}
 # These stand for the released values, unless the stage or the environment says otherwise.
 NEW_DEFAULTS = {"wandb.project": None, "checkpoint.best": "auto", "rollout.max_rows": None}
 # `guess_number` was released with settings that failed on some seeds. A resume accepts these.
@@ -48,3 +50,13 @@ def test_a_released_recipe_keeps_its_values(name):
         assert kept.keys() <= {"optim.lr", "kl.horizon", "critic.lr"}
     resumed = flatten(stored_form(with_changes(config, kept)))
     assert {key: resumed[key] for key in released_values} == expected
+
+
+def test_a_retired_key_is_passed_over_in_a_stored_config_and_refused_if_typed(tmp_path):
+    stored = {"model": {"attention": "flex"}, "rollout": {"compile": True, "prompts": 7}}
+    (tmp_path / "config.yaml").write_text(json.dumps(stored))
+    options = ["model.name=a", "data.path=b", "reward.function=c.py:d"]
+    assert load_config([f"+recipe={tmp_path / 'config.yaml'}", *options]).rollout.prompts == 7
+    assert stored_settings(stored, ("model.", "rollout.")).rollout.prompts == 7
+    with pytest.raises(UserError, match="Leave it out"):
+        load_config([*options, "rollout.compile=true"])

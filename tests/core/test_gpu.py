@@ -49,16 +49,17 @@ def test_the_plain_paths_give_the_cpus_run(runs):
     assert_same_run(on_gpu(runs, *options, RLHF_PLAIN_CUDA="1"), runs.train(*options))
 
 
-@pytest.mark.parametrize(
-    "option", ["parallel.offload=true", "model.attention=flex", "rollout.compile=true"]
-)
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_float32_gives_the_cpus_run(runs, tmp_path, family, option):
-    model = tiny.save_model(
-        tmp_path / "model", family, head_dim=16
-    )  # the least that flex attention takes
+def test_offloading_gives_the_cpus_run(runs, tmp_path, family):
+    model = tiny.save_model(tmp_path / "model", family)
     options = [*COMMON, f"model.name={model}", "model.precision=fp32", "rollout.samples=3"]
-    assert_same_run(on_gpu(runs, *options, option), runs.train(*options))
+    assert_same_run(on_gpu(runs, *options, "parallel.offload=true"), runs.train(*options))
+
+
+def test_a_deterministic_run_resumes_exactly(runs):
+    options = [*COMMON, "run.deterministic=true", "rollout.samples=3", "eval.every=0"]
+    on_gpu(runs, *options, "run.steps=1", name="resumed")
+    on_gpu(runs, *options, name="resumed").assert_identical(on_gpu(runs, *options))
 
 
 @pytest.mark.parametrize("mode", ["ddp", "fsdp2"])
@@ -71,8 +72,12 @@ def test_all_gpus_resume_and_give_the_cpus_run(runs, tmp_path, mode):
     assert_same_run(found, runs.train(*options))
 
 
-@pytest.mark.parametrize("lora", [[], ["model.lora.rank=8", "optim.lr=2e-2"]])
-def test_bf16_learns(runs, lora):
-    run = on_gpu(runs, *LEARN, *lora, "model.precision=bf16", "rollout.prompts=32")
+@pytest.mark.parametrize(
+    "options",
+    [["model.precision=fp16"], [], ["model.lora.rank=8", "optim.lr=2e-2"]],
+    ids=["fp16", "auto", "auto with lora"],
+)
+def test_16_bits_learn(runs, options):
+    run = on_gpu(runs, *LEARN, "model.precision=auto", *options, "rollout.prompts=32")
     assert fmean(run.column("reward/mean")[-2:]) > 0.5
     assert max(run.column("policy/logprob_gap")) < 0.3

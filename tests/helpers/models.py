@@ -56,13 +56,13 @@ def both_paths(family, **changes):
     )
 
 
-def sampler_for(policy, max_rows=4, max_new_tokens=12, eos=(tiny.EOS,), compiled=None, **stop):
+def sampler_for(policy, max_rows=4, max_new_tokens=12, eos=(tiny.EOS,), **stop):
     weights = ModelWeights(policy.model)
     stream = LiveWeights(weights, FP32).stream
-    model = SamplerModel(weights.new_skeleton(), stream, FP32, static=compiled is not None)
+    model = SamplerModel(weights.new_skeleton(), stream, FP32)
     rule = StopRule(max_new_tokens, frozenset(eos), **stop)
     if policy.capabilities.decode_engine:
-        return DecodeEngine(model, rule, max_rows, 30, compiled)
+        return DecodeEngine(model, rule, max_rows, 30)
     set_text_attention(model.model, policy.capabilities.stock_attention)
     return GenerateSampler(model, rule, max_rows)
 

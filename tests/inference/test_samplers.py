@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from rlhf.inference.engine import decode_step
 from tests.helpers import tiny
 from tests.helpers.models import FAMILIES, both_paths, sample, sampler_for, tokens_of
 
@@ -44,28 +43,6 @@ def test_each_prompt_is_computed_once_and_the_batch_refills_and_shrinks():
     assert sum(rows) == sum(len(response.tokens) - 1 for response in responses)
     assert rows == sorted(rows, reverse=True)
     assert (rows[0], rows[-1]) == (3, 1)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_the_static_step_is_one_graph_that_follows_new_weights(family):
-    _, model = both_paths(family)
-    graphs = []
-
-    def backend(graph, _):
-        graphs.append(graph)
-        return graph.forward
-
-    torch._dynamo.reset()
-    static = sampler_for(
-        model, compiled=torch.compile(decode_step, backend=backend, fullgraph=True, dynamic=False)
-    )
-    before = tokens_of(sample(static))
-    assert before == tokens_of(sample(sampler_for(model)))
-    with torch.no_grad():
-        model.model.get_output_embeddings().weight.mul_(-1)
-    assert before != tokens_of(sample(static)) == tokens_of(sample(sampler_for(model)))
-    assert len(graphs) == 1
 
 
 @pytest.mark.parametrize("family", ["llama", "bloom"])

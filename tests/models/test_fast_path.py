@@ -8,7 +8,6 @@ import torch
 from rlhf.models.actor_critic import PolicyNetwork, ValueHead
 from rlhf.models.capabilities import enable_fast_paths
 from rlhf.models.head import Entropy
-from rlhf.models.layouts.flex import FlexPack
 from rlhf.models.layouts.microbatch import Microbatch
 from rlhf.models.layouts.packing import Pack
 from rlhf.models.layouts.padding import PaddedRows
@@ -69,15 +68,3 @@ def test_the_probe_catches_a_change_to_the_logits_that_no_config_key_declares():
         Microbatch([episode], CPU, PaddedRows)
     ).logprobs[0]
     torch.testing.assert_close(found, plain_scores(model, episode, 0.5)[0])
-
-
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
-@torch.no_grad()
-def test_flex_attention_gives_the_same_scores(family):
-    _, policy = both_paths(family)
-    episodes = random_episodes()
-    found, expected = (
-        policy(Microbatch(episodes, CPU, kind)).logprobs for kind in (FlexPack, Pack)
-    )
-    torch.testing.assert_close(found, expected, rtol=1e-5, atol=2e-5)

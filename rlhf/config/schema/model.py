@@ -88,13 +88,6 @@ class ModelConfig:
         "time.",
         tags=Tag.LANGUAGE,
     )
-    attention: str = option(
-        "sdpa",
-        "The attention kernel for packed sequences. `flex` is one block-sparse kernel, and needs "
-        "CUDA.",
-        choices=("sdpa", "flex"),
-        tags=Tag.LANGUAGE,
-    )
     processor_kwargs: dict[str, Any] = option(
         {},
         "Settings of a vision-language model's processor, such as the `size` of an image. They "

@@ -56,13 +56,6 @@ class RolloutConfig:
         tags=Tag.INCIDENTAL | Tag.LANGUAGE,
         read_by=("rl", "sampling"),
     )
-    compile: bool = option(
-        False,
-        "If true, decoding runs at a static shape through `torch.compile`, with CUDA graphs on a "
-        "GPU.",
-        tags=Tag.LANGUAGE,
-        read_by=("rl", "sampling"),
-    )
     max_staleness: int = option(
         0,
         "Sampling and scoring may run this many steps ahead of training. 0 keeps them on-policy.",

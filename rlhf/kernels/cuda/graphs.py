@@ -3,7 +3,7 @@
 import logging
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
@@ -145,15 +145,3 @@ def _forbidding_syncs() -> Iterator[None]:
         yield
     finally:
         torch.cuda.set_sync_debug_mode(previous_mode)
-
-
-def compile_static(step: Callable[..., Tensor], device: torch.device) -> Callable[..., Tensor]:
-    """Compile a function whose shapes never change. On CUDA it is also captured as a graph."""
-    mode = "reduce-overhead" if device.type == "cuda" else None
-    return torch.compile(step, mode=mode, dynamic=False)
-
-
-def mark_static(buffers: Iterable[Tensor]) -> None:
-    """Promise that these tensors keep their addresses, so that a graph may write into them."""
-    for buffer in buffers:
-        torch._dynamo.mark_static_address(buffer)

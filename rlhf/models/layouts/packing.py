@@ -152,7 +152,7 @@ def _prefix_tree(sequences: Sequence[list[int]]) -> list[tuple[Segment, list[int
 
 
 def split_by_tokens(
-    sequences: Sequence[list[int]], rows: list[int], budget: int
+    sequences: Sequence[list[int]], rows: list[int], budget: int, key_cost: float = 0.0
 ) -> list[list[int]]:
     """Cut `rows` into parts whose packs hold at most `budget` tokens.
 
@@ -160,7 +160,7 @@ def split_by_tokens(
     """
     parts: list[list[int]] = []
     used = 0
-    for row, cost in zip(rows, added_tokens(sequences, rows), strict=True):
+    for row, cost in zip(rows, added_tokens(sequences, rows, key_cost), strict=True):
         if parts and used + cost <= budget:
             parts[-1].append(row)
             used += cost
@@ -170,8 +170,13 @@ def split_by_tokens(
     return parts
 
 
-def added_tokens(sequences: Sequence[list[int]], rows: list[int]) -> list[int]:
-    """For each of `rows`, bound the tokens that it adds to a pack that holds the row before."""
+def added_tokens(
+    sequences: Sequence[list[int]], rows: list[int], key_cost: float = 0.0
+) -> list[int]:
+    """For each of `rows`, bound the tokens that it adds to a pack that holds the row before.
+
+    Each token that it shares counts as `key_cost` of one, for the copy of its key and value.
+    """
     costs = []
     previous: list[int] = []
     for row in rows:
@@ -179,6 +184,7 @@ def added_tokens(sequences: Sequence[list[int]], rows: list[int]) -> list[int]:
         cost = len(sequences[row]) - shared
         if shared:
             cost += _MIN_SAVING  # a prefix that saves less than this is repeated
+            cost += int(key_cost * shared)
         costs.append(cost)
         previous = sequences[row]
     return costs

@@ -54,7 +54,6 @@ from rlhf.utils.seeding import derive_seed
 LOADING_ADVICE = (
     "The models do not fit. Set model.lora.rank, parallel.offload=true or parallel.mode=fsdp2."
 )
-NO_FLEX_ON_CPU = "model.attention=flex has no backward pass on a CPU. Set model.attention=sdpa."
 
 
 Network = TypeVar("Network", PolicyNetwork, Critic)
@@ -205,8 +204,6 @@ class ModelLoader:
     ) -> LoadedNetwork[Network]:
         """Give a network its adapters, precision and activation checkpointing, and place it."""
         model = network.model
-        if self.model.attention == "flex" and self.world.device.type == "cpu":
-            raise UserError(NO_FLEX_ON_CPU)
         if self.parallel.is_sharded and packed_layers(model):
             raise UserError(
                 f"The {role} is stored in 4 bits, and cannot be sharded. Set parallel.mode=ddp."
