@@ -11,6 +11,8 @@ import time
 import uuid
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from copy import deepcopy
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -78,13 +80,19 @@ def read_stored_config(run: Path) -> dict[str, Any]:
     return dict(yaml.safe_load(file.read_bytes()))
 
 
+@lru_cache(maxsize=8)
+def _parse_config(content: bytes) -> Any:
+    """A report and a verdict read one config several times, and YAML is slow to parse."""
+    return yaml.safe_load(content)
+
+
 def read_settings(run: Path) -> dict[str, Any]:
     """Return a run's config with dotted keys, and refuse a folder that has none."""
     file = run / "config.yaml"
     if not file.is_file():
         raise UserError(f"{run} is not a run folder: it has no config.yaml.")
     try:
-        config = yaml.safe_load(file.read_bytes())
+        config = deepcopy(_parse_config(file.read_bytes()))
     except (OSError, yaml.YAMLError) as error:
         raise UserError(f"{file} cannot be read: {first_line(error)}") from error
     if not isinstance(config, dict):
