@@ -10,6 +10,8 @@ from rlhf.config.schema import EnvConfig
 from rlhf.envs import Feedback
 from rlhf.errors import UserError
 from rlhf.run.environments import _share_of_rank
+from tests.helpers import launching
+from tests.helpers.running import Run
 
 HERE = "tests.envs.test_max_open"
 STEP = ["run.steps=1", "rollout.prompts=8", "rollout.samples=2", "reward.function=null"]
@@ -42,8 +44,11 @@ def server():
 class Session:
     """Takes a session when it is made. Like OpenEnv, it has no reward until its last turn."""
 
-    def __init__(self, fails=False):
+    server = Server()
+
+    def __init__(self, fails=False, capacity=100):
         self.server.__enter__()
+        assert self.server.live <= capacity
         self.fails = fails
 
     def reset(self, row, seed):
@@ -97,6 +102,14 @@ def test_a_failed_episode_gives_its_place_back(runs, server, policy, status):
 def test_it_bounds_agents(runs, server):
     runs.train(*STEP, f"agent.function={HERE}:agent", "eval.every=0", "env.max_open=3")
     assert (server.opened, server.most) == (16, 3)
+
+
+@pytest.mark.slow
+def test_two_ranks_keep_within_half_each(runs):
+    options = [*TALK, "eval.every=0", "env.max_open=4", "env.kwargs.capacity=2"]
+    arguments, path = runs.arguments(*options)
+    launching.run_ranks(2, [*launching.TRAIN, *arguments])
+    assert len(Run(path).samples) == 16
 
 
 def test_the_ranks_share_it():

@@ -15,7 +15,8 @@ class DataConfig:
 
     path: str = option(
         "",
-        "The training data: a hub id, a file, a folder of splits, or `builtin:NAME`.",
+        "The training data: a hub id, a file, a folder of splits, or `builtin:NAME`. An `env.name` "
+        "that draws its own tasks needs none.",
         tags=Tag.INCIDENTAL | Tag.PATH,
     )
     subset: str | None = option(
