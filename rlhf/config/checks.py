@@ -422,7 +422,8 @@ def _check_choice_policy(config: Config) -> None:
     defaults = Config()
     for key in tagged(Tag.LANGUAGE):
         read = operator.attrgetter(key)
-        if read(config) != read(defaults):
+        is_stored_default = (key, read(config)) == ("rollout.max_rows", 64)  # of earlier releases
+        if read(config) != read(defaults) and not is_stored_default:
             raise UserError(f"{key} does not apply to model.kind=choice. Leave it out.")
 
 

@@ -8,7 +8,7 @@ from rlhf.checkpoint.best import best_metric
 from rlhf.checkpoint.retuned import earlier_values
 from rlhf.checkpoint.run_folder import new_run_path
 from rlhf.checkpoint.selection import data_rules, reading_rules, resumed_config, weights_to_evaluate
-from rlhf.config.keys import with_changes
+from rlhf.config.keys import flatten, with_changes
 from rlhf.config.schema import Config
 from rlhf.core.rate import choice_rate
 from rlhf.distributed.parallelize import check_shard_ranks
@@ -29,8 +29,13 @@ def join_ranks(config: Config) -> tuple[Config, World]:
         return config, World("cpu", config.parallel.timeout_seconds)
     world = World(config.hardware, config.parallel.timeout_seconds)
     check_shard_ranks(config.parallel, world.size)
-    precision = Precision.resolve(config.model.precision, world.device)
-    return with_changes(config, {"model.precision": precision.name}), world
+    name = Precision.resolve(config.model.precision, world.device).name
+    if config.model.precision == "auto":
+        # A run that began in float32 goes on so. One in 16 bits takes this device's kind.
+        stored = flatten(world.on_main(lambda: resumed_config(config)))
+        if stored.get("hardware") == config.hardware and stored.get("model.precision") == "fp32":
+            name = "fp32"
+    return with_changes(config, {"model.precision": name}), world
 
 
 def settle_training(config: Config, world: World) -> Config:

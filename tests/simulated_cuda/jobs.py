@@ -23,6 +23,11 @@ if __name__ == "__main__":
                 trainer.optimizer.loss_scale.value = OVERFLOWING_SCALE
             is_deterministic = torch.are_deterministic_algorithms_enabled()
             assert is_deterministic == ("run.deterministic=true" in arguments)
+            if (
+                trainer.config.rollout.max_staleness
+            ):  # Its thread may capture graphs from the start.
+                trainer.publish(for_evaluation=False)
+                assert trainer.generator.sampler.steps._graphs._is_probed
             trainer.run()
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -77,6 +77,7 @@ def results(toy, tmp_path_factory):
             jobs[ranks].append([*job, f"run.dir={root / 'unbroken'}"])
         if case in RESUMED:
             jobs[ranks].append([*job, "run.steps=1"])
+            job = [*job, "model.precision=auto"]  # A stored run keeps its own.
         jobs[ranks].append(job)
     guard.build()
     for ranks, rank_jobs in jobs.items():
