@@ -21,6 +21,7 @@ from rlhf.errors import Interrupted, RunError, UserError, first_line
 from rlhf.utils import wire
 from rlhf.utils.devices import check_card_computes, has_usable_card, require_card
 from rlhf.utils.progress import Progress
+from rlhf.utils.threads import remember_card, use_ranks_card
 
 T = TypeVar("T")
 
@@ -69,6 +70,7 @@ class World:
             )
         if on_gpu:
             check_card_computes(self.device)
+            remember_card(self.device.index)
             # cuDNN plans each new shape of attention for about half a second, and we have many.
             torch.backends.cuda.enable_cudnn_sdp(False)
         self.stop_signal = 0
@@ -107,8 +109,7 @@ class World:
 
         def enter() -> None:
             self._thread_state.group_index = index
-            if self.device.type == "cuda" and self.device.index is not None:
-                torch.cuda.set_device(self.device)
+            use_ranks_card()
 
         return enter
 

@@ -21,6 +21,7 @@ from rlhf.utils.process_state import (
     call_keeping_thread_settings,
     shared_settings,
 )
+from rlhf.utils.threads import use_ranks_card
 
 _TICK_SECONDS = 0.02
 _REPEAT_SECONDS = 1.0  # between interruptions of a call that swallows them
@@ -182,6 +183,7 @@ class Runner:
             threading.Thread(target=self._serve, daemon=True).start()
 
     def _serve(self) -> None:
+        use_ranks_card()
         with suppress(OutOfTime):  # it may arrive just after the call that it was meant for
             while True:
                 with self._lock:

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import inspect
 import queue
+import sys
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
@@ -14,6 +15,19 @@ T = TypeVar("T")
 
 _POLL_SECONDS = 0.05
 _LOOP_LOCK = threading.Lock()
+_card: int | None = None
+
+
+def remember_card(index: int | None) -> None:
+    """Name this rank's GPU, for `use_ranks_card`."""
+    global _card
+    _card = index
+
+
+def use_ranks_card() -> None:
+    """Make "cuda" mean this rank's GPU in this thread. In a new one it means the node's first."""
+    if _card is not None:
+        sys.modules["torch"].cuda.set_device(_card)
 
 
 def in_background(job: Callable[[], T]) -> Future[T]:
@@ -55,6 +69,7 @@ def awaited(returned: Any) -> Any:
 
 
 async def _as_coroutine(awaitable: Awaitable[T]) -> T:
+    use_ranks_card()
     return await awaitable
 
 

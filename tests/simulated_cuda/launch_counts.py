@@ -8,6 +8,8 @@ import torch
 from rlhf.data.episode import Episode
 from rlhf.inference.engine import EagerSteps
 from rlhf.kernels.cuda.graphs import GraphRunner
+from rlhf.usercode.runner import Runner
+from rlhf.utils import threads
 from tests.helpers import tiny
 from tests.helpers.models import sample
 from tests.helpers.on_cuda import CUDA, PlacedPolicy
@@ -118,6 +120,15 @@ def test_the_head_reads_its_logits_once_in_each_direction():
             (scores.logprobs.sum() + scores.entropy.sum()).backward()
     assert (counts.launches["score"], counts.launches["score_backward"]) == (1, 1)
     assert not {"_log_softmax", "exp"} & counts.launches.keys()
+
+
+def test_users_code_finds_its_ranks_card_in_any_thread(monkeypatch):
+    async def card():
+        return torch.cuda.current_device()
+
+    monkeypatch.setattr(threads, "_card", 1)
+    runner = Runner("reward", 10)
+    assert runner.submit(torch.cuda.current_device).result() == threads.awaited(card()) == 1
 
 
 def test_the_device_refuses_what_cuda_refuses():
