@@ -2,9 +2,8 @@
 # Check the GPU path: scripts/check_gpu.sh [PART ...] [ARGUMENTS OF THE BENCHMARK]
 #
 # The parts, most important first. With none named, all run. Each is stopped after 470 seconds.
-#   tests      the GPU tests, except those that wait for torch.compile
+#   tests      the GPU tests
 #   step       a step of gsm8k_ppo's GPU preset with random weights, beside plain transformers
-#   compiled   the other GPU tests
 #   benchmark  the benchmark's workloads on random models
 #
 # Beyond the set-up, nothing is downloaded. RLHF_PYTHON=python uses an existing environment instead.
@@ -13,7 +12,7 @@ source "$(dirname "${BASH_SOURCE[0]}")/setup.sh"
 cd "$root"
 export HF_HUB_OFFLINE=1 WANDB_MODE=disabled
 
-all_parts=(tests step compiled benchmark)
+all_parts=(tests step benchmark)
 parts=()
 while (($#)) && [[ " ${all_parts[*]} " == *" $1 "* ]]; do
   parts+=("$1")
@@ -41,9 +40,8 @@ pytest=(-m pytest -o addopts= -v -m gpu "${gpu_tests[@]}")
 failed=()
 for part in "${parts[@]}"; do
   case $part in
-    tests) arguments=("${pytest[@]}" -k "not flex and not compile") ;;
+    tests) arguments=("${pytest[@]}") ;;
     step) arguments=(-m scripts.benchmark.preset) ;;
-    compiled) arguments=("${pytest[@]}" -k "flex or compile") ;;
     benchmark) arguments=(-m scripts.benchmark --random --no-peers "$@") ;;
   esac
   echo "== $part"

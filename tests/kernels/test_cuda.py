@@ -152,6 +152,21 @@ def test_attention_passes_its_checks_at_the_shapes_of_real_models(bf16, shape):
     assert cache.KERNEL_CHECK.passes(CUDA, BF16, shape, False) == HAS_PAGED_FLASH
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, BF16])
+def test_the_head_and_the_sampling_kernel_pass_their_checks_at_a_real_vocabulary(bf16, dtype):
+    assert head.FUSED_HEAD_CHECK.passes(CUDA, dtype, 49_152)
+    assert sampling.DRAW_CHECK.passes(CUDA, dtype, 49_152)
+
+
+def test_fp16_bans_tokens_and_multiplies_experts():
+    model = tiny.make_model("mixtral", num_experts_per_tok=4)
+    placed = assert_trains_like_the_cpu(model, torch.float16, 0.005)
+    sampler = placed.sampler(12, 4)
+    head.ban_tokens(sampler.model.model, [5])
+    sampler.model.model.banned_tokens = sampler.model.model.banned_tokens.to(CUDA)
+    assert all(5 not in tokens for tokens in tokens_of(sample(sampler)))
+
+
 def test_a_conversation_goes_on_from_the_cache():
     model = tiny.make_model()
     turns = converse(PlacedPolicy(model).sampler(6, 16))

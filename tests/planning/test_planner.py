@@ -10,9 +10,14 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from rlhf import train
 from rlhf.config.loader import load_config
 from rlhf.distributed.launch import apply_launcher
+from rlhf.kernels.cpu.linear import is_supported
 from rlhf.kernels.cuda.attention import HAS_PAGED_FLASH
+from rlhf.models.layouts.attention import AttentionSpec
+from rlhf.models.layouts.long_attention import mask_is_too_large
 from rlhf.planning import ledger
+from rlhf.planning.fake_device import fake_device
 from rlhf.planning.planner import plan_for_hardware
+from rlhf.utils.devices import PLANNED_GPU
 from scripts.check_planner import planned_and_real_bytes
 from scripts.write_memory_table import plan_recipe
 from tests.helpers import launching, tiny
@@ -123,6 +128,24 @@ def test_auto_follows_the_memory_and_leaves_a_tenth(arguments):
     assert 0.7 * 2.5e9 < large.peak <= 0.9 * 2.5e9
     assert small.microbatch_tokens < large.microbatch_tokens
     assert small.rows_in_flight < large.rows_in_flight < 4096
+
+
+def test_auto_leaves_room_for_each_responses_copy_of_a_long_prompts_keys(arguments, tmp_path):
+    LlamaConfig(**SHAPE | {"num_key_value_heads": 8}).save_pretrained(tmp_path / "model")
+    sizes = ["data.max_prompt_tokens=1024", "rollout.max_new_tokens=8", "rollout.samples=64"]
+    sizes += ["rollout.prompts=2", "update.microbatch_tokens=auto", "plan.memory_gb=1.5"]
+    assert sum(footprint_of(arguments, *sizes).phases["update"].values()) <= 0.9 * 1.5e9
+
+
+def test_a_planned_gpu_takes_none_of_the_cpus_branches():
+    with fake_device(PLANNED_GPU, books := ledger.Ledger(), 10**9, 1):
+        layer = torch.nn.Linear(1024, 1024, device=PLANNED_GPU)
+        states = torch.empty(1, 1, 4096, 1024, device=PLANNED_GPU, requires_grad=True)
+        assert not is_supported(layer)
+        assert not mask_is_too_large(AttentionSpec(0, 1.0, None, None), states, states)
+        before = books.allocated
+        normed = torch.nn.functional.rms_norm(states, (1024,), layer.bias, 1e-6)
+        assert books.allocated - before == normed.nbytes
 
 
 def test_gsm8k_ppo_with_lora_and_a_shared_critic_sizes_itself_to_8_gb():
