@@ -71,7 +71,14 @@ def test_a_failed_job_is_named_after_the_others_have_run(jobs, capsys):
     assert "1 of 2 jobs failed: s/0-run.seed=13" in capsys.readouterr().err
 
 
-def test_a_multirun_gives_each_job_its_folder_and_wandb_run_and_ends_with_a_table(runs, capsys):
+def test_a_multirun_gives_each_job_its_folder_and_wandb_run_and_ends_with_a_table(
+    runs, capsys, monkeypatch
+):
+    def forked(arguments):  # The two tests below start their jobs in new interpreters.
+        launching.run([*launching.TRAIN, *arguments], forked=True)
+        return 0
+
+    monkeypatch.setattr(multirun, "_train_in_process", forked)
     arguments, path = runs.arguments("run.seed=0,1", "run.steps=1", "wandb.mode=offline")
     assert train.main(["--multirun", *arguments]) == 0
     assert sorted(job.name for job in path.iterdir()) == ["0-run.seed=0", "1-run.seed=1"]
