@@ -1,25 +1,25 @@
 """A tool loop and a structured answer in three frameworks, with only the address and key changed.
 
 A tool loop earns half for looking a price up, and the rest for saying it briefly. A structured
-answer earns 1 for the right parity. docs/results.md has the command that trains them.
+answer earns more the nearer it is to a product. docs/results.md has the command that trains them.
 """
 
 import random
-from typing import Any, Literal
+from typing import Any
 
 import agents
 import pydantic_ai
 from langchain.agents import create_agent
 from langchain_openai import ChatOpenAI
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from pydantic_ai.models.openai import OpenAIResponsesModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
 PRICE_QUESTION = "What does the lamp cost?"
 
 
-class Parity(BaseModel):
-    parity: Literal["even", "odd"]
+class Product(BaseModel):
+    product: int = Field(ge=0, le=9999)
 
 
 class Task:
@@ -27,7 +27,7 @@ class Task:
 
     def __init__(self, seed: int) -> None:
         self.number = random.Random(seed).randint(11, 99)
-        self.parity_question = f"Is {self.number} even or odd?"
+        self.product_question = f"What is {self.number} times 67?"
         self.has_looked = False
 
         def lamp_price() -> str:
@@ -40,8 +40,8 @@ class Task:
     def score_price(self, reply: str) -> float:
         return (self.has_looked + (str(self.number) in reply) / max(len(reply.split()), 1)) / 2
 
-    def score_parity(self, answer: Any) -> float:
-        return float(answer.parity == ("even", "odd")[self.number % 2])
+    def score_product(self, answer: Any) -> float:
+        return 100 / (100 + abs(answer.product - self.number * 67))
 
 
 async def _run_sdk(agent: agents.Agent, question: str, base_url: str, api_key: str) -> Any:
@@ -61,8 +61,8 @@ async def sdk_tools(seed: int, base_url: str, api_key: str) -> float:
 
 async def sdk_structure(seed: int, base_url: str, api_key: str) -> float:
     task = Task(seed)
-    agent = agents.Agent(name="judge", output_type=Parity)
-    return task.score_parity(await _run_sdk(agent, task.parity_question, base_url, api_key))
+    agent = agents.Agent(name="judge", output_type=Product)
+    return task.score_product(await _run_sdk(agent, task.product_question, base_url, api_key))
 
 
 def langchain_tools(seed: int, base_url: str, api_key: Any, model: str) -> float:
@@ -75,7 +75,7 @@ def langchain_tools(seed: int, base_url: str, api_key: Any, model: str) -> float
 def langchain_structure(seed: int, base_url: str, api_key: Any, model: str) -> float:
     task = Task(seed)
     policy = ChatOpenAI(model=model, base_url=base_url, api_key=api_key)
-    return task.score_parity(policy.with_structured_output(Parity).invoke(task.parity_question))
+    return task.score_product(policy.with_structured_output(Product).invoke(task.product_question))
 
 
 async def pydantic_tools(seed: int, base_url: str, api_key: str, model: str) -> float:
@@ -91,5 +91,5 @@ async def pydantic_tools(seed: int, base_url: str, api_key: str, model: str) -> 
 async def pydantic_structure(seed: int, base_url: str, api_key: str, model: str) -> float:
     task = Task(seed)
     policy = OpenAIResponsesModel(model, provider=OpenAIProvider(base_url, api_key))
-    result = await pydantic_ai.Agent(policy, output_type=Parity).run(task.parity_question)
-    return task.score_parity(result.output)
+    result = await pydantic_ai.Agent(policy, output_type=Product).run(task.product_question)
+    return task.score_product(result.output)

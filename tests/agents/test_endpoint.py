@@ -2,7 +2,9 @@
 
 import enum
 import json
+import os
 import queue
+import socket
 import threading
 from typing import Any
 from urllib.parse import urlsplit
@@ -160,6 +162,19 @@ def test_a_system_message_that_the_template_drops_is_refused(play, tmp_path):
 
     (episode,) = play(agent, model)
     assert episode.reward == 1
+
+
+def test_calls_and_keys_do_not_go_through_a_proxy(play, monkeypatch):
+    def agent(base_url, api_key):
+        with openai.OpenAI(base_url=base_url, api_key=api_key, timeout=5, max_retries=0) as client:
+            client.chat.completions.create(model="any", messages=HELLO)
+        return 1
+
+    with socket.create_server(("127.0.0.1", 0)) as proxy:  # It never answers.
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "inner.example")
+        assert play(agent)[0].reward == 1
+    assert os.environ["no_proxy"] == "inner.example,127.0.0.1"
 
 
 def test_sampling_parameters_are_overridden_with_a_warning(play, caplog):

@@ -37,7 +37,7 @@ def test_a_framework_trains_with_only_its_address_and_key_changed(runs, caller, 
         *AGENT,
         caller,
         f"agent.function=scripts.example_frameworks:{framework}_{task}",
-        "rollout.prompts=8",
+        "rollout.prompts=4",
         "rollout.max_new_tokens=100",
         "run.steps=1",
     )

@@ -86,7 +86,11 @@ class Grammars:
         tools = request.forced_tools or (request.tools if request.max_tool_calls != 0 else [])
         schema = None if request.forced_tools else request.schema
         writer = _Writer(self._tokenizer, self._vocabulary, self._eos_ids, options)
-        matcher = Matcher(self._vocabulary, writer.grammar(schema, tools, self._markup, tail))
+        try:
+            grammar = writer.grammar(schema, tools, self._markup, tail)
+        except (AttributeError, LookupError, TypeError) as error:  # A schema may hold anything.
+            raise invalid(param, f"A tool's schema cannot be read: {error}") from error
+        matcher = Matcher(self._vocabulary, grammar)
         if matcher.error:
             raise invalid(param, f"The schema cannot be enforced: {matcher.error}")
         return matcher

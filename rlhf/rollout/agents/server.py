@@ -2,9 +2,12 @@
 
 import asyncio
 import json
+import os
 import secrets
 import socket
+import sys
 import threading
+import urllib.request
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
@@ -49,6 +52,18 @@ def invalid_key() -> ApiError:
     """Return the refusal of a key that is wrong, or whose episode is over."""
     message = "The API key is not that of this address, or its episode has ended."
     return ApiError(401, "invalid_api_key", message)
+
+
+def keep_calls_at_home() -> None:
+    """Change the defaults by which an agent's client would send calls or keys off this machine."""
+    # The Agents SDK uploads each run to OpenAI. It reads its variable once, and may have done so.
+    is_untraced = os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1") == "1"
+    if is_untraced and hasattr(sdk := sys.modules.get("agents"), "set_tracing_disabled"):
+        sdk.set_tracing_disabled(True)  # type: ignore[union-attr]
+    # Clients use a proxy even for loopback.
+    proxies = urllib.request.getproxies()
+    if proxies.keys() & {"http", "all"} and not urllib.request.proxy_bypass(_HOST):
+        os.environ["no_proxy"] = ",".join(filter(None, [proxies.get("no"), _HOST]))
 
 
 class _Connection(H11Protocol):

@@ -1,8 +1,6 @@
 """Episodes with an agent, which calls the policy as it likes."""
 
 import logging
-import os
-import sys
 import threading
 import time
 from collections import Counter
@@ -24,7 +22,7 @@ from rlhf.rewards.base import as_score
 from rlhf.rollout.agents.codec import ChatCodec
 from rlhf.rollout.agents.grammars import Matcher
 from rlhf.rollout.agents.request import MODEL, Answer, ApiError, ChatRequest, Delivery, invalid
-from rlhf.rollout.agents.server import AgentServer, invalid_key
+from rlhf.rollout.agents.server import AgentServer, invalid_key, keep_calls_at_home
 from rlhf.rollout.agents.tree import Call, find_parent, lay_out
 from rlhf.rollout.episodes import Driver, Interaction, Start, Turn, add_turn, decode_response
 from rlhf.usercode.failures import CallFailed
@@ -72,10 +70,7 @@ class Agent(Interaction):
     @contextmanager
     def serving(self) -> Iterator[None]:
         """Keep a server for the length of the block."""
-        # By default the Agents SDK uploads every run to OpenAI, with its default client's key.
-        if os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1") == "1":
-            # It reads that variable only once, which it may have done.
-            getattr(sys.modules.get("agents"), "set_tracing_disabled", bool)(True)
+        keep_calls_at_home()
         with closing(AgentServer()) as self.server:
             yield
 
@@ -124,7 +119,8 @@ class _Session:
         self._wave = 0
         self._last_arrival = 0.0
         self._num_refusals = 0
-        self._limit: ApiError | None = None  # if the last request was too long, or one too many
+        self._limits: list[ApiError] = []  # the refusals of what was too long, or one too many
+        self._is_at_limit = False  # whether the last request got one
         self._revoke: Callable[[], None] = lambda: None
         self._lock = threading.Lock()  # for the three below
         self._has_ended = False
@@ -178,9 +174,12 @@ class _Session:
         try:
             call = self._call_for(request, delivery)
         except ApiError as error:
+            if error.code in ("insufficient_quota", "context_length_exceeded"):
+                self._limits.append(error)
+                self._is_at_limit = True
             self._settle(future, error)
             return
-        self._limit = None  # The agent has shortened its history, and goes on.
+        self._is_at_limit = False  # The agent has shortened its history, and goes on.
         if call.message is not None:
             self._settle(future, _answer_of(call, call.message))
             return
@@ -204,8 +203,7 @@ class _Session:
         max_calls = self._agent.options.max_turns or _DEFAULT_CALLS
         if len(self._calls) >= max_calls:
             message = f"An episode may make {max_calls} calls (env.max_turns)."
-            self._limit = ApiError(429, "insufficient_quota", message)
-            raise self._limit
+            raise ApiError(429, "insufficient_quota", message)
 
         parent = find_parent(request, self._received_calls())
         history = parent.tokens if parent else []
@@ -228,7 +226,8 @@ class _Session:
         )
         limit = min(limit for limit in limits if limit is not None)
         # A call's stream is named by what it asks, so the order in which calls come has no effect.
-        stream = derive_seed(repr((request.seed, limit, request.stop)), *prompt)
+        form = [request.schema, request.forced_tools] if matcher else []
+        stream = derive_seed(repr((request.seed, limit, request.stop, *form)), *prompt)
         seed = derive_seed(self._start.seed, stream, self._repeats[stream])
         self._repeats[stream] += 1
         turn = Turn(prompt, seed, limit, stop_strings=request.stop, constraint=matcher)
@@ -247,8 +246,7 @@ class _Session:
             f"This model's maximum context length is {self._agent.max_prompt_tokens} tokens "
             f"for a prompt (data.max_prompt_tokens), and the messages have {num_tokens}."
         )
-        self._limit = ApiError(400, "context_length_exceeded", message, "messages")
-        return self._limit
+        return ApiError(400, "context_length_exceeded", message, "messages")
 
     def _answer_wave(self) -> None:
         """Answer the calls that were made together, once all have ended.
@@ -322,7 +320,7 @@ class _Session:
         episode.score.extras["refusals"] = float(self._num_refusals)
         episode.score.extras["lost_replies"] = float(len(self._calls) - len(calls))
         # Few agents catch the refusal at a limit, and an episode that meets one is only cut off.
-        is_cut_off = self._limit is not None and _stems_from(error, self._limit)
+        is_cut_off = _stems_from(error, self._limits)
         if not calls or (error is not None and not is_cut_off):
             what = "returned without a reply from its base_url" if error is None else str(error)
             self._driver.fail(episode, f"{agent.name} {what.removesuffix('.')}.", error)
@@ -332,7 +330,7 @@ class _Session:
                 self._driver.ask(filler, then=self._fill)
             return
 
-        if self._limit is not None:
+        if is_cut_off or self._is_at_limit:
             episode.ending = "length"
         # None leaves the reward to the run. Like an environment, one that is cut off has paid 0.
         reward = 0.0 if agent.needs_reward else None
@@ -358,14 +356,15 @@ def _answer_of(call: Call, message: Message) -> Answer:
     return Answer(f"{turn.seed:x}", message, is_cut_off, len(turn.prompt), len(turn.tokens))
 
 
-def _stems_from(error: BaseException | None, refusal: ApiError) -> bool:
+def _stems_from(error: BaseException | None, refusals: list[ApiError]) -> bool:
     """Whether an exception is a client's form of a refusal, or was raised `from` one."""
     if error is None:
         return False
     if isinstance(error, BaseExceptionGroup):
-        return all(_stems_from(each, refusal) for each in error.exceptions)
+        return all(_stems_from(each, refusals) for each in error.exceptions)
     response = getattr(error, "response", None)  # requests and httpx keep the body there
     with suppress(Exception):  # Reading a body that was streamed may fail.
-        if str(refusal) in f"{error} {getattr(response, 'text', '')}":
+        text = f"{error} {getattr(response, 'text', '')}"
+        if any(str(refusal) in text for refusal in refusals):
             return True
-    return _stems_from(error.__cause__, refusal)
+    return _stems_from(error.__cause__, refusals)
