@@ -23,7 +23,7 @@ from rlhf.utils.devices import is_gpu
 
 _ALIGNMENT = 8  # the grouped product needs rows of a multiple of 16 bytes
 _CARDS_WITH_GROUPED_PRODUCT = (9, 10)  # the major compute capabilities of H100 and B200
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # The activations of these families' trained models pass 65,504, which no loss scale mends.
 _TOO_LARGE_FOR_FP16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
 
@@ -118,7 +118,7 @@ class Precision:
             name = "fp32"
         if name == "fp16" and not is_gpu(device):
             raise UserError("model.precision=fp16 needs a GPU. On a CPU, set it to auto.")
-        return cls(device, _DTYPES[name])
+        return cls(device, DTYPES[name])
 
     @property
     def is_bf16(self) -> bool:
@@ -133,7 +133,7 @@ class Precision:
     @property
     def name(self) -> str:
         """The value of `model.precision` that asks for this."""
-        return next(name for name, dtype in _DTYPES.items() if dtype == self.matmul_dtype)
+        return next(name for name, dtype in DTYPES.items() if dtype == self.matmul_dtype)
 
     def autocast(self) -> AbstractContextManager[Any]:
         """Return the context in which to run a model."""

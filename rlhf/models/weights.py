@@ -5,7 +5,7 @@ know whether it is sharded or has adapters, and none of them changes it.
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -50,6 +50,19 @@ class ModelWeights:
             for weight in model.parameters()
         }
         self._skeleton = copy.deepcopy(model, memo)
+        self._used_in: dict[str, torch.dtype] = {}
+
+    def round_as_used(self, compute_dtype: Callable[[nn.Module], torch.dtype]) -> None:
+        """Have `rounded` give each weight as the products of a run in 16 bits have seen it.
+
+        Much of an update is below their resolution. The float32 weights hold that part too, so
+        they are another model than the one that was sampled and evaluated.
+        """
+        name_of = {weight: name for name, weight in self._skeleton.named_parameters()}
+        for module in self._skeleton.modules():
+            if (dtype := compute_dtype(module)) != torch.float32:
+                names = map(name_of.__getitem__, module.parameters(recurse=False))
+                self._used_in |= dict.fromkeys(names, dtype)
 
     def new_skeleton(self) -> PreTrainedModel:
         """Return a copy of the model as it was loaded, with its parameters on the meta device."""
@@ -92,7 +105,8 @@ class ModelWeights:
             return round_without_bias(self.merged_parameter(name), dtype, name)
         if isinstance(layer, LoraLayer) or name in self.packed_names:
             return self.merged_parameter(name).to(dtype)
-        return full_tensor(getattr(layer, attribute).detach().to(dtype))
+        weight = getattr(layer, attribute).detach()
+        return full_tensor(weight.to(self._used_in.get(name, dtype))).to(dtype)
 
     def sampler_form(self, name: str, dtype: torch.dtype) -> tuple[Tensor, Factors]:
         """Return a parameter in `dtype`, and the factors of an adapter that is not folded in.

@@ -21,6 +21,7 @@ from rlhf.models.export.exporter import CARD, Exporter
 from rlhf.models.export.usage import Usage
 from rlhf.models.loading.pretrained import Pretrained
 from rlhf.models.loading.trained import Trained
+from rlhf.models.precision import DTYPES, Precision
 from rlhf.models.reward_model import stored_reading
 from rlhf.models.weights import ModelWeights
 from rlhf.results.hub import check_can_push, push_folder
@@ -184,6 +185,10 @@ def _write(
     else:
         model = _load(source, tokenizer.pad_token_id)
         weights = ModelWeights(model)
+        if (precision := _full_weight_precision(result)).is_mixed:
+            weights.round_as_used(precision.compute_dtype)
+            for path, weight in model.named_parameters():
+                weight.data = weights.rounded(path, torch.float32)
     for path, weight in model.named_parameters():
         if dtype == torch.float16 and weight.abs().max() > torch.finfo(dtype).max:
             raise UserError(f"The weight {path} is too large for float16. Choose another --dtype.")
@@ -192,6 +197,13 @@ def _write(
     exporter = Exporter(weights, lora, source, tokenizer, World("cpu"), usage)
     exporter.write_into(folder, dtype)
     return _outputs(model, probe), exporter.example(folder, name)
+
+
+def _full_weight_precision(result: StoredResult) -> Precision:
+    """Return the run's precision, unless it trained an adapter, which rounding does not hide."""
+    stored = flatten(result.stored_config)
+    name = None if stored.get("model.lora.rank") else stored.get("model.precision")
+    return Precision(torch.device("cpu"), DTYPES.get(name or "", torch.float32))
 
 
 def _compare(

@@ -114,6 +114,21 @@ def test_an_export_is_exact_unless_a_dtype_is_named_and_follows_the_umask(runs, 
     assert transformers.AutoConfig.from_pretrained(runs.folder / "rounded").dtype == torch.bfloat16
 
 
+def test_a_run_in_bf16_exports_the_weights_that_its_products_saw(runs, command):
+    base = tiny.save_model(runs.folder / "base")
+    tiny.make_model().bfloat16().save_pretrained(base)
+    run = runs.train(f"model.name={base}", "model.precision=bf16", "optim.lr=1e-4", "run.steps=1")
+    checkpoint = max((run.path / "checkpoints").iterdir())
+    command("export", checkpoint, runs.folder / "export")
+    final, start = weights_of(run.path / "final"), weights_of(runs.folder / "base")
+    torch.testing.assert_close(weights_of(runs.folder / "export"), final, rtol=0, atol=0)
+    for name, weight in final.items():
+        is_multiplied = name.endswith(("proj.weight", "lm_head.weight"))
+        assert weight.equal(weight.bfloat16().float()) == is_multiplied, name
+    name = "model.layers.0.mlp.up_proj.weight"
+    assert 0 < (final[name] != start[name]).float().mean() < 0.9
+
+
 def test_what_cannot_be_exported_is_refused_and_nothing_is_written(runs, command):
     base = tiny.save_model(runs.folder / "base")
     run = runs.train(f"model.name={base}", "checkpoint.best=null", "model.lora.rank=2")

@@ -213,6 +213,8 @@ class ModelLoader:
             seed = derive_seed(self.seed, "lora", role)
             with unknown_weights(model):
                 lora = add_lora(model, self.model.lora, seed, self._resumed_adapters(role))
+        else:
+            weights.round_as_used(self.precision.compute_dtype)
         freeze_encoders(model)
         apply_precision(model, self.precision)
         offload = self.layout.offload_activations
