@@ -68,7 +68,8 @@ class Finished(NamedTuple):
 class Backlog:
     """The groups that wait for a later step. Every rank must call each method.
 
-    A step works on a `copy`, so that one which is interrupted leaves no trace.
+    A step works on a `copy`, so that one which is interrupted leaves no trace. Checkpoints
+    store the attributes by their names.
 
     Attributes:
         groups: The oldest first.

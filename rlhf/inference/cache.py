@@ -194,10 +194,11 @@ class PagedCache:
 
     def set_slots(self, pages_by_slot: Sequence[list[int]]) -> None:
         """Give the first slots of the next steps their pages. The others get the scratch page."""
-        num_slots, width = self.page_table.shape
-        table = [pages + [SCRATCH_PAGE] * (width - len(pages)) for pages in pages_by_slot]
-        table += [[SCRATCH_PAGE] * width] * (num_slots - len(table))
-        self.page_table.copy_(torch.tensor(table, dtype=torch.int32), non_blocking=True)
+        table = torch.full(self.page_table.shape, SCRATCH_PAGE, dtype=torch.int32)
+        width = max(map(len, pages_by_slot))
+        rows = [pages + [SCRATCH_PAGE] * (width - len(pages)) for pages in pages_by_slot]
+        table[: len(rows), :width] = torch.tensor(rows, dtype=torch.int32)
+        self.page_table.copy_(table, non_blocking=True)
 
     def set_position_shifts(self, shifts: list[int]) -> None:
         """Give the first slots of the next steps their `position_shifts`, and the others 0."""

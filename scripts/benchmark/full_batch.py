@@ -1,6 +1,6 @@
 """What admission by pages and carry-over gain in sampling, on responses of log-normal lengths.
 
-python -m scripts.benchmark.full_batch [--timed] [--prompts 32 --samples 8 --sigma 0.6 0.5]
+python -m scripts.benchmark.full_batch [--timed] [--prompts 32 --samples 8 --cache-rows 64]
 """
 
 import argparse
@@ -18,11 +18,8 @@ from rlhf.inference.sampling import Response, StopRule
 from scripts.benchmark import random_inputs
 
 MEDIAN, LIMIT = 100, 1000
-SIDES: dict[str, dict[str, Any]] = {
-    "64 rows": {"max_rows": 64},
-    "by pages": {},
-    "by pages, carry-over": {"carry_over": True},
-}
+_COUNTED = {"steps": 12, "prompts": 32, "samples": 8, "cache_rows": 64, "width": 8, "layers": 1}
+_TIMED = {"steps": 6, "prompts": 16, "samples": 4, "cache_rows": 16, "width": 384, "layers": 2}
 
 
 @dataclass(frozen=True)
@@ -51,10 +48,11 @@ class DrawnLengths(StopRule):
 
 
 def measure(policy: rlhf.Policy, options: dict[str, Any], args: argparse.Namespace) -> list[float]:
-    """Return the decode steps for each trained response, and the seconds for 1,000 such tokens."""
+    """Return the decode steps for each trained response, and the seconds for 1,000 tokens."""
     generator = rlhf.Generator(policy, LIMIT, **options)
     engine = generator.sampler
     assert isinstance(engine, DecodeEngine)
+    engine.cache_rows = args.cache_rows
     engine._stop = DrawnLengths(LIMIT, frozenset(), sigma=args.sigma)
     decode, num_steps = engine.steps.step, 0
 
@@ -71,26 +69,31 @@ def measure(policy: rlhf.Policy, options: dict[str, Any], args: argparse.Namespa
     for batch in prompts.batches(args.prompts, args.steps):
         rollout = rlhf.collect(generator, reward, batch, args.samples)
         lengths += [outcome.length for outcome in rollout.outcomes]
-    return [num_steps / len(lengths), 1000 * (time.perf_counter() - started) / sum(lengths)]
+    num_tokens = sum(lengths) + rollout.metrics.get("rollout/carried_tokens", 0)
+    return [num_steps / len(lengths), 1000 * (time.perf_counter() - started) / num_tokens]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--timed", action="store_true", help="a larger model, and fewer steps")
-    parser.add_argument("--steps", type=int)
-    parser.add_argument("--prompts", type=int, default=32)
-    parser.add_argument("--samples", type=int, default=8)
+    parser.add_argument("--timed", action="store_true", help="a larger model, and smaller steps")
+    for name in _COUNTED:
+        parser.add_argument("--" + name.replace("_", "-"), type=int)
     parser.add_argument("--sigma", type=float, nargs=2, default=[0.6, 0.5])
+    parser.set_defaults(**(_TIMED if parser.parse_args().timed else _COUNTED))
     args = parser.parse_args()
-    args.steps = args.steps or (5 if args.timed else 12)
-    width, layers = (512, 2) if args.timed else (8, 1)
+    sides: dict[str, dict[str, Any]] = {
+        f"{args.cache_rows} rows": {"max_rows": args.cache_rows},
+        "by pages": {},
+        "by pages, carry-over": {"carry_over": True},
+    }
+    width, layers = args.width, args.layers
     shape = {"vocab_size": 1024, "hidden_size": width, "intermediate_size": 4 * width}
     shape |= {"num_hidden_layers": layers, "num_attention_heads": max(width // 128, 1)}
     with tempfile.TemporaryDirectory() as folder:
         model = random_inputs.save_model(Path(folder), shape | {"num_key_value_heads": 1})
         policy = rlhf.Policy.load(model, rlhf.World())
         before = None
-        for name, options in SIDES.items():
+        for name, options in sides.items():
             steps, seconds = found = measure(policy, options, args)
             before = before or found
             line = f"{name:21} {steps:6.2f} decode steps a response ({steps / before[0]:.2f})"

@@ -173,11 +173,15 @@ def test_a_step_that_fails_leaves_no_trace_and_the_resume_is_exact(runs):
     assert set(trained_groups(whole).values()) == {1}
 
 
-def test_a_resume_may_turn_it_on_change_the_groups_and_turn_it_off(runs):
+def test_a_resume_may_turn_it_on_change_the_groups_and_turn_it_off(runs, tmp_path):
     options = [*CARRY, *GRPO]
     runs.train(*options, "run.steps=1", "rollout.carry_over=false", name="run")
     run = runs.train(*options, "run.steps=3", name="run")
     assert run.column("rollout/carried_groups")[-1] > 0
+    other = tiny.write_rows(tmp_path / "other.jsonl", tiny.toy_rows(3))
+    branch = [f"run.resume={run.checkpoints[-1]}", f"data.path={other}", "run.steps=4"]
+    with runs.trainer(*options, *branch) as trainer:
+        assert not trainer.generator.backlog.groups
     run = runs.train(
         *options, "run.steps=6", "rollout.carry_over=false", "rollout.samples=2", name="run"
     )
