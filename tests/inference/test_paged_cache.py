@@ -88,11 +88,13 @@ def record_evictions(monkeypatch):
     return bursts
 
 
-def test_a_cache_so_small_that_it_evicts_gives_the_same_samples(cache_kind, monkeypatch):
+def test_a_cache_so_small_that_it_evicts_gives_the_same_samples(monkeypatch):
     bursts = record_evictions(monkeypatch)
     policies = [both_paths(family)[1] for family in ("llama", "gemma2")]
     num_evicting = 0
     for seed in range(8):
+        if seed == 4:
+            monkeypatch.setattr(engine, "CpuCache", PagedCache)  # as on a GPU
         rng = random.Random(seed)
         stems = [[rng.randrange(3, 16) for _ in range(rng.randint(1, 5))] for _ in range(4)]
         prompts = [rng.choice(stems) for _ in range(20)]
