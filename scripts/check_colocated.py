@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
@@ -27,7 +28,7 @@ TRAINER = (
 )
 
 
-def write_recipe(folder: Path) -> Path:
+def write_recipe(folder: Path, vllm: dict[str, Any], ties_head: bool) -> Path:
     """Write a task in which the policy is paid for saying `a`."""
     config = LlamaConfig(
         vocab_size=tiny.VOCABULARY,
@@ -37,16 +38,13 @@ def write_recipe(folder: Path) -> Path:
         num_attention_heads=2,
         max_position_embeddings=128,
         initializer_range=0.05,
-        tie_word_embeddings=True,
+        tie_word_embeddings=ties_head,
         bos_token_id=tiny.BOS,
         eos_token_id=tiny.EOS,
     )
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder / "model")
     tiny.make_tokenizer().save_pretrained(folder / "model")
-    engine_args = {}
-    if default_device() == "cpu":
-        engine_args = {"enforce_eager": True, "kv_cache_memory_bytes": 2**26}
     recipe = {
         "model": {"name": str(folder / "model")},
         "data": {"path": tiny.write_rows(folder / "rows.jsonl", tiny.toy_rows())},
@@ -55,7 +53,7 @@ def write_recipe(folder: Path) -> Path:
         "rollout": {"prompts": 4, "samples": 8, "max_new_tokens": 8, "temperature": 0.8},
         "optim": {"lr": 1e-3},
         "eval": {"every": 0},
-        "vllm": {"colocate": True, "engine_args": engine_args},
+        "vllm": vllm,
         "wandb": {"mode": "disabled"},
     }
     (folder / "recipe.yaml").write_text(json.dumps(recipe))
@@ -66,7 +64,11 @@ def main(folder: Path, ranks: int) -> bool:
     """Train, and return whether the run learnt. It stops by itself if a sync fails its check."""
     python = str(python_for("vllm"))
     program = TRAINER.format(paths=[str(ROOT), *site.getsitepackages()])
-    command = [python, "-c", program, f"+recipe={write_recipe(folder)}", "algorithm=grpo"]
+    engine_args = {}
+    if default_device() == "cpu":
+        engine_args = {"enforce_eager": True, "kv_cache_memory_bytes": 2**26}
+    recipe = write_recipe(folder, {"colocate": True, "engine_args": engine_args}, ties_head=True)
+    command = [python, "-c", program, f"+recipe={recipe}", "algorithm=grpo"]
     if ranks > 1:
         launcher = [python, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
         launcher += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", "--no-python"]
