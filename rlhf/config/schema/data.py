@@ -119,8 +119,8 @@ class DataConfig:
     )
     max_prompt_tokens: int | None = option(
         None,
-        "Prompts with more tokens than this are dropped. Null allows what the model's context "
-        "leaves after the response.",
+        "Prompts with more tokens than this are dropped. With null, one that leaves the response "
+        "no room in the model's context follows `data.strict`.",
         least=1,
         tags=Tag.SHARED,
         read_by=("rl", "sampling"),

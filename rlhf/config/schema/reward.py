@@ -47,7 +47,8 @@ class RewardSource:
     truncate: bool = option(
         False,
         "If true, a text that is too long for the reward model is cut to fit. Otherwise a run in "
-        "which a prompt leaves no room for a whole response is refused.",
+        "which a prompt leaves no room for a whole response is refused, and any other text that "
+        "is too long follows `reward.on_failure`.",
     )
     url: str | None = option(
         None,

@@ -208,7 +208,8 @@ class SupervisedConfig:
     )
     max_tokens: int | None = option(
         None,
-        "Examples with more tokens than this are dropped. Null means the model's context length.",
+        "Examples with more tokens than this are dropped. With null, one that is too long for the "
+        "model follows `data.strict`.",
         least=1,
         tags=Tag.ENCODING,
     )
