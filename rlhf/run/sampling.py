@@ -19,6 +19,7 @@ from rlhf.run.settle import settle_steps
 from rlhf.run.task import Task
 from rlhf.run.teacher import TeacherSource, check_teacher_sees_images
 from rlhf.run.vllm import Room, check_vllm
+from rlhf.utils.devices import is_planned
 from rlhf.utils.plugins import Objects
 
 
@@ -47,9 +48,11 @@ class SamplingPlan:
         files = task.files
         with world.propagate_errors():
             models = [model for model in (files.source, teacher, critic) if model is not None]
-            limit = _prompt_limit(
-                config, [*models, *check_vllm(config, files.source, for_training)]
+            # A rehearsal has no servers to ask.
+            rooms = (
+                [] if is_planned(world.device) else check_vllm(config, files.source, for_training)
             )
+            limit = _prompt_limit(config, [*models, *rooms])
             advice = "Raise data.max_prompt_tokens, or lower rollout.max_new_tokens."
             encode = files.prompt_encoder(config.stage, limit, advice)
             rows = task.encode(encode, "prompts", for_training)
