@@ -4,8 +4,7 @@ import json
 from functools import partial
 
 import pytest
-from openai.types.responses import Response, ResponseStreamEvent
-from pydantic import TypeAdapter
+from openai.types.responses import Response
 
 from tests.agents.conftest import client, refusal
 from tests.helpers.byte_models import byte_tokenizer, user
@@ -14,7 +13,6 @@ from tests.helpers.scripted import script_policy
 FIRST = '<think>Hm.</think>Wait. <tool_call>{"name":"look","arguments":{"a":1}}</tool_call><end>'
 LAST = "<think>So.</think>Done.<end>"
 LOOK = {"type": "function", "name": "look", "parameters": {"type": "object"}, "strict": True}
-EVENT = TypeAdapter(ResponseStreamEvent)
 
 
 @pytest.mark.parametrize("way", ["items", "previous_response_id", "references", "streamed"])
@@ -33,7 +31,9 @@ def test_thoughts_text_and_calls_come_as_items_and_extend_one_row(
                 body = responses.with_raw_response.create(**request).text
                 return Response.model_validate_json(body)
             with responses.stream(**request) as stream:
-                events = [EVENT.validate_python(each.to_dict(warnings=False)) for each in stream]
+                events = [
+                    type(each).model_validate(each.to_dict(warnings=False)) for each in stream
+                ]
                 response = stream.get_final_response()
             deltas = [each.delta for each in events if each.type == "response.output_text.delta"]
             assert "".join(deltas) == response.output_text

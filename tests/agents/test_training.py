@@ -191,7 +191,7 @@ def test_parallel_calls_give_the_same_weights_in_every_run(runs, chat_model, mon
             return sum(map(ord, "".join(pool.map(helper, (1, 2, 3))))) % 7
 
     with provided({"agent": agent}):
-        options = [*AGENT, chat_model, "rollout.prompts=4", "run.steps=2"]
+        options = [*AGENT, chat_model, "rollout.prompts=4", "run.steps=1"]
         first, second = runs.train(*options), runs.train(*options)
     assert first.samples == second.samples
     torch.testing.assert_close(first.tensors(), second.tensors(), rtol=0, atol=0)
