@@ -104,7 +104,7 @@ class Backlog:
         sample: Callable[[list[Response]], None],
     ) -> Finished:
         """Take a batch in, sample until as many groups have finished, and take those out."""
-        sampling = [options.samples, options.max_new_tokens, options.temperature]
+        sampling: list[Any] = [options.samples, options.max_new_tokens, options.temperature]
         sampling += [options.top_p, options.top_k, *options.stop]
         if sampling != self.sampling:  # Only the prompts are then of use.
             self.groups = [_Started(group.draw) for group in self.groups]
