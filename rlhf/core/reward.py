@@ -231,20 +231,26 @@ class Reward:
 
     def _apply_failure_policy(self, results: list[RewardResult]) -> None:
         causes = [result.failure for result in results if result.failure]
+        stops = [result.failure for result in results if result.failure and result.may_stop]
         by_rank: list[dict[str, Any]] = self._world.gather(
-            {"count": len(causes), "examples": causes[:1]}
+            {"count": len(causes), "examples": causes[:1], "stops": stops[:1]}
         )
         count = sum(rank["count"] for rank in by_rank)
         if count == 0:
             return
         cause = next(cause for rank in by_rank for cause in rank["examples"])
         policy = self.options.on_failure
-        if policy == "stop":
+        if policy == "stop" and (stops := [stop for rank in by_rank for stop in rank["stops"]]):
             raise UserError(
-                f"{cause}.\nMend it and repeat the command, or go on past failures with "
+                f"{stops[0]}.\nMend it and repeat the command, or go on past failures with "
                 "reward.on_failure=skip."
             )
-        logger.warning("%s. reward.on_failure=%s applies to %d responses.", cause, policy, count)
+        if policy == "stop":
+            logger.warning("%s. %d responses have no reward.", cause, count)
+        else:
+            logger.warning(
+                "%s. reward.on_failure=%s applies to %d responses.", cause, policy, count
+            )
 
     def _add_up(self, episode: Episode, results: list[RewardResult]) -> None:
         scores = [turn_reward for _, turn_reward in episode.score.turn_rewards]

@@ -24,6 +24,7 @@ class RewardResult:
     extras: dict[str, Any] = field(default_factory=dict)
     filter_score: float | None = None  # what resampling compares, if not `score`
     failure: str | None = None  # why there is no score, after all tries
+    may_stop: bool = True  # whether that failure can stop the run, or is at worst skipped
     token_scores: list[float] | None = None  # if given, `score` is their sum
 
     def log(self, name: str, value: Any) -> None:

@@ -98,7 +98,7 @@ class ModelScorer:
                         "Check its weights."
                     )
         return [
-            RewardResult(None if failure else score, failure=failure)
+            RewardResult(None if failure else score, failure=failure, may_stop=False)
             for score, (_, failure) in zip(scores, fitted, strict=True)
         ]
 

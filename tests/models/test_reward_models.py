@@ -204,6 +204,17 @@ def test_a_prompt_too_long_for_the_model_is_refused_at_the_start_unless_it_may_b
     assert len(runs.train(*options, "reward.truncate=true").column("reward/mean")) == 2
 
 
+def test_a_response_too_long_in_the_models_own_tokens_stops_no_run(runs, tmp_path, monkeypatch):
+    # The start of the run then sees room, as it would with a finer tokenizer than the policy's.
+    monkeypatch.setattr(ModelScorer, "check_rows", lambda *_: None)
+    rows = [{"prompt": "a"}] * 7 + [{"prompt": " ".join("b" * 70)}]
+    options = [f"reward.model={save_encoder(tmp_path / 'rm', labels=1)}", "eval.every=0"]
+    options += [f"data.path={tiny.write_rows(tmp_path / 'rows.jsonl', rows)}", "rollout.prompts=8"]
+    run = runs.train(*options, "run.steps=1")
+    assert run.column("reward/failures")[0] > 0
+    assert "1 responses have no reward" in run.output
+
+
 @pytest.mark.parametrize(
     ("format", "expected"),
     [("text", "<bos> e f g h <user>"), ("pair", "<bos> a b <user> h <user>")],
