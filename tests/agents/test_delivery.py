@@ -1,6 +1,7 @@
 """A reply is trained only if the agent has received it."""
 
 import json
+import queue
 import random
 import select
 import socket
@@ -14,6 +15,7 @@ import openai
 import pytest
 
 from rlhf.inference.engine import DecodeEngine
+from rlhf.rollout.agents.session import _Session
 from tests.agents.conftest import chat, client
 from tests.helpers.byte_models import assistant, user
 
@@ -62,6 +64,34 @@ def test_a_retry_that_crosses_its_answer_is_trained_once(play):
 
     (episode,) = play(agent)
     assert (episode.reward, episode.score.extras["turns"]) == (1, 2)
+
+
+def test_a_hang_up_that_the_server_sees_together_with_the_answer_drops_it(play, monkeypatch):
+    connections, has_hung_up = queue.SimpleQueue(), threading.Event()
+    settle = _Session._settle
+
+    def settle_while_the_server_is_busy(session, *given, **options):
+        if has_hung_up.is_set():
+            return settle(session, *given, **options)
+        is_busy = threading.Event()
+        loop = session._agent.server._loop
+        loop.call_soon_threadsafe(lambda: (is_busy.set(), has_hung_up.wait(30)))
+        is_busy.wait(30)
+        was_sent = settle(session, *given, **options)
+        connections.get().close()
+        has_hung_up.set()
+        return was_sent
+
+    monkeypatch.setattr(_Session, "_settle", settle_while_the_server_is_busy)
+
+    def agent(base_url, api_key):
+        connections.put(send(base_url, api_key, [user("a")]))
+        has_hung_up.wait(30)
+        chat(base_url, api_key)(messages=[user("b")])
+        return 1
+
+    (episode,) = play(agent)
+    assert [question for question, _ in trained_exchanges(episode)] == ["b"]
 
 
 @pytest.mark.slow

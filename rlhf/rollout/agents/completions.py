@@ -90,7 +90,7 @@ class Completion:
         # A template shows the tools as they were written, with their keys in that order.
         tools = json.loads(content)["tools"] if body.tools else []
         max_tool_calls = 1 if body.parallel_tool_calls is False else None
-        forced_tools = []
+        forced_tools: list[Json] = []
         if body.tool_choice not in (None, "auto", "none"):
             forced_tools = tools
             if isinstance(body.tool_choice, dict):

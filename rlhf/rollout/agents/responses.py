@@ -55,7 +55,7 @@ class ResponseCall:
             is_reference = item.get("type") == "item_reference" or item.keys() == {"id"}
             self._items += self._find(str(item.get("id")), "input") if is_reference else [item]
 
-        chat = (body.model_extra or {}) | {"max_tokens": body.max_output_tokens}
+        chat: Json = (body.model_extra or {}) | {"max_tokens": body.max_output_tokens}
         try:
             chat["messages"] = _as_messages(self._items)
         except (ValueError, KeyError, TypeError) as error:
@@ -171,7 +171,7 @@ def _as_items(answer: Answer, status: str) -> list[Json]:
 
 def _events(response: Json) -> Iterator[tuple[str, Json]]:
     """Yield the kind and the fields of each event that streams a whole response."""
-    begun = {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
+    begun: Json = {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
     yield "created", {"response": response | begun}
     yield "in_progress", {"response": response | begun}
     for index, item in enumerate(response["output"]):

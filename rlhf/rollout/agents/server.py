@@ -69,14 +69,20 @@ def keep_calls_at_home() -> None:
 class _Connection(H11Protocol):
     """Marks the last answer as lost if the client hangs up before it has read all of it."""
 
+    def eof_received(self) -> None:
+        self._note_hang_up(None)  # What is written from now on is dropped without an error.
+
     def connection_lost(self, exc: Exception | None) -> None:
+        self._note_hang_up(exc)
+        super().connection_lost(exc)
+
+    def _note_hang_up(self, exc: Exception | None) -> None:
         if self.cycle is not None:
             # TCP resets a connection that is closed with bytes unread, or still on their way.
             ours = self.transport.get_extra_info("socket")
             was_reset = exc is not None or ours.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
             if was_reset or not self.cycle.response_complete:
                 _delivery(self.scope).is_lost = True
-        super().connection_lost(exc)
 
 
 def _delivery(scope: Any) -> Delivery:
