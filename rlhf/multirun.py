@@ -199,7 +199,9 @@ def _values_from_hydra(options: DictConfig) -> list[str]:
 
 def _train_in_process(arguments: list[str]) -> int:
     """Return the job's exit status. A signal ends the sweep, once the job has saved."""
-    with subprocess.Popen([sys.executable, "-m", "rlhf.train", *arguments]) as process:
+    variables = {name: value for name, value in os.environ.items() if name != "WANDB_RUN_ID"}
+    command = [sys.executable, "-m", "rlhf.train", *arguments]
+    with subprocess.Popen(command, env=variables) as process:
         previous_handler = signal.signal(signal.SIGTERM, lambda *_: process.terminate())
         try:
             status = process.wait()

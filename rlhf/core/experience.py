@@ -284,7 +284,8 @@ def _sampled_batch(
         sampler_logprobs=torch.zeros(len(actions)).masked_scatter(actions, logprobs),
     )
     if rollout.versions:
-        versions = [rollout.versions[each.group][: each.length] for each in episodes]
+        fresh = [rollout.policy_version] * max((each.length for each in episodes), default=0)
+        versions = [rollout.versions.get(each.group, fresh)[: each.length] for each in episodes]
         batch = batch.with_tokens(ages=step - 1 - end_to_end(versions, torch.float32))
     if advantage.needs_terms:
         term_scores, term_weights = shaper.terms(episodes, len(rollout.reward.terms))

@@ -260,7 +260,8 @@ def _sampling_needs(generator: Generator, longest: int) -> SamplingNeeds:
     prefill_bytes = max(policy.loader.token_budget, longest) * (2 * token_bytes + layer_bytes)
     logit_bytes = 4 * 4 * shape.vocab_size  # choosing a token takes four copies in float32
     gathered_bytes = 0
-    if not (HAS_PAGED_FLASH and precision.is_bf16) or getattr(shape, "attn_logit_softcapping", 0):
+    is_capped = bool(getattr(shape, "attn_logit_softcapping", None))
+    if not (HAS_PAGED_FLASH and precision.is_bf16) or is_capped:
         # A layer then gathers each row's pages at the longest row's width, in and out of a graph.
         gathered_bytes = 2 * (longest + FLASH_PAGE_SIZE) * token_bytes // shape.num_hidden_layers
     fixed = num_copies * copy_bytes + prefill_bytes

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 
 from rlhf.errors import UserError
 from rlhf.kernels.cpu.fused import fuse_layers
@@ -147,16 +147,16 @@ class Precision:
             return dtype
         return dtype if has_16_bit_experts(module, self.device, dtype) else torch.float32
 
-    def can_hold(self, model: PreTrainedModel) -> bool:
-        """Whether the model's activations are within this precision's range, as far as is known."""
-        return self.name != "fp16" or model.config.model_type not in _TOO_LARGE_FOR_FP16
+    def can_hold(self, config: PretrainedConfig) -> bool:
+        """Whether a model's activations are within this precision's range, as far as is known."""
+        return self.name != "fp16" or config.model_type not in _TOO_LARGE_FOR_FP16
 
     def prepare(self, model: PreTrainedModel) -> None:
         """Fit a float32 model to this precision and device, which changes only its rounding.
 
         Call it once it is settled which weights are frozen.
         """
-        if not self.can_hold(model):
+        if not self.can_hold(model.config):
             raise UserError(
                 f"A {model.config.model_type} model overflows in fp16, which is also what `auto` "
                 "means on a card without bf16. Set model.precision=fp32."

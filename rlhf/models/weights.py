@@ -59,8 +59,9 @@ class ModelWeights:
         they are another model than the one that was sampled and evaluated.
         """
         name_of = {weight: name for name, weight in self._skeleton.named_parameters()}
-        for module in self._skeleton.modules():
-            if (dtype := compute_dtype(module)) != torch.float32:
+        for path, module in self._skeleton.named_modules():
+            # A reward model's head multiplies in float32.
+            if path != "score" and (dtype := compute_dtype(module)) != torch.float32:
                 names = map(name_of.__getitem__, module.parameters(recurse=False))
                 self._used_in |= dict.fromkeys(names, dtype)
 

@@ -104,7 +104,7 @@ def _load(source: Pretrained) -> PreTrainedModel:
     model.generation_config = GenerationConfig()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     precision = Precision.resolve("auto", device)
-    dtype = precision.matmul_dtype if precision.can_hold(model) else torch.float32
+    dtype = precision.matmul_dtype if precision.can_hold(model.config) else torch.float32
     # Buffers, such as rotary frequencies, stay in float32.
     for name, weight in model.named_parameters():
         weight.data = round_without_bias(weight.data.to(device), dtype, name)

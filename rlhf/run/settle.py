@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 
 from rlhf.checkpoint.best import best_metric
@@ -14,6 +15,7 @@ from rlhf.core.rate import choice_rate
 from rlhf.distributed.parallelize import check_shard_ranks
 from rlhf.distributed.world import World
 from rlhf.errors import UserError
+from rlhf.models.loading.trained import open_policy
 from rlhf.models.precision import Precision
 from rlhf.run.algorithm import settle_critic, with_default_options
 
@@ -29,13 +31,22 @@ def join_ranks(config: Config) -> tuple[Config, World]:
         return config, World("cpu", config.parallel.timeout_seconds)
     world = World(config.hardware, config.parallel.timeout_seconds)
     check_shard_ranks(config.parallel, world.size)
-    name = Precision.resolve(config.model.precision, world.device).name
+    precision = Precision.resolve(config.model.precision, world.device)
+    name = precision.name
     if config.model.precision == "auto":
         # A run that began in float32 goes on so. One in 16 bits takes this device's kind.
         stored = flatten(world.on_main(lambda: resumed_config(config)))
-        if stored.get("hardware") == config.hardware and stored.get("model.precision") == "fp32":
+        began = (stored.get("hardware"), stored.get("model.precision"))
+        overflows = name == "fp16" and not world.on_main(lambda: _holds_policy(precision, config))
+        if began == (config.hardware, "fp32") or overflows:
             name = "fp32"
     return with_changes(config, {"model.precision": name}), world
+
+
+def _holds_policy(precision: Precision, config: Config) -> bool:
+    with suppress(UserError):  # Loading it says what is wrong.
+        return precision.can_hold(open_policy(config.model, None).config)
+    return True
 
 
 def settle_training(config: Config, world: World) -> Config:

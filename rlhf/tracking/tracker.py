@@ -19,7 +19,7 @@ from rlhf.tracking.html_report import render_report
 from rlhf.tracking.record import Dashboard, StepRecord, TensorBoardLog
 from rlhf.tracking.rows import json_safe, reward_metric
 from rlhf.tracking.run_summary import RunSummary, read_run, read_samples
-from rlhf.tracking.wandb_log import WandbLog, choose_mode
+from rlhf.tracking.wandb_log import WandbLog, choose_mode, uploads_terminal
 from rlhf.utils.files import write_text
 from rlhf.utils.plugins import require_package
 from rlhf.utils.progress import Progress
@@ -42,6 +42,7 @@ class Tracker:
     append_logs: Callable[[dict[str, list[Row]]], None]
     dashboards: list[Dashboard]
     judges: JudgeWatch | None = None
+    prints_samples: bool = True
 
     def record(self, metrics: Row, rows: list[Row]) -> None:
         """Report one step. `rows` holds its samples, its traces and its scored examples."""
@@ -91,7 +92,7 @@ class Tracker:
 
     def _conclude_on_main(self) -> None:
         evaluated_steps = self._write_report().evaluated_steps
-        if len(evaluated_steps) > 1:
+        if len(evaluated_steps) > 1 and self.prints_samples:
             first = read_samples(self.folder, evaluated_steps[0], "eval")
             last = read_samples(self.folder, evaluated_steps[-1], "eval")
             if comparison := console.before_and_after(first, last):
@@ -141,6 +142,7 @@ def open_tracker(
         append_logs=checkpoints.append_logs,
         dashboards=dashboards,
         judges=JudgeWatch(folder) if world.is_main and config.eval.rewards else None,
+        prints_samples=config.wandb.samples or not uploads_terminal(),
     )
 
 

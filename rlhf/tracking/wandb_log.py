@@ -73,6 +73,12 @@ def _callers_run(options: WandbConfig) -> Any:
     return run if agrees and set(options.tags) <= set(run.tags or ()) else None
 
 
+def uploads_terminal() -> bool:
+    """Whether a W&B run that the caller has open is sent what this process prints."""
+    run = getattr(sys.modules.get("wandb"), "run", None)
+    return run is not None and not run.disabled and run.settings.console != "off"
+
+
 def _mode_of(run: Any) -> str:
     return "disabled" if run.disabled else "offline" if run.offline else "online"
 

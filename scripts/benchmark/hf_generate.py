@@ -9,9 +9,9 @@ from scripts.benchmark.workload import Recorder, Result, Workload, count_respons
 def measure(workload: Workload) -> Result:
     tokenizer = AutoTokenizer.from_pretrained(workload.model, padding_side="left")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    model = AutoModelForCausalLM.from_pretrained(workload.model, dtype=workload.dtype).to(
-        workload.device
-    )
+    model = AutoModelForCausalLM.from_pretrained(
+        workload.model, dtype=workload.dtype, use_kernels=False
+    ).to(workload.device)
     # Replaced rather than overridden, so that none of the checkpoint's own sampling defaults apply.
     model.generation_config = GenerationConfig(
         do_sample=True,

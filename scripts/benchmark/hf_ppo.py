@@ -28,9 +28,11 @@ class PlainPPO:
         self.workload = workload
         self.dtype = getattr(torch, workload.dtype)
         self.tokenizer = AutoTokenizer.from_pretrained(workload.model, padding_side="left")
-        policy = AutoModelForCausalLM.from_pretrained(workload.model, dtype=torch.float32)
+        policy = AutoModelForCausalLM.from_pretrained(
+            workload.model, dtype=torch.float32, use_kernels=False
+        )
         critic = AutoModelForTokenClassification.from_pretrained(
-            workload.model, dtype=torch.float32, num_labels=1
+            workload.model, use_kernels=False, dtype=torch.float32, num_labels=1
         )
         self.reference = copy.deepcopy(policy).to(workload.device, self.dtype)
         self.policy = policy.to(workload.device)

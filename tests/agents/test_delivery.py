@@ -66,6 +66,18 @@ def test_a_retry_that_crosses_its_answer_is_trained_once(play):
     assert (episode.reward, episode.score.extras["turns"]) == (1, 2)
 
 
+def test_a_lost_reply_that_is_asked_for_again_comes_after_those_in_between(play):
+    def agent(base_url, api_key):
+        with send(base_url, api_key, [user("a")]) as connection:
+            select.select([connection], [], [], 30)  # It hangs up with the answer unread.
+        chat(base_url, api_key)(messages=[user("b")])
+        chat(base_url, api_key)(messages=[user("a")])
+        return 1
+
+    (episode,) = play(agent)
+    assert [question for question, _ in trained_exchanges(episode)] == ["b", "a"]
+
+
 def test_a_hang_up_that_the_server_sees_together_with_the_answer_drops_it(play, monkeypatch):
     connections, has_hung_up = queue.SimpleQueue(), threading.Event()
     settle = _Session._settle

@@ -100,6 +100,12 @@ def test_a_forced_call_has_the_familys_form_and_fits_its_schema(family, special)
     for wrong in [form.written("say", text="a"), form.written("wait"), "Hello."]:
         assert not form.allows(wrong, **forced)
 
+    optional = {"anyOf": [{"enum": ["km", "mi"]}, {"type": "null"}]}
+    unions = {"properties": {"unit": optional, "any": {"type": ["string", "integer"]}}}
+    forced["tools"] = [{"type": "function", "function": {"name": "say", "parameters": unions}}]
+    assert form.allows(form.written("say", unit="mi", any="a b"), **forced)
+    assert not form.allows(form.written("say", unit="yards"), **forced)
+
     # A random text would never meet its closing tag, so these calls have none that is free.
     closed = PARAMETERS | {"properties": PARAMETERS["properties"] | {"text": {"const": "a b"}}}
     tools = [{"type": "function", "function": {"name": "say", "parameters": closed}}, TOOLS[1]]

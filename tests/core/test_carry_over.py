@@ -191,6 +191,20 @@ def test_a_resume_may_turn_it_on_change_the_groups_and_turn_it_off(runs, tmp_pat
 
 
 @pytest.mark.slow
+def test_resampling_goes_on_past_the_end_of_what_was_carried(runs):
+    options = [
+        *CARRY,
+        *GRPO,
+        "algorithm=dapo",
+        "reward.function=tests.helpers.tiny:varied_for_some",
+    ]
+    runs.train(*options, "run.steps=2", name="run")
+    run = runs.train(*options, "run.steps=5", "rollout.carry_over=false", name="run")
+    assert len(run.column("reward/mean")) == 5
+    assert not any(key.startswith("carried/") for key in run.tensors())
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "more",
     [

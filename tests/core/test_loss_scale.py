@@ -5,10 +5,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from rlhf.config.loader import load_config
 from rlhf.core.collators import EpisodeCollator
 from rlhf.core.microbatches import MicrobatchRunner
 from rlhf.errors import UserError
 from rlhf.models.precision import Precision
+from rlhf.run.settle import join_ranks
 from tests.helpers import tiny
 from tests.helpers.models import CPU
 
@@ -51,3 +53,11 @@ def test_fp16_is_refused_on_a_cpu_and_for_a_family_that_overflows(runs):
     assert "needs a GPU" in runs.refusal("model.precision=fp16")
     with pytest.raises(UserError, match=r"model\.precision=fp32"):
         FP16.prepare(tiny.make_model("gemma2"))
+
+
+@pytest.mark.parametrize(("family", "expected"), [("gemma2", "fp32"), ("llama", "fp16")])
+def test_auto_is_fp16_only_for_a_policy_that_it_can_hold(tmp_path, monkeypatch, family, expected):
+    tiny.make_model(family).config.save_pretrained(tmp_path)
+    monkeypatch.setattr(Precision, "resolve", lambda *_: FP16)
+    config, _ = join_ranks(load_config(["+recipe=quickstart", f"model.name={tmp_path}"]))
+    assert config.model.precision == expected

@@ -104,7 +104,11 @@ def test_the_callers_run_gets_every_step_of_near_equal_rewards_and_stays_open(ru
         apart = runs.train(*options, "wandb.mode=offline", "wandb.project=other", "run.steps=1")
         assert wandb.run is own
         assert own.config["run"]["steps"] == 2
+        unlogged = runs.train("wandb.mode=disabled", "eval.every=1", "run.steps=1")
         own.log({"test_score": 1})
+    # The caller's run is sent the terminal's output.
+    shown = runs.train("eval.every=1", "run.steps=1")
+    assert ["before:" in each.output for each in (shown, unlogged)] == [True, False]
     assert "W&B failed" not in run.output + apart.output
     assert [len(list(each.path.glob("wandb/offline-run-*"))) for each in (run, apart)] == [0, 1]
     records = wandb_records(next(tmp_path.glob("wandb/offline-run-*/*.wandb")))

@@ -51,7 +51,7 @@ class RolloutConfig:
     max_rows: int | None = option(
         None,
         "The most responses that a rank decodes at once, which bounds the memory of the KV cache. "
-        "Null means 64, and up to 256 in the same cache while they are short.",
+        "Null means up to 256, in a cache for 64 of full length or one that fits a GPU's memory.",
         least=1,
         tags=Tag.INCIDENTAL | Tag.LANGUAGE,
         read_by=("rl", "sampling"),

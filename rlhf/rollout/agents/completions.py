@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal
 
 from openai.types.chat import ChatCompletionFunctionTool, ChatCompletionNamedToolChoiceParam
 from openai.types.shared import (
-    ReasoningEffort,
     ResponseFormatJSONObject,
     ResponseFormatJSONSchema,
     ResponseFormatText,
@@ -65,7 +64,7 @@ class _Body(Body):
     )
     parallel_tool_calls: bool | None = None
     response_format: Annotated[_Format, Field(discriminator="type")] | None = None
-    reasoning_effort: ReasoningEffort = None
+    reasoning_effort: str | None = None
     chat_template_kwargs: Json | None = None
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)

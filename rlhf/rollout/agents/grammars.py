@@ -108,6 +108,18 @@ def _parameters(function: Json) -> Json:
     return {"type": "object"} | (function.get("parameters") or {"additionalProperties": False})
 
 
+def _listed_values(schema: Json, root: Json) -> list[Any]:
+    """Return all the values that a schema or its alternatives allow, or [] if it lists none."""
+    values: list[Any] = []
+    for each in schema.get("anyOf") or schema.get("oneOf") or [schema]:
+        option = resolved(each, root)
+        listed = [option["const"]] if "const" in option else option.get("enum")
+        if not listed and option.get("type") != "null":
+            return []
+        values += listed or [None]
+    return values
+
+
 class _Writer:
     """Writes one grammar, in llguidance's dialect of Lark. Its methods return expressions."""
 
@@ -181,13 +193,25 @@ class _Writer:
 
         def argument(key: str, schema: Any, root: Json) -> str:
             schema = resolved(schema, root)
-            is_text = set(json_types(schema, root)) - {"null"} == {"string"}
-            if not is_text or text_end == '"':  # Python's calls spell a text as JSON does.
-                value = f"{self._json(schema, root)} {self._literal(value_end)}"
+
+            def as_json(allowed: Json) -> str:
+                value = f"{self._json(allowed, root)} {self._literal(value_end)}"
                 return f"{self._literal(key + before_value)} {value}"
-            words = [schema["const"]] if "const" in schema else schema.get("enum", [])
-            choices = " | ".join(self._literal(f"{word}{text_end}") for word in words)
-            return f"{self._literal(key + before_text)} ({choices or self._until(text_end)})"
+
+            types = json_types(schema, root) or ["string"]
+            if (
+                "string" not in types or text_end == '"'
+            ):  # Python's calls spell a text as JSON does.
+                return as_json(schema)
+            start = self._literal(key + before_text)
+            values = _listed_values(schema, root)
+            if not values:  # The parser would hand a text in JSON's quotes on with them.
+                return f"{start} {self._until(text_end)}"
+            words = [self._literal(each + text_end) for each in values if isinstance(each, str)]
+            forms = [f"{start} {word}" for word in words]
+            if others := [each for each in values if not isinstance(each, str)]:
+                forms.append(as_json({"enum": others}))
+            return " | ".join(forms)
 
         calls = []
         for function in functions:

@@ -65,6 +65,7 @@ class Agent(Interaction):
         options = self.options
         self.runner = Runner("env", options.timeout_seconds, options.concurrency, self.is_stopping)
         self.makes_parallel_calls = False  # until it has been seen to
+        self.is_known = False  # whether it has played, and so has had the chance
         self._warned_of: set[object] = set()
 
     @contextmanager
@@ -86,6 +87,7 @@ class Agent(Interaction):
                 (start.prompt, each.episode) for start, each in zip(starts, sessions, strict=True)
             ]
         finally:
+            self.is_known = True
             driver.cancel_calls()
             for session in sessions:
                 session.end()  # An agent that still runs is refused at its next call.
@@ -197,6 +199,9 @@ class _Session:
         if delivery.is_retry and not lost:  # Its time ran out just as the answer came.
             lost = [call for call in same if call.message is not None][-1:]
         if lost:
+            if lost[0].message is not None and lost[0] not in self._received_calls():
+                lost[0].wave = self._wave  # The agent gets it after all that were sent since.
+                self._wave += 1
             lost[0].delivery = delivery
             return lost[0]
 
@@ -258,7 +263,7 @@ class _Session:
         if not ended or any(not call.delivery.is_lost for call, _ in still_open):
             return
         delay = self._last_arrival + _TOGETHER_SECONDS - time.monotonic()
-        if self._agent.makes_parallel_calls and delay > 0:
+        if delay > 0 and (self._agent.makes_parallel_calls or not self._agent.is_known):
             threading.Timer(delay, self._driver.later, [self._answer_wave]).start()
             return
         self._waiting = still_open
