@@ -125,14 +125,15 @@ class AutoRate:
         """The rate of the current update, before the schedule."""
         return _FIRST_RATE if self.unit is None else self.unit * math.sqrt(self.target)
 
-    def plan(self, entropy: float, steps: int, kl_target: float | None) -> None:
-        """Choose the next move, from a response's entropy and the length of the run."""
+    def plan(self, entropy: float, steps: int, kl_target: float | None, kl: float = 0.0) -> None:
+        """Choose the next move, from a response's entropy, the run's length and the KL so far."""
         steps = max(steps, _SHORT_RUN)
         # Noise adds up as the sum of the moves, and progress as the sum of their roots. With a
         # power between 1 and 2, a longer run gathers less noise and yet can go further.
         move = _ENTROPY_SHARE * (entropy + _ENTROPY_FLOOR) * (_SHORT_RUN / steps) ** 1.5
         if kl_target is not None:
-            move = min(move, 0.3 * kl_target)
+            # Adam's step is as long under any penalty, so near the target only a short one rests.
+            move = min(move, 0.3 * kl_target * min(max(1 - kl / kl_target, 0.25), 1.0) ** 2)
         # While the reward does not rise, the moves shrink until the rate is a third at the end.
         self.target = move / (1 + 2 * self.doubt / steps) ** 2
 

@@ -232,7 +232,8 @@ class Updater(Generic[Sample]):
             if self._has_signal(experience):
                 self.rate.weigh(scores.mean, scores.variance)
             steps = max(self.optimizer.total_steps or _ASSUMED_STEPS, step)
-            self.rate.plan(probe.entropy, steps, self.kl.options.target)
+            kl = experience.metrics.get("kl/ref", 0.0)
+            self.rate.plan(probe.entropy, steps, self.kl.options.target, kl)
         return probe
 
     def _can_find_rate(self, experience: Experience[Sample], minibatch: Experience[Sample]) -> bool:

@@ -236,10 +236,20 @@ def test_the_kl_reaches_its_target_from_any_coefficient(start, spread, needed):
     assert kls[-10:] == pytest.approx([2] * 10, rel=0.25)
 
 
+def test_moves_shorten_as_the_kl_nears_its_target():
+    def move(kl):
+        rate = AutoRate()
+        rate.plan(entropy=100, steps=20, kl_target=2, kl=kl)
+        return rate.target
+
+    assert [move(kl) for kl in (-1, 0, 1, 2, 9)] == pytest.approx([0.6, 0.6, 0.15, 0.0375, 0.0375])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("coef", [0.001, 1])
 def test_a_run_ends_near_its_kl_target(runs, coef):
     task = ["reward.function=tests.helpers.tiny:share_of_a", "rollout.max_new_tokens=4"]
-    sizes = ["run.steps=30", "rollout.prompts=48"]
+    sizes = ["run.steps=45", "rollout.prompts=48"]
     run = runs.train(*AUTO, *task, *sizes, "kl.target=1", f"kl.coef={coef}")
-    assert fmean(run.column("kl/ref")[-10:]) == pytest.approx(1, rel=0.25)
+    # The KL swings about its target with a period of some ten steps.
+    assert fmean(run.column("kl/ref")[-20:]) == pytest.approx(1, rel=0.25)
