@@ -15,6 +15,7 @@ from rlhf.data.image_store import ImageStore
 from rlhf.models.vision import images
 from scripts import check_images
 from tests.helpers import reward_server, tiny
+from tests.helpers.fake_vllm import FakeVllm
 from tests.helpers.families import IMAGE
 from tests.helpers.running import experience_of, record_gradients, relative_error
 from tests.helpers.vision import Stock, needs_images, picture, question
@@ -247,7 +248,11 @@ def test_a_text_model_refuses_an_image_column_unless_it_is_switched_off(runs, to
 
 
 def test_parts_that_would_not_see_the_images_are_refused(runs, toy, llava, checkpoint, tmp_path):
-    assert "not sent to vLLM" in runs.refusal(*llava, "vllm.urls=[http://127.0.0.1:9]")
+    vllm = FakeVllm(tiny.save_model(tmp_path / "served"))
+    try:
+        assert "not sent to vLLM" in runs.refusal(*llava, f"vllm.urls=[{vllm.url}]")
+    finally:
+        vllm.stop()
     scorer = tiny.save_classifier(tmp_path / "scorer")
     refusal = runs.refusal(*llava, "reward.function=null", f"reward.model={scorer}")
     assert "reward.model reads only text" in refusal
