@@ -111,6 +111,7 @@ class AutoRate:
         sums: Over the updates since it last did: their number, and the sums of their mean scores,
             of those times their places, and of their variances.
         target: The move that the current update aims at.
+        has_arrived: Whether the KL has ever reached `kl.target`.
     """
 
     unit: float | None = None
@@ -119,6 +120,7 @@ class AutoRate:
     doubt: float = 0.0
     sums: list[float] = field(default_factory=lambda: [0.0] * 4)
     target: float = 0.0
+    has_arrived: bool = False
 
     @property
     def lr(self) -> float:
@@ -132,8 +134,10 @@ class AutoRate:
         # power between 1 and 2, a longer run gathers less noise and yet can go further.
         move = _ENTROPY_SHARE * (entropy + _ENTROPY_FLOOR) * (_SHORT_RUN / steps) ** 1.5
         if kl_target is not None:
-            # Adam's step is as long under any penalty, so near the target only a short one rests.
-            move = min(move, 0.3 * kl_target * min(max(1 - kl / kl_target, 0.25), 1.0) ** 2)
+            # Adam's step is as long under any penalty, so at the target only a short one rests.
+            self.has_arrived |= kl >= kl_target
+            shortfall = min(max(1 - kl / kl_target, 0.25), 1.0) if self.has_arrived else 1.0
+            move = min(move, 0.3 * kl_target * shortfall**2)
         # While the reward does not rise, the moves shrink until the rate is a third at the end.
         self.target = move / (1 + 2 * self.doubt / steps) ** 2
 

@@ -236,13 +236,12 @@ def test_the_kl_reaches_its_target_from_any_coefficient(start, spread, needed):
     assert kls[-10:] == pytest.approx([2] * 10, rel=0.25)
 
 
-def test_moves_shorten_as_the_kl_nears_its_target():
-    def move(kl):
-        rate = AutoRate()
+def test_moves_shorten_once_the_kl_has_reached_its_target():
+    rate, moves = AutoRate(), []
+    for kl in (0, 1.9, 2, 9, 1, -1):
         rate.plan(entropy=100, steps=20, kl_target=2, kl=kl)
-        return rate.target
-
-    assert [move(kl) for kl in (-1, 0, 1, 2, 9)] == pytest.approx([0.6, 0.6, 0.15, 0.0375, 0.0375])
+        moves.append(rate.target)
+    assert moves == pytest.approx([0.6, 0.6, 0.0375, 0.0375, 0.15, 0.6])
 
 
 @pytest.mark.slow
