@@ -32,9 +32,12 @@ presets:
     # The model seldom ends as it is asked to, so the strict reward alone would be sparse.
     reward:
       kwargs: {format_credit: 0.2}
+      # Otherwise a response that repeats its answer up to the limit scores as well as one that ends.
+      unfinished_score: 0.0
     # The reference would cost a pass, and a run this short needs no anchor.
     kl: {coef: 0.0}
-    run: {steps: 10}
-    rollout: {prompts: 16, max_new_tokens: 256, temperature: 0.8}
+    # The format takes a few updates. Many small batches would add noise, and cost right answers.
+    run: {steps: 4}
+    rollout: {prompts: 40, max_rows: 20, max_new_tokens: 256, temperature: 0.8}
     update: {microbatch_tokens: 512}
-    eval: {every: 10, limit: 128}
+    eval: {every: 4, limit: 128}

@@ -34,6 +34,7 @@ _RETUNED = (
     "optim.",
     "reward.kwargs.",
     "reward.overlong_buffer",
+    "reward.unfinished_score",
     "rollout.",
     "run.steps",
     "update.",
