@@ -23,5 +23,4 @@ presets:
       system_prompt: You write Python.
     run: {steps: 20}
     rollout: {prompts: 12, samples: 6, max_new_tokens: 24, temperature: 1.2, stop: ["\n"]}
-    optim: {lr: 1.0e-5}
     eval: {every: 10}

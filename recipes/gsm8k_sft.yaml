@@ -22,5 +22,5 @@ presets:
     run: {steps: 10}
     supervised: {batch_size: 8}
     rollout: {max_new_tokens: 160}
-    optim: {lr: 1.0e-4, schedule: cosine}
+    optim: {schedule: cosine}
     eval: {every: 10, limit: 32}

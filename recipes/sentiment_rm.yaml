@@ -3,5 +3,5 @@ defaults: [sentiment_sft]
 stage: reward_model
 run: {steps: 40}
 supervised: {batch_size: 16}
-optim: {lr: 5.0e-5, schedule: cosine}
+optim: {schedule: cosine}
 eval: {every: 20}

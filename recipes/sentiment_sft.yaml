@@ -5,6 +5,5 @@ model:
 data:
   path: builtin:reviews
 run: {steps: 12}
-optim: {lr: 5.0e-5}
 eval: {every: 6}
 checkpoint: {best: eval/loss}

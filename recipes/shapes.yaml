@@ -20,5 +20,4 @@ algorithm: grpo
 kl: {coef: 0.0}
 run: {steps: 16}
 rollout: {prompts: 12, samples: 16, max_new_tokens: 3}
-optim: {lr: 2.0e-4}
 eval: {every: 16}

@@ -26,7 +26,7 @@ TUNED = {
     "tiny": (1.5e-3, 5e-3, 1.5e-2),
     "tiny_lora": (5e-3, 1.5e-2, 5e-2),
     "sentiment_ppo": (1.5e-5, 4e-5, 1.2e-4),
-    "sentiment_ppo_lora": (3e-4, 1e-3, 3e-3),
+    "sentiment_ppo_lora": (1e-3, 3e-3, 1e-2),
     "quickstart": (3e-6, 1e-5, 3e-5),
     "quickstart_lora": (1e-4, 3e-4, 1e-3),
 }
@@ -92,11 +92,14 @@ def compare(task: str, seeds: int, keys: list[str], output: Path) -> None:
 def describe(steps: Rows) -> str:
     """Say how a run ended, as means over its last quarter."""
     last = steps[-max(len(steps) // 4, 1) :]
-    kl, entropy = (fmean(row[name] for row in last) for name in ("kl/ref", "policy/entropy"))
+    kl, entropy, explained = (
+        fmean(row[name] for row in last)
+        for name in ("kl/ref", "policy/entropy", "critic/explained_variance")
+    )
     rates = [row["policy/lr"] for row in steps]
     return (
         f"KL {kl:.2f}, entropy {steps[0]['policy/entropy']:.2f} to {entropy:.2f}, "
-        f"rates {rates[0]:.1e}, at most {max(rates):.1e}"
+        f"explained variance {explained:.2f}, rates {rates[0]:.1e}, at most {max(rates):.1e}"
     )
 
 

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 # A checkpoint records this number as it was when its run began. Raise it in a release that changes
 # a default, an algorithm's file or a recipe, and see that `_RETUNED` covers the keys.
-TUNING = 1
+TUNING = 2
 _RETUNED = (
     "algorithm.",
     "checkpoint.best",
