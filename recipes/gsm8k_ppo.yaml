@@ -36,8 +36,11 @@ presets:
       unfinished_score: 0.0
     # The reference would cost a pass, and a run this short needs no anchor.
     kl: {coef: 0.0}
-    # The format takes a few updates. Many small batches would add noise, and cost right answers.
-    run: {steps: 4}
+    # So few responses can teach only the format, which a response's last tokens decide. Credit for
+    # the tokens before them would be noise, and cost right answers. A long run needs lam: 1.
+    algorithm: {advantage: {lam: 0.95}}
+    run: {steps: 3}
+    optim: {schedule: linear}
     rollout: {prompts: 40, max_rows: 20, max_new_tokens: 256, temperature: 0.8}
     update: {microbatch_tokens: 512}
-    eval: {every: 4, limit: 128}
+    eval: {every: 3, limit: 256}
